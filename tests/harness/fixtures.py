@@ -1,0 +1,139 @@
+"""The pytest side of the harness. Sandboxes last a session; each test gets a clean one."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from . import engines
+from .cluster import Cluster
+from .paths import CACHE
+from .sandbox import Nodes, Sandbox, Spec
+
+CLUSTERS = pytest.StashKey[list[Cluster]]()
+FAILED = pytest.StashKey[bool]()
+MARKER_OF_FIXTURE = {"real_cluster": "real", "apptainer": "apptainer"}
+REAL_TIMEOUT = 1800  # includes waiting for another run's turn
+
+
+def pytest_configure() -> None:
+    # The sandbox's users read the files that tests write.
+    os.umask(0o022)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        for fixture in MARKER_OF_FIXTURE.keys() & getattr(item, "fixturenames", ()):
+            item.add_marker(MARKER_OF_FIXTURE[fixture])
+        if item.get_closest_marker("real"):
+            item.add_marker(pytest.mark.timeout(REAL_TIMEOUT))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """Makes the check for leftovers part of the test, and adds the logs to any failure."""
+    item.stash[FAILED] = True
+    try:
+        yield
+        for cluster in item.stash.get(CLUSTERS, []):
+            cluster.assert_clean()
+    except BaseException:
+        for cluster in item.stash.get(CLUSTERS, []):
+            item.add_report_section("call", "cluster", cluster.report())
+        raise
+    item.stash[FAILED] = False
+
+
+@pytest.fixture(autouse=True)
+def _one_real_test_at_a_time(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Across workers and across runs: each takes about 6 GB and two cores."""
+    if not request.node.get_closest_marker("real"):
+        yield
+        return
+    if not (engines.REAL_VLLM / "bin/vllm").exists():
+        pytest.fail("real vLLM is not installed; run `scripts/setup real`", pytrace=False)
+    with open(CACHE / "real.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@pytest.fixture(scope="session")
+def _idle_sandboxes() -> Iterator[list[Sandbox]]:
+    idle: list[Sandbox] = []
+    yield idle
+    for sandbox in idle:
+        sandbox.down()
+
+
+@pytest.fixture(scope="session")
+def standin() -> Iterator[Callable[..., Path]]:
+    """`standin(version=None, ray=True)` gives a venv with bin/vllm and bin/ray."""
+    folder = Path(tempfile.mkdtemp(prefix="slurm-sandbox-envs-", dir="/var/tmp"))
+    folder.chmod(0o755)
+    yield partial(engines.standin_venv, folder)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def make_cluster(
+    request: pytest.FixtureRequest, _idle_sandboxes: list[Sandbox], standin: Callable[..., Path]
+) -> Iterator[Callable[..., Cluster]]:
+    """`make_cluster(Nodes(…), …, engine=True, **fields of Spec)`. `engine` is the stand-in."""
+    clusters = request.node.stash[CLUSTERS] = []
+
+    def make(*nodes: Nodes, engine: bool = True, **fields: Any) -> Cluster:
+        spec = Spec(nodes or Spec.nodes, **fields)
+        sandbox = next((each for each in _idle_sandboxes if each.spec == spec), None)
+        if sandbox:
+            _idle_sandboxes.remove(sandbox)
+        cluster = Cluster(sandbox or Sandbox(spec))
+        clusters.append(cluster)
+        if engine:
+            cluster.activate(standin())
+        return cluster
+
+    def release(cluster: Cluster) -> None:
+        cluster.close()
+        if request.node.stash.get(FAILED, True) or cluster.disturbed:
+            cluster.sandbox.down()
+        else:
+            cluster.wipe()
+            _idle_sandboxes.append(cluster.sandbox)
+
+    yield make
+    with ExitStack() as stack:
+        for cluster in clusters:
+            stack.callback(release, cluster)
+
+
+@pytest.fixture
+def cluster(make_cluster: Callable[..., Cluster]) -> Cluster:
+    """Four nodes of eight GPUs, with the plugin, and the stand-in on PATH."""
+    return make_cluster()
+
+
+@pytest.fixture
+def real_cluster(make_cluster: Callable[..., Cluster]) -> Cluster:
+    """Two nodes of one GPU, with the plugin, and real vLLM and Ray on PATH."""
+    cluster = make_cluster(Nodes(2, gpus=1, cpus=2), engine=False, conf=["SlurmdTimeout=300"])
+    cluster.activate(engines.REAL_VLLM)
+    cluster.env.update(engines.real_vllm_environment())
+    cluster.allow_in_tmp("torchinductor_*")
+    return cluster
+
+
+@pytest.fixture(scope="session")
+def apptainer() -> engines.Apptainer:
+    """Use it with `cluster.activate(apptainer.prefix)` and `apptainer.image`."""
+    found = engines.find_apptainer()
+    if not found:
+        pytest.skip("Apptainer is not installed; see `scripts/setup apptainer`")
+    return found
