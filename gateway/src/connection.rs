@@ -1,0 +1,194 @@
+//! Accepting clients, within the limit, and ending their connections when the gateway closes.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, FutureExt};
+use hyper::body::Incoming;
+use hyper::server::conn::http1::Builder;
+use hyper::service::service_fn;
+use hyper::{Request, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use crate::Limits;
+use crate::answer::{self, Answer};
+use crate::listener::Listener;
+use crate::service::Service;
+use crate::upstream::Io;
+
+/// Files left to the rest of the process, which holds a connection to each node.
+const RESERVED_FILES: u64 = 1024;
+/// Connections over the limit that are told so at one time. Further ones are just closed.
+const REFUSALS: usize = 64;
+const REFUSAL_TIME: Duration = Duration::from_secs(2);
+/// hyper's smallest buffer.
+const MIN_HEADER_BYTES: usize = 8192;
+
+/// One client connection's share of the limit. A WebSocket keeps it after HTTP has ended.
+pub struct Seat {
+    _permit: OwnedSemaphorePermit,
+    pub cut: CancellationToken,
+}
+
+pub struct Connections {
+    http: Builder,
+    tls: Option<TlsAcceptor>,
+    handshake_timeout: Duration,
+    capacity: u32,
+    seats: Arc<Semaphore>,
+    refusals: Arc<Semaphore>,
+    draining: CancellationToken,
+    cut: CancellationToken,
+}
+
+impl Connections {
+    pub fn new(tls: Option<TlsAcceptor>, limits: &Limits) -> Connections {
+        let files = raise_file_limit();
+        // Each client needs a second socket, to its replica.
+        let affordable = (files - RESERVED_FILES.min(files / 4)) / 2;
+        let capacity = affordable.min(limits.connections as u64).min(1 << 24) as u32;
+        let header_bytes = limits.header_bytes.max(MIN_HEADER_BYTES);
+        let mut http = Builder::new();
+        http.timer(TokioTimer::new())
+            .header_read_timeout(limits.read_timeout)
+            .max_header_size(header_bytes)
+            .max_buf_size(header_bytes);
+        Connections {
+            http,
+            tls,
+            handshake_timeout: limits.read_timeout,
+            capacity,
+            seats: Arc::new(Semaphore::new(capacity as usize)),
+            refusals: Arc::new(Semaphore::new(REFUSALS)),
+            draining: CancellationToken::new(),
+            cut: CancellationToken::new(),
+        }
+    }
+
+    pub async fn accept(self: Arc<Self>, listener: Listener, service: Arc<Service>) {
+        while let Some(accepted) = self.draining.run_until_cancelled(listener.accept()).await {
+            let io = match accepted {
+                Ok(io) => io,
+                Err(error) => {
+                    // Out of files, most likely, and there is no event for one becoming free.
+                    tracing::debug!("cannot accept a connection: {error}");
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                    continue;
+                }
+            };
+            if let Ok(_permit) = self.seats.clone().try_acquire_owned() {
+                let seat = Arc::new(Seat {
+                    _permit,
+                    cut: self.cut.child_token(),
+                });
+                tokio::spawn(self.clone().serve(io, seat, service.clone()));
+            } else if let Ok(permit) = self.refusals.clone().try_acquire_owned() {
+                tokio::spawn(timeout(REFUSAL_TIME, self.clone().refuse(io, permit)));
+            }
+        }
+    }
+
+    async fn secure(&self, io: Box<dyn Io>) -> Option<TokioIo<Box<dyn Io>>> {
+        let Some(tls) = &self.tls else {
+            return Some(TokioIo::new(io));
+        };
+        let handshake = self
+            .draining
+            .run_until_cancelled(timeout(self.handshake_timeout, tls.accept(io)));
+        let stream = Box::pin(handshake).await?.ok()?.ok()?;
+        Some(TokioIo::new(Box::new(stream)))
+    }
+
+    async fn serve(self: Arc<Self>, io: Box<dyn Io>, seat: Arc<Seat>, service: Arc<Service>) {
+        if let Some(io) = self.secure(io).await {
+            self.converse(io, seat, service).await;
+        }
+    }
+
+    // As an `async fn`, or without the type parameter, rustc cannot prove the future `Send`.
+    fn converse<I: Io + 'static>(
+        &self,
+        io: TokioIo<I>,
+        seat: Arc<Seat>,
+        service: Arc<Service>,
+    ) -> impl Future<Output = ()> + Send + use<I> {
+        // A token of its own, as each poll locks the one that it waits on.
+        let draining = self.draining.child_token();
+        let cut = seat.cut.clone();
+        let handler = service_fn(move |request| respond(service.clone(), request, seat.clone()));
+        let mut connection = Box::pin(self.http.serve_connection(io, handler).with_upgrades());
+        async move {
+            if draining
+                .run_until_cancelled(connection.as_mut())
+                .await
+                .is_none()
+            {
+                connection.as_mut().graceful_shutdown();
+                cut.run_until_cancelled(connection).await;
+            }
+        }
+    }
+
+    async fn refuse(self: Arc<Self>, io: Box<dyn Io>, _permit: OwnedSemaphorePermit) {
+        let Some(io) = self.secure(io).await else {
+            return;
+        };
+        let message = format!(
+            "the gateway is at its limit of {} connections; open fewer at once",
+            self.capacity
+        );
+        let handler = service_fn(|_: Request<_>| {
+            let answer = answer::error(StatusCode::SERVICE_UNAVAILABLE, &message);
+            std::future::ready(Ok::<_, Infallible>(answer))
+        });
+        let connection = self
+            .http
+            .clone()
+            .keep_alive(false)
+            .serve_connection(io, handler);
+        if let Ok(parts) = connection.without_shutdown().await {
+            // Closing over an unread body would reset the connection and lose the answer.
+            let _ = tokio::io::copy(&mut parts.io.into_inner(), &mut tokio::io::sink()).await;
+        }
+    }
+
+    /// Ends the accept loop and idle connections, and the others after their current request.
+    pub fn drain(&self) {
+        self.draining.cancel();
+    }
+
+    pub async fn cut_after(&self, grace: Duration) {
+        if timeout(grace, self.seats.acquire_many(self.capacity))
+            .await
+            .is_err()
+        {
+            self.cut.cancel();
+            drop(self.seats.acquire_many(self.capacity).await);
+        }
+    }
+}
+
+/// Boxed, so that its memory is free again while the answer streams.
+fn respond(
+    service: Arc<Service>,
+    request: Request<Incoming>,
+    seat: Arc<Seat>,
+) -> BoxFuture<'static, Result<Answer, Infallible>> {
+    Box::pin(service.handle(request, seat).map(Ok))
+}
+
+/// Returns the soft limit that holds afterwards.
+fn raise_file_limit() -> u64 {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}

@@ -1,0 +1,30 @@
+use std::io;
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot listen on {address}: {cause}; choose another host, port or socket path")]
+    Listen { address: String, cause: io::Error },
+    #[error("cannot use {} for TLS: {reason}", file.display())]
+    Tls { file: PathBuf, reason: String },
+    /// No later start of any replica can be admitted either, so a restart is of no use.
+    #[error(
+        "it would serve stale state, because an earlier call to {call} cannot be repeated for it; \
+         restart the service to get all replicas back"
+    )]
+    CannotReplay { call: String },
+    #[error("it would serve stale state, because repeating {call} for it failed: {reason}")]
+    Replay { call: String, reason: String },
+    #[error("it was removed before it could be admitted")]
+    Removed,
+    #[error("the gateway is closed")]
+    Closed,
+}
+
+/// hyper's own message says little without its sources.
+pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
+    match error.source() {
+        Some(cause) => format!("{error}: {}", with_causes(cause)),
+        None => error.to_string(),
+    }
+}

@@ -1,0 +1,177 @@
+//! Sending a request to one replica, and to another if that one fails before it has answered.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::header::CONTENT_TYPE;
+use hyper::http::response::Parts;
+use hyper::upgrade::{OnUpgrade, Upgraded};
+use hyper::{Response, StatusCode};
+use hyper_util::rt::TokioIo;
+
+use crate::answer::{self, Answer, Content, names_dead_engine};
+use crate::connection::Seat;
+use crate::fleet::Wish;
+use crate::relay::Relay;
+use crate::replica::{Replica, Visit};
+use crate::request::{Call, strip_hop_headers};
+use crate::scan::Hints;
+use crate::service::Service;
+use crate::stored::{IdWatch, id_in_path};
+use crate::upstream::{Failure, Link};
+
+/// The client's side of a WebSocket that it has asked for.
+pub struct Upgrade {
+    pub client: OnUpgrade,
+    pub seat: Arc<Seat>,
+}
+
+enum Begun {
+    /// vLLM sends a stream's headers long before its first token, so they do not count as an
+    /// answer: `first` is the first piece of the body, or `None` if it is empty.
+    Body {
+        head: Parts,
+        first: Option<Bytes>,
+        rest: Incoming,
+        link: Link,
+    },
+    Upgraded(Parts, Upgraded),
+}
+
+pub async fn forward(
+    service: &Service,
+    call: &Call,
+    path: &str,
+    hints: &Hints,
+    upgrade: Option<Upgrade>,
+) -> Answer {
+    let creates_response = path == "/v1/responses";
+    let stored_id = (id_in_path(path).map(str::as_bytes)).or(hints
+        .previous_response
+        .as_deref()
+        .filter(|_| creates_response));
+    let is_monitoring = matches!(path, "/health" | "/ping");
+    let wish = Wish {
+        prefix: &hints.prefix,
+        owner: stored_id.and_then(|id| service.owners.get(id)),
+        counted: !is_monitoring,
+    };
+    let mut tried = Vec::new();
+    let mut failures = 0;
+    let mut last_answer = None;
+    while failures < service.limits.attempts.max(1)
+        && let Some(visit) = service.fleet.choose(&wish, &tried)
+    {
+        let replica = visit.replica.clone();
+        tried.push(replica.serial);
+        let begun = replica
+            .gone
+            .run_until_cancelled(begin(&replica, call))
+            .await;
+        match begun.unwrap_or(Err(Failure::Removed)) {
+            Ok(Begun::Upgraded(head, server)) => {
+                let Some(upgrade) = upgrade else {
+                    return answer::error(
+                        StatusCode::BAD_GATEWAY,
+                        "the replica switched protocols unasked",
+                    );
+                };
+                tokio::spawn(join(upgrade, server, visit));
+                return Response::from_parts(head, Content::Whole(Bytes::new()));
+            }
+            Ok(Begun::Body {
+                mut head,
+                first,
+                rest,
+                link,
+            }) => {
+                let (status, events) = (head.status, is_event_stream(&head));
+                let start = first.as_deref().unwrap_or_default();
+                let dying = is_dying(status, events, start)
+                    || (is_monitoring && status == StatusCode::SERVICE_UNAVAILABLE);
+                // Older releases give a dead engine no more than a bare 500, but a bad request too.
+                let maybe_dying =
+                    status == StatusCode::INTERNAL_SERVER_ERROR && !start.starts_with(b"{");
+                let stored_elsewhere =
+                    status == StatusCode::NOT_FOUND && stored_id.is_some() && wish.owner.is_none();
+                strip_hop_headers(&mut head.headers);
+                let mut relay = Relay::new(first, rest, link, visit, events);
+                if creates_response && status.is_success() {
+                    relay.watch_id(|serial| IdWatch::new(service.owners.clone(), serial));
+                }
+                let answer = Response::from_parts(head, Content::Relayed(Box::new(relay)));
+                if !(dying || maybe_dying || stored_elsewhere) {
+                    return answer;
+                }
+                if dying {
+                    replica.shun();
+                }
+                failures += usize::from(!stored_elsewhere && !is_monitoring);
+                last_answer = Some(answer);
+            }
+            Err(failure) => {
+                replica.shun();
+                // A request that never reached the server cannot be what ended it.
+                failures += usize::from(!matches!(failure, Failure::Connect(_)));
+                let message = format!(
+                    "replica {} failed ({failure}), and no other answered; try again",
+                    replica.number
+                );
+                tracing::debug!("replica {} failed: {failure}", replica.number);
+                last_answer = Some(answer::error(StatusCode::SERVICE_UNAVAILABLE, &message));
+            }
+        }
+    }
+    last_answer.unwrap_or_else(answer::no_replica)
+}
+
+async fn begin(replica: &Replica, call: &Call) -> Result<Begun, Failure> {
+    let (mut response, link) = replica.send(call).await?;
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let server = hyper::upgrade::on(&mut response).await?;
+        return Ok(Begun::Upgraded(response.into_parts().0, server));
+    }
+    let (head, mut rest) = response.into_parts();
+    let mut first = None;
+    while first.is_none()
+        && let Some(frame) = rest.frame().await
+    {
+        first = frame?.into_data().ok();
+    }
+    Ok(Begun::Body {
+        head,
+        first,
+        rest,
+        link,
+    })
+}
+
+fn is_event_stream(head: &Parts) -> bool {
+    head.headers
+        .get(CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+}
+
+/// A stream has had its 200 by the time the engine dies, so there the error is the first event.
+fn is_dying(status: StatusCode, is_event_stream: bool, start: &[u8]) -> bool {
+    let is_error =
+        status.is_server_error() || (is_event_stream && start.starts_with(b"data: {\"error\""));
+    is_error && names_dead_engine(start)
+}
+
+/// Carries a WebSocket until either side, the replica or the gateway ends.
+async fn join(upgrade: Upgrade, server: Upgraded, visit: Visit) {
+    let carry = async {
+        if let Ok(client) = upgrade.client.await {
+            let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
+            let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
+        }
+    };
+    tokio::select! {
+        () = carry => {}
+        () = visit.replica.gone.cancelled() => {}
+        () = upgrade.seat.cut.cancelled() => {}
+    }
+}

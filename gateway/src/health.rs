@@ -1,0 +1,113 @@
+//! Watching a serving group for the failures that do not end its processes.
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use tokio::time::{MissedTickBehavior, interval, timeout};
+
+use crate::probe::{self, Engine, Target};
+use crate::stall::{Verdict, Watch};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Report {
+    Counters(Vec<probe::Counters>),
+    Suspect,
+    Recovered,
+}
+
+enum Event {
+    Sampled(Option<Result<Vec<Engine>, probe::Error>>),
+    Resting(bool),
+    Probed { rank: Option<u32>, answered: bool },
+}
+
+/// Returns the reason once the server has had work but made no token for `limit`, or has not
+/// answered for that long. A busy, idle, sleeping or paused server is left alone.
+///
+/// `in_flight` gives the gateway's count of its requests, or 0 where there is no gateway. A test
+/// request is sent only to a rank that has work and shows no progress.
+pub async fn until_stalled(
+    target: Target,
+    limit: Duration,
+    in_flight: impl Fn() -> u64 + Send,
+    mut report: impl FnMut(Report) + Send,
+) -> String {
+    let target = &target;
+    let mut watch = Watch::new(limit);
+    let mut ticks = interval(watch.period());
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let patience = watch.suspect_after();
+    let mut pending: FuturesUnordered<BoxFuture<'_, Event>> = FuturesUnordered::new();
+    let (mut sampling, mut asking, mut suspect) = (false, false, false);
+    loop {
+        tokio::select! {
+            _ = ticks.tick() => {
+                watch.tick();
+                if !std::mem::replace(&mut sampling, true) {
+                    pending.push(Box::pin(sample(target, limit)));
+                }
+            }
+            Some(event) = pending.next() => match event {
+                Event::Sampled(sample) => {
+                    sampling = false;
+                    match sample {
+                        Some(Ok(engines)) => {
+                            watch.sampled(&engines, in_flight());
+                            report(Report::Counters(engines.iter().map(|it| it.counters).collect()));
+                        }
+                        Some(Err(probe::Error::NotListening(_))) | None => {}
+                        Some(Err(_)) => watch.sampled(&[], in_flight()),
+                    }
+                    if watch.is_in_doubt() && !std::mem::replace(&mut asking, true) {
+                        pending.push(Box::pin(ask_if_resting(target, patience)));
+                    }
+                }
+                Event::Resting(true) => {
+                    asking = false;
+                    watch.resting();
+                }
+                // Only now, because a request can crash a sleeping vLLM.
+                Event::Resting(false) => {
+                    asking = false;
+                    for rank in watch.awake() {
+                        pending.push(Box::pin(ask_for_token(target, rank)));
+                    }
+                }
+                Event::Probed { rank, answered } => watch.probed(rank, answered),
+            }
+        }
+        match watch.verdict() {
+            Verdict::Stalled(reason) => return reason,
+            verdict if (verdict == Verdict::Suspect) != suspect => {
+                suspect = !suspect;
+                report(if suspect {
+                    Report::Suspect
+                } else {
+                    Report::Recovered
+                });
+            }
+            _ => {}
+        }
+    }
+}
+
+async fn sample(target: &Target, patience: Duration) -> Event {
+    Event::Sampled(timeout(patience, target.engines()).await.ok())
+}
+
+/// The question goes to the engine, so a hung one never answers.
+async fn ask_if_resting(target: &Target, patience: Duration) -> Event {
+    Event::Resting(
+        timeout(patience, target.is_resting())
+            .await
+            .unwrap_or(false),
+    )
+}
+
+async fn ask_for_token(target: &Target, rank: Option<u32>) -> Event {
+    let result = async { target.generate(&target.model().await?, rank).await }.await;
+    let answered = matches!(result, Ok(()) | Err(probe::Error::Unverifiable(_)));
+    Event::Probed { rank, answered }
+}

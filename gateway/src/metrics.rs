@@ -1,0 +1,167 @@
+//! Prometheus' text format: reading samples, and merging the replicas' pages into one.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+
+use futures_util::future::join_all;
+use hyper::StatusCode;
+use hyper::header::{ACCEPT, ACCEPT_ENCODING};
+
+use crate::answer::{self, Answer};
+use crate::request::Call;
+use crate::service::Service;
+
+const UP: &str = "slurm_vllm_replica_up";
+
+#[derive(Debug, PartialEq)]
+pub struct Sample<'a> {
+    pub name: &'a str,
+    /// What stands between the braces.
+    labels: &'a str,
+    /// The value, and the time stamp if there is one.
+    rest: &'a str,
+}
+
+impl<'a> Sample<'a> {
+    pub fn parse(line: &'a str) -> Option<Sample<'a>> {
+        let line = line.trim();
+        let (name, after) = line.split_at(line.find(['{', ' ', '\t'])?);
+        let (labels, rest) = match after.trim_start().strip_prefix('{') {
+            Some(inside) => inside.rsplit_once('}')?,
+            None => ("", after),
+        };
+        let sample = Sample {
+            name,
+            labels: labels.trim(),
+            rest: rest.trim(),
+        };
+        (!name.is_empty() && !name.starts_with('#') && sample.value().is_some()).then_some(sample)
+    }
+
+    pub fn value(&self) -> Option<f64> {
+        self.rest.split_whitespace().next()?.parse().ok()
+    }
+
+    /// The label's value, still escaped.
+    pub fn label(&self, wanted: &str) -> Option<&'a str> {
+        let mut labels = self.labels;
+        loop {
+            let (name, after) = labels.split_once("=\"")?;
+            let mut escaped = false;
+            let end = after.bytes().position(|byte| {
+                let closes = byte == b'"' && !escaped;
+                escaped = byte == b'\\' && !escaped;
+                closes
+            })?;
+            if name.trim_matches([',', ' ']) == wanted {
+                return Some(&after[..end]);
+            }
+            labels = &after[end + 1..];
+        }
+    }
+}
+
+/// The format wants all samples of a metric together, under one description.
+#[derive(Default)]
+struct Family<'a> {
+    help: Option<&'a str>,
+    kind: Option<&'a str>,
+    samples: String,
+}
+
+fn merge<'a>(pages: impl IntoIterator<Item = (usize, &'a str)>) -> String {
+    let mut order = Vec::new();
+    let mut families: HashMap<&str, Family<'_>> = HashMap::new();
+    for (replica, page) in pages {
+        let mut described = None;
+        for line in page.lines() {
+            let sample = Sample::parse(line);
+            let description = line
+                .strip_prefix("# HELP ")
+                .or(line.strip_prefix("# TYPE "));
+            let name = if let Some(sample) = &sample {
+                described
+                    .filter(|family| sample.name.starts_with(family))
+                    .unwrap_or(sample.name)
+            } else if let Some(name) = description.and_then(|text| text.split(' ').next()) {
+                *described.insert(name)
+            } else {
+                continue;
+            };
+            let family = families.entry(name).or_insert_with(|| {
+                order.push(name);
+                Family::default()
+            });
+            match sample {
+                Some(Sample { name, labels, rest }) => {
+                    let comma = if labels.is_empty() { "" } else { "," };
+                    let _ = writeln!(
+                        family.samples,
+                        "{name}{{replica=\"{replica}\"{comma}{labels}}} {rest}"
+                    );
+                }
+                None if line.starts_with("# HELP") => family.help = Some(line),
+                None => family.kind = Some(line),
+            }
+        }
+    }
+    let mut merged = String::new();
+    for family in order.iter().map(|name| &families[name]) {
+        merged.extend(
+            family
+                .help
+                .into_iter()
+                .chain(family.kind)
+                .flat_map(|line| [line, "\n"]),
+        );
+        merged.push_str(&family.samples);
+    }
+    merged
+}
+
+pub async fn gather(service: &Service, call: &mut Call) -> Answer {
+    // Without these the servers answer in plain text.
+    call.headers.remove(ACCEPT);
+    call.headers.remove(ACCEPT_ENCODING);
+    let replicas = service.fleet.serving();
+    let fetches = replicas
+        .iter()
+        .map(|replica| tokio::time::timeout(service.limits.metrics_timeout, replica.fetch(call)));
+    let replies = join_all(fetches).await;
+    let mut pages = Vec::new();
+    let mut refusal = None;
+    let mut up =
+        format!("# HELP {UP} Whether the replica answered this scrape.\n# TYPE {UP} gauge\n");
+    for (replica, reply) in replicas.iter().zip(replies) {
+        let before = pages.len();
+        match reply {
+            Ok(Ok(reply)) if reply.status().is_success() => {
+                pages.push((
+                    replica.number,
+                    String::from_utf8_lossy(reply.body()).into_owned(),
+                ));
+            }
+            Ok(Ok(reply)) => refusal = Some(reply),
+            _ => {}
+        }
+        let _ = writeln!(
+            up,
+            "{UP}{{replica=\"{}\"}} {}",
+            replica.number,
+            pages.len() - before
+        );
+    }
+    if pages.is_empty() {
+        return refusal.map_or_else(answer::no_replica, answer::whole);
+    }
+    let merged = merge(
+        pages
+            .iter()
+            .map(|(replica, page)| (*replica, page.as_str())),
+    );
+    answer::new(
+        StatusCode::OK,
+        "text/plain; version=0.0.4; charset=utf-8",
+        merged + &up,
+    )
+}

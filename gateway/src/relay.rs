@@ -1,0 +1,154 @@
+//! An answer's body on its way from a replica to the client.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use hyper::StatusCode;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio_util::sync::WaitForCancellationFutureOwned;
+
+use crate::answer::error_json;
+use crate::replica::Visit;
+use crate::stored::IdWatch;
+use crate::upstream::Link;
+
+pub struct Relay {
+    /// Read ahead, to be sure that the replica was answering before the client heard anything.
+    first: Option<Bytes>,
+    body: Incoming,
+    link: Option<Link>,
+    visit: Visit,
+    gone: Pin<Box<WaitForCancellationFutureOwned>>,
+    is_event_stream: bool,
+    /// The last two bytes sent, which tell whether an event is half written.
+    tail: [u8; 2],
+    id_watch: Option<IdWatch>,
+    phase: Phase,
+}
+
+#[derive(PartialEq)]
+enum Phase {
+    Relaying,
+    Complete,
+    /// hyper drops what it has not yet written when a body fails, so it first gets a turn to write.
+    Flushing,
+    Failed,
+}
+
+impl Relay {
+    pub fn new(
+        first: Option<Bytes>,
+        body: Incoming,
+        link: Link,
+        visit: Visit,
+        is_event_stream: bool,
+    ) -> Relay {
+        Relay {
+            phase: if first.is_some() {
+                Phase::Relaying
+            } else {
+                Phase::Complete
+            },
+            first,
+            body,
+            link: Some(link),
+            gone: Box::pin(visit.replica.gone.child_token().cancelled_owned()),
+            visit,
+            is_event_stream,
+            tail: *b"\n\n",
+            id_watch: None,
+        }
+    }
+
+    pub fn watch_id(&mut self, watch: impl FnOnce(u32) -> IdWatch) {
+        self.id_watch = Some(watch(self.visit.replica.serial));
+    }
+
+    fn pass_on(&mut self, piece: Bytes) -> Frame<Bytes> {
+        self.id_watch.take_if(|watch| watch.feed(&piece));
+        for &byte in &piece[piece.len().saturating_sub(2)..] {
+            self.tail = [self.tail[1], byte];
+        }
+        Frame::data(piece)
+    }
+
+    fn error_event(&self) -> Frame<Bytes> {
+        let message = format!(
+            "replica {} stopped in the middle of this answer; send the request again",
+            self.visit.replica.number
+        );
+        let error = error_json(StatusCode::BAD_GATEWAY, &message);
+        let separator = if self.tail == *b"\n\n" { "" } else { "\n\n" };
+        Frame::data(format!("{separator}data: {error}\n\n").into())
+    }
+}
+
+impl Body for Relay {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let this = self.get_mut();
+        if let Some(first) = this.first.take() {
+            return Poll::Ready(Some(Ok(this.pass_on(first))));
+        }
+        loop {
+            match this.phase {
+                Phase::Relaying => {}
+                Phase::Complete => return Poll::Ready(None),
+                Phase::Flushing => {
+                    this.phase = Phase::Failed;
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+                Phase::Failed => {
+                    return Poll::Ready(Some(Err(io::ErrorKind::ConnectionAborted.into())));
+                }
+            }
+            match Pin::new(&mut this.body).poll_frame(cx) {
+                Poll::Ready(None) => this.phase = Phase::Complete,
+                Poll::Ready(Some(Ok(frame))) => {
+                    if let Ok(piece) = frame.into_data() {
+                        return Poll::Ready(Some(Ok(this.pass_on(piece))));
+                    }
+                }
+                Poll::Pending if this.gone.as_mut().poll(cx).is_pending() => return Poll::Pending,
+                Poll::Pending | Poll::Ready(Some(Err(_))) => {
+                    this.phase = Phase::Flushing;
+                    this.link = None;
+                    this.visit.replica.shun();
+                    if this.is_event_stream && this.body.size_hint().exact().is_none() {
+                        return Poll::Ready(Some(Ok(this.error_event())));
+                    }
+                }
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.first.is_none() && (self.phase == Phase::Complete || self.body.is_end_stream())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let first = self.first.as_ref().map_or(0, |first| first.len() as u64);
+        self.body
+            .size_hint()
+            .exact()
+            .map_or_else(SizeHint::new, |rest| SizeHint::with_exact(first + rest))
+    }
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        if (self.phase == Phase::Complete || self.body.is_end_stream())
+            && let Some(link) = self.link.take()
+        {
+            self.visit.replica.keep_idle(link);
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! A client's request, in a form that can be sent any number of times.
+
+use std::borrow::Cow;
+
+use hyper::header::{self, HeaderName, HeaderValue};
+use hyper::http::request::Parts;
+use hyper::{HeaderMap, Method, Request, Uri};
+
+use crate::upload::{Upload, UploadBody};
+
+#[derive(Clone)]
+pub struct Call {
+    pub method: Method,
+    pub uri: Uri,
+    pub headers: HeaderMap,
+    pub body: Upload,
+}
+
+impl Call {
+    pub fn new(head: Parts, body: Upload) -> Call {
+        let Parts {
+            method,
+            uri,
+            mut headers,
+            ..
+        } = head;
+        let websocket = headers
+            .get(header::UPGRADE)
+            .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
+        strip_hop_headers(&mut headers);
+        if websocket {
+            headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+            headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));
+        }
+        // The body has arrived already.
+        headers.remove(header::EXPECT);
+        if body.len() > 0 || method == Method::POST || headers.contains_key(header::CONTENT_LENGTH)
+        {
+            headers.insert(header::CONTENT_LENGTH, body.len().into());
+        }
+        headers
+            .entry(header::HOST)
+            .or_insert(HeaderValue::from_static("localhost"));
+        let uri = uri
+            .path_and_query()
+            .cloned()
+            .map(Uri::from)
+            .unwrap_or_default();
+        Call {
+            method,
+            uri,
+            headers,
+            body,
+        }
+    }
+
+    pub fn to_request(&self) -> Request<UploadBody> {
+        let mut request = Request::new(self.body.reader());
+        *request.method_mut() = self.method.clone();
+        *request.uri_mut() = self.uri.clone();
+        *request.headers_mut() = self.headers.clone();
+        request
+    }
+}
+
+/// Removes the headers that describe one connection rather than the message.
+pub fn strip_hop_headers(headers: &mut HeaderMap) {
+    const ALWAYS: [&str; 7] = [
+        "connection",
+        "keep-alive",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    ];
+    let named = (headers.get_all(header::CONNECTION).iter())
+        .filter_map(|value| value.to_str().ok())
+        .flat_map(|value| value.split(','))
+        .filter_map(|name| HeaderName::try_from(name.trim()).ok());
+    let present = headers
+        .keys()
+        .filter(|name| ALWAYS.contains(&name.as_str()))
+        .cloned();
+    for name in named.chain(present).collect::<Vec<_>>() {
+        headers.remove(name);
+    }
+}
+
+/// The path as vLLM's router sees it.
+pub fn decoded_path(uri: &Uri) -> Cow<'_, str> {
+    percent_encoding::percent_decode_str(uri.path()).decode_utf8_lossy()
+}

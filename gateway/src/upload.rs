@@ -1,0 +1,268 @@
+//! Request bodies, kept for a retry: small ones in memory, the others in unnamed files.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::StatusCode;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use crate::Limits;
+
+/// A larger body always goes to a file.
+const MEMORY_BODY_BYTES: usize = 1 << 20;
+const READ_BYTES: u64 = 64 << 10;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("the request's body is over the limit of {0} bytes")]
+    TooLarge(u64),
+    #[error("too many large requests are in progress; try again")]
+    Full,
+    #[error("the request's body stopped arriving")]
+    TimedOut,
+    #[error("the request's body is broken: {0}")]
+    Broken(#[from] hyper::Error),
+    #[error("cannot keep the request's body: {0}; point TMPDIR at a folder with room")]
+    Storage(#[from] io::Error),
+}
+
+impl Refusal {
+    pub fn status(&self) -> StatusCode {
+        match self {
+            Self::TooLarge(_) => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::Full | Self::Storage(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Self::TimedOut => StatusCode::REQUEST_TIMEOUT,
+            Self::Broken(_) => StatusCode::BAD_REQUEST,
+        }
+    }
+}
+
+/// Bytes taken from a budget, and given back on drop.
+struct Share {
+    free: Arc<AtomicU64>,
+    held: u64,
+}
+
+impl Share {
+    fn of(free: &Arc<AtomicU64>) -> Share {
+        Share {
+            free: free.clone(),
+            held: 0,
+        }
+    }
+
+    fn grow_to(&mut self, bytes: u64) -> bool {
+        let more = bytes.saturating_sub(self.held);
+        let granted = self
+            .free
+            .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(more))
+            .is_ok();
+        if granted {
+            self.held += more;
+        }
+        granted
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.free.fetch_add(self.held, Relaxed);
+    }
+}
+
+pub struct Uploads {
+    free_memory: Arc<AtomicU64>,
+    free_disk: Arc<AtomicU64>,
+    body_bytes: u64,
+    read_timeout: Duration,
+}
+
+impl Uploads {
+    pub fn new(limits: &Limits) -> Uploads {
+        Uploads {
+            free_memory: Arc::new(limits.body_memory_bytes.into()),
+            free_disk: Arc::new(limits.body_disk_bytes.into()),
+            body_bytes: limits.body_bytes,
+            read_timeout: limits.read_timeout,
+        }
+    }
+
+    /// Reads a whole body, showing each piece to `inspect`.
+    pub async fn receive(
+        &self,
+        body: &mut Incoming,
+        mut inspect: impl FnMut(&[u8]),
+    ) -> Result<Upload, Refusal> {
+        let announced = body.size_hint().lower();
+        if announced > self.body_bytes {
+            return Err(Refusal::TooLarge(self.body_bytes));
+        }
+        let mut share = Share::of(&self.free_memory);
+        let mut kept = Vec::new();
+        while let Some(piece) = self.next_piece(body, kept.len() as u64).await? {
+            inspect(&piece);
+            let needed = (kept.len() + piece.len()).max(announced as usize);
+            let capacity = if announced > 0 {
+                needed
+            } else {
+                needed.next_power_of_two()
+            };
+            if capacity > MEMORY_BODY_BYTES || !share.grow_to(capacity as u64) {
+                let mut spool = Spool::new(Share::of(&self.free_disk)).await?;
+                spool.append(kept.into()).await?;
+                drop(share);
+                spool.append(piece).await?;
+                while let Some(piece) = self.next_piece(body, spool.share.held).await? {
+                    inspect(&piece);
+                    spool.append(piece).await?;
+                }
+                return Ok(Upload::File(Arc::new(spool)));
+            }
+            kept.reserve_exact(capacity - kept.len());
+            kept.extend_from_slice(&piece);
+        }
+        Ok(Upload::Memory(Bytes::from_owner(Kept {
+            bytes: kept,
+            _share: share,
+        })))
+    }
+
+    async fn next_piece(&self, body: &mut Incoming, so_far: u64) -> Result<Option<Bytes>, Refusal> {
+        if body.is_end_stream() {
+            return Ok(None);
+        }
+        let frame = tokio::time::timeout(self.read_timeout, body.frame()).await;
+        let frame = frame.map_err(|_| Refusal::TimedOut)?.transpose()?;
+        match frame.and_then(|frame| frame.into_data().ok()) {
+            Some(piece) if so_far + piece.len() as u64 > self.body_bytes => {
+                Err(Refusal::TooLarge(self.body_bytes))
+            }
+            piece => Ok(piece),
+        }
+    }
+}
+
+struct Kept {
+    bytes: Vec<u8>,
+    _share: Share,
+}
+
+impl AsRef<[u8]> for Kept {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+pub struct Spool {
+    file: Arc<File>,
+    /// Exactly the file's length.
+    share: Share,
+}
+
+impl Spool {
+    async fn new(share: Share) -> io::Result<Spool> {
+        let file = Arc::new(spawn_blocking(tempfile::tempfile).await??);
+        Ok(Spool { file, share })
+    }
+
+    async fn append(&mut self, piece: Bytes) -> Result<(), Refusal> {
+        let (file, offset) = (self.file.clone(), self.share.held);
+        if !self.share.grow_to(offset + piece.len() as u64) {
+            return Err(Refusal::Full);
+        }
+        let written = spawn_blocking(move || file.write_all_at(&piece, offset)).await;
+        Ok(written.map_err(io::Error::from)??)
+    }
+
+    fn read(&self, offset: u64, most: u64) -> JoinHandle<io::Result<Bytes>> {
+        let file = self.file.clone();
+        let mut piece = vec![0; (self.share.held - offset).min(most) as usize];
+        spawn_blocking(move || {
+            file.read_exact_at(&mut piece, offset)
+                .map(|()| piece.into())
+        })
+    }
+}
+
+#[derive(Clone)]
+pub enum Upload {
+    Memory(Bytes),
+    File(Arc<Spool>),
+}
+
+impl Upload {
+    pub fn len(&self) -> u64 {
+        match self {
+            Self::Memory(bytes) => bytes.len() as u64,
+            Self::File(spool) => spool.share.held,
+        }
+    }
+
+    /// A copy that counts against no budget; `None` if the body is large or unreadable.
+    pub async fn small_copy(&self) -> Option<Bytes> {
+        match self {
+            Self::Memory(bytes) => Some(Bytes::copy_from_slice(bytes)),
+            Self::File(_) if self.len() > MEMORY_BODY_BYTES as u64 => None,
+            Self::File(spool) => spool.read(0, self.len()).await.ok()?.ok(),
+        }
+    }
+
+    pub fn reader(&self) -> UploadBody {
+        UploadBody {
+            upload: self.clone(),
+            sent: 0,
+            reading: None,
+        }
+    }
+}
+
+pub struct UploadBody {
+    upload: Upload,
+    sent: u64,
+    reading: Option<JoinHandle<io::Result<Bytes>>>,
+}
+
+impl Body for UploadBody {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        if self.is_end_stream() {
+            return Poll::Ready(None);
+        }
+        let this = self.get_mut();
+        let piece = match &this.upload {
+            Upload::Memory(bytes) => bytes.clone(),
+            Upload::File(spool) => {
+                let reading = this
+                    .reading
+                    .get_or_insert_with(|| spool.read(this.sent, READ_BYTES));
+                let piece = ready!(Pin::new(reading).poll(cx));
+                this.reading = None;
+                piece.map_err(io::Error::from)??
+            }
+        };
+        this.sent += piece.len() as u64;
+        Poll::Ready(Some(Ok(Frame::data(piece))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.sent == self.upload.len()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.upload.len() - self.sent)
+    }
+}
