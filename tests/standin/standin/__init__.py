@@ -1,0 +1,1 @@
+"""What the stand-in vLLM and the stand-in Ray share."""
