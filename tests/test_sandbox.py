@@ -194,6 +194,19 @@ def test_down_leaves_nothing():
     assert not sandbox.folder.exists()
 
 
+def test_the_stand_in_records_its_start_and_obeys_faults(plain, standin):
+    plain.activate(standin("0.11.0"))
+    plain.set_faults("exit-at-start@n1")
+    script = "vllm --version; exec vllm serve model --port 8001"
+    broken, sound = (plain.submit(script, "--gres=gpu:1", "-w", node) for node in ("n1", "n2"))
+    assert broken.wait() != 0
+    sound.wait_for_output("(?s)^0.11.0$.*startup complete")
+    assert plain.http("http://n2:8001/health").status == 200
+    started = [(each["host"], each["argv"][-1]) for each in plain.records()]
+    assert started == [("n1", "8001"), ("n2", "8001")]
+    sound.cancel()
+
+
 def test_apptainer_runs_the_images_own_engine(plain, apptainer):
     plain.activate(apptainer.prefix)
     command = ("apptainer", "exec", "--cleanenv", apptainer.image, "vllm", "--version")

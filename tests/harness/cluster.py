@@ -52,7 +52,15 @@ class Cluster:
         self.bin = sandbox.bin  # holds slurm-vllm and spank_vllm.so
         self.work = Path(tempfile.mkdtemp(prefix="", dir=sandbox.folder / "work"))
         self.work.chmod(0o1777)
-        self.env = {"PATH": sandbox.env["PATH"]}  # given to every command
+        self._records = self.work / ".records"
+        self._records.mkdir()
+        self._records.chmod(0o1777)
+        self._faults = self.work / ".faults"
+        self.env = {  # given to every command
+            "PATH": sandbox.env["PATH"],
+            "STANDIN_RECORD": str(self._records),
+            "STANDIN_FAULT_FILE": str(self._faults),
+        }
         self.jobs: list[Job] = []
         self.disturbed = False  # whether a host was cut off or killed
         self.patience = 20.0  # seconds for leftovers to go at the end
@@ -82,6 +90,20 @@ class Cluster:
     def allow_in_tmp(self, *patterns: str) -> None:
         """Names in /tmp that this test may leave, as shell patterns."""
         self._allowed_in_tmp += patterns
+
+    # The stand-in engine
+
+    def records(self, kind: str = "vllm") -> list[dict[str, Any]]:
+        """What each `vllm` (or `ray`) process was started with, by host and then by time."""
+        found = [json.loads(file.read_text()) for file in self._records.glob("*.json")]
+        found.sort(key=lambda each: (self.sandbox.hosts.index(each["host"]), each["time"]))
+        return [each for each in found if each["kind"] == kind]
+
+    def set_faults(self, *faults: str) -> None:
+        """Replaces the faults in force, for running processes too. Each is NAME[=VALUE][@HOST]."""
+        draft = self._faults.with_suffix(".new")
+        draft.write_text("\n".join(faults))
+        draft.replace(self._faults)
 
     # Commands
 

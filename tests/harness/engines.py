@@ -21,8 +21,9 @@ SMALL_FLAGS = (
 def standin_venv(folder: Path, version: str | None = None, ray: bool = True) -> Path:
     """A venv under `folder` with bin/vllm, made once for each state of the stand-in's source."""
     digest = hashlib.sha256()
-    for file in sorted(STANDIN.rglob("*.py")):
-        digest.update(file.read_bytes())
+    for file in sorted(STANDIN.rglob("*")):
+        if file.is_file() and file.suffix != ".pyc":
+            digest.update(file.read_bytes())
     venv = folder / f"{version or 'newest'}{'' if ray else '-bare'}-{digest.hexdigest()[:8]}"
     if not venv.exists():
         options = (["--version", version] if version else []) + ([] if ray else ["--no-ray"])
