@@ -58,9 +58,7 @@ pub fn whole(mut response: Response<Bytes>) -> Answer {
 pub fn new(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Answer {
     let mut answer = Response::new(Content::Whole(body.into()));
     *answer.status_mut() = status;
-    answer
-        .headers_mut()
-        .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    answer.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     answer
 }
 
@@ -78,26 +76,17 @@ pub fn error_json(status: StatusCode, message: &str) -> String {
 pub fn error(status: StatusCode, message: &str) -> Answer {
     let mut answer = new(status, "application/json", error_json(status, message));
     if status == StatusCode::SERVICE_UNAVAILABLE {
-        answer
-            .headers_mut()
-            .insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        answer.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
     }
     answer
 }
 
 pub fn no_replica() -> Answer {
-    error(
-        StatusCode::SERVICE_UNAVAILABLE,
-        "no replica is serving at the moment; try again",
-    )
+    error(StatusCode::SERVICE_UNAVAILABLE, "no replica is serving at the moment; try again")
 }
 
 pub fn unauthorized() -> Answer {
-    new(
-        StatusCode::UNAUTHORIZED,
-        "application/json",
-        r#"{"error":"Unauthorized"}"#,
-    )
+    new(StatusCode::UNAUTHORIZED, "application/json", r#"{"error":"Unauthorized"}"#)
 }
 
 /// Whether an error's text is that of a vLLM whose engine has died under its HTTP server.
@@ -116,7 +105,5 @@ pub fn names_dead_engine(body: &[u8]) -> bool {
 pub fn summary(response: &Response<Bytes>) -> String {
     let body = response.body();
     let text = String::from_utf8_lossy(&body[..body.len().min(300)]).replace(char::is_control, " ");
-    format!("{} {}", response.status().as_u16(), text.trim())
-        .trim_end()
-        .to_owned()
+    format!("{} {}", response.status().as_u16(), text.trim()).trim_end().to_owned()
 }

@@ -30,8 +30,7 @@ fn has_key(headers: &HeaderMap, keys: &[String]) -> bool {
     else {
         return false;
     };
-    let matches = keys.iter().fold(Choice::from(0), |found, key| {
-        found | key.as_bytes().ct_eq(given)
-    });
+    let matches =
+        keys.iter().fold(Choice::from(0), |found, key| found | key.as_bytes().ct_eq(given));
     scheme.eq_ignore_ascii_case(b"bearer ") && bool::from(matches)
 }

@@ -83,10 +83,7 @@ impl Connections {
                 }
             };
             if let Ok(_permit) = self.seats.clone().try_acquire_owned() {
-                let seat = Arc::new(Seat {
-                    _permit,
-                    cut: self.cut.child_token(),
-                });
+                let seat = Arc::new(Seat { _permit, cut: self.cut.child_token() });
                 tokio::spawn(self.clone().serve(io, seat, service.clone()));
             } else if let Ok(permit) = self.refusals.clone().try_acquire_owned() {
                 tokio::spawn(timeout(REFUSAL_TIME, self.clone().refuse(io, permit)));
@@ -98,9 +95,8 @@ impl Connections {
         let Some(tls) = &self.tls else {
             return Some(TokioIo::new(io));
         };
-        let handshake = self
-            .draining
-            .run_until_cancelled(timeout(self.handshake_timeout, tls.accept(io)));
+        let handshake =
+            self.draining.run_until_cancelled(timeout(self.handshake_timeout, tls.accept(io)));
         let stream = Box::pin(handshake).await?.ok()?.ok()?;
         Some(TokioIo::new(Box::new(stream)))
     }
@@ -124,11 +120,7 @@ impl Connections {
         let handler = service_fn(move |request| respond(service.clone(), request, seat.clone()));
         let mut connection = Box::pin(self.http.serve_connection(io, handler).with_upgrades());
         async move {
-            if draining
-                .run_until_cancelled(connection.as_mut())
-                .await
-                .is_none()
-            {
+            if draining.run_until_cancelled(connection.as_mut()).await.is_none() {
                 connection.as_mut().graceful_shutdown();
                 cut.run_until_cancelled(connection).await;
             }
@@ -147,11 +139,7 @@ impl Connections {
             let answer = answer::error(StatusCode::SERVICE_UNAVAILABLE, &message);
             std::future::ready(Ok::<_, Infallible>(answer))
         });
-        let connection = self
-            .http
-            .clone()
-            .keep_alive(false)
-            .serve_connection(io, handler);
+        let connection = self.http.clone().keep_alive(false).serve_connection(io, handler);
         if let Ok(parts) = connection.without_shutdown().await {
             // Closing over an unread body would reset the connection and lose the answer.
             let _ = tokio::io::copy(&mut parts.io.into_inner(), &mut tokio::io::sink()).await;
@@ -164,10 +152,7 @@ impl Connections {
     }
 
     pub async fn cut_after(&self, grace: Duration) {
-        if timeout(grace, self.seats.acquire_many(self.capacity))
-            .await
-            .is_err()
-        {
+        if timeout(grace, self.seats.acquire_many(self.capacity)).await.is_err() {
             self.cut.cancel();
             drop(self.seats.acquire_many(self.capacity).await);
         }

@@ -91,14 +91,8 @@ impl Fleet {
 
     /// Chooses and counts under one lock, so that a burst of requests spreads evenly.
     pub fn choose(&self, wish: &Wish<'_>, tried: &[u32]) -> Option<Visit> {
-        let Members {
-            serving, router, ..
-        } = &mut *lock(&self.0);
-        let untried = || {
-            serving
-                .iter()
-                .filter(|replica| !tried.contains(&replica.serial))
-        };
+        let Members { serving, router, .. } = &mut *lock(&self.0);
+        let untried = || serving.iter().filter(|replica| !tried.contains(&replica.serial));
         let owner = untried().find(|replica| Some(replica.serial) == wish.owner);
         let replica = owner.or_else(|| {
             if !wish.counted {

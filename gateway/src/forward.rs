@@ -1,6 +1,7 @@
 //! Sending a request to one replica, and to another if that one fails before it has answered.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
@@ -21,6 +22,9 @@ use crate::scan::Hints;
 use crate::service::Service;
 use crate::stored::{IdWatch, id_in_path};
 use crate::upstream::{Failure, Link};
+
+/// A tunnel to a dead server accepts and then closes. A server that a request crashes takes longer.
+const ALREADY_DEAD: Duration = Duration::from_millis(200);
 
 /// The client's side of a WebSocket that it has asked for.
 pub struct Upgrade {
@@ -48,10 +52,8 @@ pub async fn forward(
     upgrade: Option<Upgrade>,
 ) -> Answer {
     let creates_response = path == "/v1/responses";
-    let stored_id = (id_in_path(path).map(str::as_bytes)).or(hints
-        .previous_response
-        .as_deref()
-        .filter(|_| creates_response));
+    let stored_id = (id_in_path(path).map(str::as_bytes))
+        .or(hints.previous_response.as_deref().filter(|_| creates_response));
     let is_monitoring = matches!(path, "/health" | "/ping");
     let wish = Wish {
         prefix: &hints.prefix,
@@ -62,14 +64,12 @@ pub async fn forward(
     let mut failures = 0;
     let mut last_answer = None;
     while failures < service.limits.attempts.max(1)
-        && let Some(visit) = service.fleet.choose(&wish, &tried)
+        && let Some(mut visit) = service.fleet.choose(&wish, &tried)
     {
         let replica = visit.replica.clone();
         tried.push(replica.serial);
-        let begun = replica
-            .gone
-            .run_until_cancelled(begin(&replica, call))
-            .await;
+        let sent_at = Instant::now();
+        let begun = replica.gone.run_until_cancelled(begin(&replica, call)).await;
         match begun.unwrap_or(Err(Failure::Removed)) {
             Ok(Begun::Upgraded(head, server)) => {
                 let Some(upgrade) = upgrade else {
@@ -81,12 +81,7 @@ pub async fn forward(
                 tokio::spawn(join(upgrade, server, visit));
                 return Response::from_parts(head, Content::Whole(Bytes::new()));
             }
-            Ok(Begun::Body {
-                mut head,
-                first,
-                rest,
-                link,
-            }) => {
+            Ok(Begun::Body { mut head, first, rest, link }) => {
                 let (status, events) = (head.status, is_event_stream(&head));
                 let start = first.as_deref().unwrap_or_default();
                 let dying = is_dying(status, events, start)
@@ -96,13 +91,18 @@ pub async fn forward(
                     status == StatusCode::INTERNAL_SERVER_ERROR && !start.starts_with(b"{");
                 let stored_elsewhere =
                     status == StatusCode::NOT_FOUND && stored_id.is_some() && wish.owner.is_none();
+                let retry = dying || maybe_dying || stored_elsewhere;
+                if retry {
+                    // The answer is kept in case no better one comes, but it is no load.
+                    visit.leave();
+                }
                 strip_hop_headers(&mut head.headers);
                 let mut relay = Relay::new(first, rest, link, visit, events);
                 if creates_response && status.is_success() {
                     relay.watch_id(|serial| IdWatch::new(service.owners.clone(), serial));
                 }
                 let answer = Response::from_parts(head, Content::Relayed(Box::new(relay)));
-                if !(dying || maybe_dying || stored_elsewhere) {
+                if !retry {
                     return answer;
                 }
                 if dying {
@@ -114,7 +114,9 @@ pub async fn forward(
             Err(failure) => {
                 replica.shun();
                 // A request that never reached the server cannot be what ended it.
-                failures += usize::from(!matches!(failure, Failure::Connect(_)));
+                let was_dead =
+                    matches!(failure, Failure::Connect(_)) || sent_at.elapsed() < ALREADY_DEAD;
+                failures += usize::from(!was_dead);
                 let message = format!(
                     "replica {} failed ({failure}), and no other answered; try again",
                     replica.number
@@ -140,12 +142,7 @@ async fn begin(replica: &Replica, call: &Call) -> Result<Begun, Failure> {
     {
         first = frame?.into_data().ok();
     }
-    Ok(Begun::Body {
-        head,
-        first,
-        rest,
-        link,
-    })
+    Ok(Begun::Body { head, first, rest, link })
 }
 
 fn is_event_stream(head: &Parts) -> bool {

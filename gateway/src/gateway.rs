@@ -63,21 +63,14 @@ impl Gateway {
             self.service.fleet.start_serving(&replica)?;
             self.listen()
         };
-        replica
-            .gone
-            .run_until_cancelled(admission)
-            .await
-            .unwrap_or(Err(Error::Removed))
+        replica.gone.run_until_cancelled(admission).await.unwrap_or(Err(Error::Removed))
     }
 
     fn listen(&self) -> Result<(), Error> {
         let mut endpoint = lock(&self.endpoint);
         *endpoint = match std::mem::replace(&mut *endpoint, Endpoint::Closed) {
             Endpoint::Bound(bound) => {
-                let accept = self
-                    .connections
-                    .clone()
-                    .accept(bound.listen()?, self.service.clone());
+                let accept = self.connections.clone().accept(bound.listen()?, self.service.clone());
                 Endpoint::Listening(tokio::spawn(accept))
             }
             listening @ Endpoint::Listening(_) => listening,
@@ -99,11 +92,7 @@ impl Gateway {
     }
 
     pub fn load(&self, replica: usize) -> Load {
-        self.service
-            .fleet
-            .get(replica)
-            .map(|replica| replica.load())
-            .unwrap_or_default()
+        self.service.fleet.get(replica).map(|replica| replica.load()).unwrap_or_default()
     }
 
     /// Returns, with the reason, if the gateway itself takes out the replica as last admitted,

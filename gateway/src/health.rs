@@ -82,11 +82,7 @@ pub async fn until_stalled(
             Verdict::Stalled(reason) => return reason,
             verdict if (verdict == Verdict::Suspect) != suspect => {
                 suspect = !suspect;
-                report(if suspect {
-                    Report::Suspect
-                } else {
-                    Report::Recovered
-                });
+                report(if suspect { Report::Suspect } else { Report::Recovered });
             }
             _ => {}
         }
@@ -99,11 +95,7 @@ async fn sample(target: &Target, patience: Duration) -> Event {
 
 /// The question goes to the engine, so a hung one never answers.
 async fn ask_if_resting(target: &Target, patience: Duration) -> Event {
-    Event::Resting(
-        timeout(patience, target.is_resting())
-            .await
-            .unwrap_or(false),
-    )
+    Event::Resting(timeout(patience, target.is_resting()).await.unwrap_or(false))
 }
 
 async fn ask_for_token(target: &Target, rank: Option<u32>) -> Event {

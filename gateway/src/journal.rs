@@ -90,17 +90,12 @@ impl Journal {
             return;
         };
         let json = serde_json::from_slice(&body).unwrap_or(Value::Null);
-        let call = Call {
-            body: Upload::Memory(body),
-            ..call.clone()
-        };
+        let call = Call { body: Upload::Memory(body), ..call.clone() };
         match effect {
             Effect::Passing => {}
             Effect::LoadAdapter | Effect::UnloadAdapter => {
-                let name = path
-                    .strip_prefix("/adapters/")
-                    .or(adapter_name(&json))
-                    .unwrap_or_default();
+                let name =
+                    path.strip_prefix("/adapters/").or(adapter_name(&json)).unwrap_or_default();
                 self.adapters.retain(|(loaded, _)| loaded != name);
                 if effect == Effect::LoadAdapter {
                     self.adapters.push((name.to_owned(), call));
@@ -119,27 +114,17 @@ impl Journal {
             Effect::Rpc if only_reloads_weights(&json) => {}
             Effect::Rpc | Effect::Weights => drop(self.unrepeatable.get_or_insert(path.clone())),
         }
-        if self
-            .kept()
-            .map(|call| CALL_BYTES + call.body.len())
-            .sum::<u64>()
-            > JOURNAL_BYTES
-        {
+        if self.kept().map(|call| CALL_BYTES + call.body.len()).sum::<u64>() > JOURNAL_BYTES {
             self.unrepeatable.get_or_insert(path);
         }
         if let Some(call) = self.unrepeatable.take() {
-            *self = Journal {
-                unrepeatable: Some(call),
-                ..Journal::default()
-            };
+            *self = Journal { unrepeatable: Some(call), ..Journal::default() };
         }
     }
 
     fn wake(&mut self, call: Call) {
         let query = call.uri.query().unwrap_or_default().split('&');
-        let tags: Vec<_> = query
-            .filter_map(|pair| pair.strip_prefix("tags="))
-            .collect();
+        let tags: Vec<_> = query.filter_map(|pair| pair.strip_prefix("tags=")).collect();
         self.weights_awake |= tags.is_empty() || tags.contains(&"weights");
         self.cache_awake |= tags.is_empty() || tags.contains(&"kv_cache");
         if self.weights_awake && self.cache_awake {
@@ -156,11 +141,7 @@ impl Journal {
     /// Sleep comes last, as a sleeping server can load nothing.
     fn kept(&self) -> impl Iterator<Item = &Call> {
         let adapters = self.adapters.iter().map(|(_, call)| call);
-        self.settings
-            .values()
-            .chain(adapters)
-            .chain(&self.pause)
-            .chain(&self.sleep)
+        self.settings.values().chain(adapters).chain(&self.pause).chain(&self.sleep)
     }
 
     pub fn calls(&self) -> Result<Vec<&Call>, Error> {
@@ -179,7 +160,5 @@ pub fn adapter_name(body: &Value) -> Option<&str> {
 fn only_reloads_weights(rpc: &Value) -> bool {
     rpc["method"] == "reload_weights"
         && rpc["args"].as_array().is_none_or(Vec::is_empty)
-        && rpc["kwargs"]
-            .as_object()
-            .is_none_or(serde_json::Map::is_empty)
+        && rpc["kwargs"].as_object().is_none_or(serde_json::Map::is_empty)
 }

@@ -23,10 +23,7 @@ pub struct Bound {
 
 pub enum Listener {
     Tcp(TcpListener),
-    Unix {
-        listener: UnixListener,
-        _file: SocketFile,
-    },
+    Unix { listener: UnixListener, _file: SocketFile },
 }
 
 pub struct SocketFile(PathBuf);
@@ -41,14 +38,8 @@ impl Bound {
     pub fn new(listen: &Listen) -> Result<Bound, Error> {
         let (address, bound) = match listen {
             Listen::Tcp { host, port } => {
-                let host = host
-                    .as_deref()
-                    .filter(|host| !host.is_empty())
-                    .unwrap_or("0.0.0.0");
-                (
-                    format!("{host} port {port}"),
-                    bind_tcp(host, *port).map(|socket| (socket, None)),
-                )
+                let host = host.as_deref().filter(|host| !host.is_empty()).unwrap_or("0.0.0.0");
+                (format!("{host} port {port}"), bind_tcp(host, *port).map(|socket| (socket, None)))
             }
             Listen::Unix(path) => (
                 path.display().to_string(),
@@ -56,11 +47,7 @@ impl Bound {
             ),
         };
         match bound {
-            Ok((socket, file)) => Ok(Bound {
-                socket,
-                address,
-                file,
-            }),
+            Ok((socket, file)) => Ok(Bound { socket, address, file }),
             Err(cause) => Err(Error::Listen { address, cause }),
         }
     }
@@ -70,21 +57,17 @@ impl Bound {
     }
 
     pub fn listen(self) -> Result<Listener, Error> {
-        let Bound {
-            socket,
-            address,
-            file,
-        } = self;
+        let Bound { socket, address, file } = self;
         let listen = || {
+            // Connections inherit this, so that ours are not in the next job's way.
             socket.set_reuse_address(true)?;
             socket.listen(BACKLOG)?;
             socket.set_nonblocking(true)?;
             Ok(match file {
                 None => Listener::Tcp(TcpListener::from_std(socket.into())?),
-                Some(_file) => Listener::Unix {
-                    listener: UnixListener::from_std(socket.into())?,
-                    _file,
-                },
+                Some(_file) => {
+                    Listener::Unix { listener: UnixListener::from_std(socket.into())?, _file }
+                }
             })
         };
         listen().map_err(|cause| Error::Listen { address, cause })
@@ -94,15 +77,15 @@ impl Bound {
 fn bind_tcp(host: &str, port: u16) -> io::Result<Socket> {
     // Like vLLM, take a name to mean its IPv4 address.
     let addresses = (host, port).to_socket_addrs()?;
-    let address = addresses
-        .min_by_key(|address| address.is_ipv6())
-        .ok_or(io::ErrorKind::AddrNotAvailable)?;
+    let address =
+        addresses.min_by_key(|address| address.is_ipv6()).ok_or(io::ErrorKind::AddrNotAvailable)?;
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-    // The option lets us bind beside an earlier job's closed connections. Left on, it would also
-    // let others bind the port for as long as we do not listen.
-    socket.set_reuse_address(true)?;
-    socket.bind(&address.into())?;
-    socket.set_reuse_address(false)?;
+    // SO_REUSEADDR would let others bind the port for as long as we do not listen, so it is
+    // used only to get past an earlier job's closed connections.
+    if socket.bind(&address.into()).is_err() {
+        socket.set_reuse_address(true)?;
+        socket.bind(&address.into())?;
+    }
     Ok(socket)
 }
 
@@ -117,8 +100,7 @@ fn bind_unix(path: &Path) -> io::Result<Socket> {
 
 /// A live stream socket, listening or not, turns a datagram socket away with another error.
 fn is_abandoned_socket(path: &Path) -> bool {
-    path.symlink_metadata()
-        .is_ok_and(|found| found.file_type().is_socket())
+    path.symlink_metadata().is_ok_and(|found| found.file_type().is_socket())
         && UnixDatagram::unbound()
             .and_then(|socket| socket.connect(path))
             .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)

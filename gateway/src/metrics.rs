@@ -28,13 +28,10 @@ impl<'a> Sample<'a> {
         let (name, after) = line.split_at(line.find(['{', ' ', '\t'])?);
         let (labels, rest) = match after.trim_start().strip_prefix('{') {
             Some(inside) => inside.rsplit_once('}')?,
+            None if after.contains('}') => return None,
             None => ("", after),
         };
-        let sample = Sample {
-            name,
-            labels: labels.trim(),
-            rest: rest.trim(),
-        };
+        let sample = Sample { name, labels: labels.trim(), rest: rest.trim() };
         (!name.is_empty() && !name.starts_with('#') && sample.value().is_some()).then_some(sample)
     }
 
@@ -76,13 +73,9 @@ fn merge<'a>(pages: impl IntoIterator<Item = (usize, &'a str)>) -> String {
         let mut described = None;
         for line in page.lines() {
             let sample = Sample::parse(line);
-            let description = line
-                .strip_prefix("# HELP ")
-                .or(line.strip_prefix("# TYPE "));
+            let description = line.strip_prefix("# HELP ").or(line.strip_prefix("# TYPE "));
             let name = if let Some(sample) = &sample {
-                described
-                    .filter(|family| sample.name.starts_with(family))
-                    .unwrap_or(sample.name)
+                described.filter(|family| sample.name.starts_with(family)).unwrap_or(sample.name)
             } else if let Some(name) = description.and_then(|text| text.split(' ').next()) {
                 *described.insert(name)
             } else {
@@ -107,13 +100,7 @@ fn merge<'a>(pages: impl IntoIterator<Item = (usize, &'a str)>) -> String {
     }
     let mut merged = String::new();
     for family in order.iter().map(|name| &families[name]) {
-        merged.extend(
-            family
-                .help
-                .into_iter()
-                .chain(family.kind)
-                .flat_map(|line| [line, "\n"]),
-        );
+        merged.extend(family.help.into_iter().chain(family.kind).flat_map(|line| [line, "\n"]));
         merged.push_str(&family.samples);
     }
     merged
@@ -136,32 +123,58 @@ pub async fn gather(service: &Service, call: &mut Call) -> Answer {
         let before = pages.len();
         match reply {
             Ok(Ok(reply)) if reply.status().is_success() => {
-                pages.push((
-                    replica.number,
-                    String::from_utf8_lossy(reply.body()).into_owned(),
-                ));
+                pages.push((replica.number, String::from_utf8_lossy(reply.body()).into_owned()));
             }
             Ok(Ok(reply)) => refusal = Some(reply),
             _ => {}
         }
-        let _ = writeln!(
-            up,
-            "{UP}{{replica=\"{}\"}} {}",
-            replica.number,
-            pages.len() - before
-        );
+        let _ = writeln!(up, "{UP}{{replica=\"{}\"}} {}", replica.number, pages.len() - before);
     }
     if pages.is_empty() {
         return refusal.map_or_else(answer::no_replica, answer::whole);
     }
-    let merged = merge(
-        pages
-            .iter()
-            .map(|(replica, page)| (*replica, page.as_str())),
-    );
-    answer::new(
-        StatusCode::OK,
-        "text/plain; version=0.0.4; charset=utf-8",
-        merged + &up,
-    )
+    let merged = merge(pages.iter().map(|(replica, page)| (*replica, page.as_str())));
+    answer::new(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", merged + &up)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn merging_keeps_a_samples_labels_and_value(
+            name in "[a-z][a-z_:]{0,12}",
+            model in r#"([a{}, =#é]|\\\\|\\"|\\n|engine=\\"9\\"){0,12}"#,
+            value in -1e12..1e12f64,
+            stamp in "( 17)?",
+            replica in 0..999usize,
+        ) {
+            let page = format!("{name}{{model=\"{model}\",engine=\"3\"}} {value:e}{stamp}\n");
+            let merged = merge([(replica, page.as_str())]);
+            let sample = Sample::parse(&merged).unwrap();
+            prop_assert_eq!((sample.name, sample.value()), (name.as_str(), Some(value)));
+            prop_assert_eq!(sample.label("model"), Some(model.as_str()));
+            prop_assert_eq!(sample.label("engine"), Some("3"));
+            prop_assert_eq!(sample.label("replica").map(str::parse), Some(Ok(replica)));
+        }
+
+        #[test]
+        fn any_page_keeps_its_number_of_samples(page in r#"(# HELP |# TYPE |a|b| 1| |[{}"=\\,é#]|\n){0,60}"#) {
+            let samples = |page: &str| page.lines().filter_map(Sample::parse).filter(|it| it.label("x").is_none()).count();
+            prop_assert_eq!(samples(&merge([(0, page.as_str()), (1, page.as_str())])), 2 * samples(&page));
+        }
+    }
+
+    #[test]
+    fn a_histogram_stays_together() {
+        let page = "# TYPE h histogram\nh_bucket{le=\"+Inf\"} 1\nh_sum 2\nother NaN\n";
+        let merged = merge([(0, page), (1, page)]);
+        let names: Vec<_> = merged.lines().filter_map(Sample::parse).map(|it| it.name).collect();
+        assert_eq!(names, ["h_bucket", "h_sum", "h_bucket", "h_sum", "other", "other"]);
+    }
 }

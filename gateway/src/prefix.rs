@@ -86,10 +86,8 @@ impl PrefixTable {
                 // So common that more replicas hold it than a bucket can name.
                 break;
             }
-            let holders: Vec<u32> = entries
-                .map(|entry| entry.1)
-                .filter(|&replica| eligible(replica))
-                .collect();
+            let holders: Vec<u32> =
+                entries.map(|entry| entry.1).filter(|&replica| eligible(replica)).collect();
             if !holders.is_empty() {
                 return holders;
             }

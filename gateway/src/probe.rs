@@ -54,12 +54,7 @@ pub async fn first_token(target: &Target, ranks: u32) -> Result<(), Error> {
 
 /// One entry for each data-parallel rank, in order; none with `--disable-log-stats`.
 pub async fn counters(target: &Target) -> Result<Vec<Counters>, Error> {
-    Ok(target
-        .engines()
-        .await?
-        .iter()
-        .map(|engine| engine.counters)
-        .collect())
+    Ok(target.engines().await?.iter().map(|engine| engine.counters).collect())
 }
 
 /// What `/metrics` says of one rank.
@@ -108,9 +103,7 @@ impl Target {
             && match failure {
                 Failure::Connect(error) => {
                     matches!(error.kind(), ConnectionReset | UnexpectedEof)
-                        || error
-                            .get_ref()
-                            .is_some_and(|cause| cause.is::<rustls::Error>())
+                        || error.get_ref().is_some_and(|cause| cause.is::<rustls::Error>())
                 }
                 Failure::Exchange(_) => true,
                 Failure::Answer(_) | Failure::Removed => false,
@@ -131,9 +124,7 @@ impl Target {
     }
 
     pub(crate) async fn generate(&self, model: &str, rank: Option<u32>) -> Result<(), Error> {
-        let on_rank = rank
-            .map(|rank| format!(" on rank {rank}"))
-            .unwrap_or_default();
+        let on_rank = rank.map(|rank| format!(" on rank {rank}")).unwrap_or_default();
         let mut failure = None;
         let mut refusal = None;
         for (path, content_type, body) in attempts(model) {
@@ -165,10 +156,7 @@ impl Target {
         match reply.status() {
             StatusCode::OK => Ok(read_engines(&String::from_utf8_lossy(reply.body()))),
             StatusCode::NOT_FOUND => Ok(Vec::new()),
-            _ => Err(Error::Unverifiable(format!(
-                "/metrics answered {}",
-                summary(&reply)
-            ))),
+            _ => Err(Error::Unverifiable(format!("/metrics answered {}", summary(&reply)))),
         }
     }
 
@@ -221,17 +209,11 @@ fn attempts(model: &str) -> [(&'static str, &'static str, Bytes); 6] {
     let post = |path, body: Value| (path, JSON, Bytes::from(body.to_string()));
     let input = || json!({"model": model, "input": "Hello"});
     [
-        post(
-            "/v1/completions",
-            json!({"model": model, "prompt": "Hello", "max_tokens": 1}),
-        ),
+        post("/v1/completions", json!({"model": model, "prompt": "Hello", "max_tokens": 1})),
         post("/v1/embeddings", input()),
         post("/classify", input()),
         post("/pooling", input()),
-        post(
-            "/score",
-            json!({"model": model, "text_1": "Hello", "text_2": "Hello"}),
-        ),
+        post("/score", json!({"model": model, "text_1": "Hello", "text_2": "Hello"})),
         (
             "/v1/audio/transcriptions",
             "multipart/form-data; boundary=slurm-vllm-probe",
@@ -270,10 +252,7 @@ fn transcription_form(model: &str) -> Bytes {
 fn read_engines(page: &str) -> Vec<Engine> {
     let mut engines: BTreeMap<u32, Engine> = BTreeMap::new();
     for sample in page.lines().filter_map(Sample::parse) {
-        let value = sample
-            .value()
-            .filter(|value| value.is_finite())
-            .unwrap_or_default();
+        let value = sample.value().filter(|value| value.is_finite()).unwrap_or_default();
         let field: fn(&mut Counters) -> &mut u64 = match sample.name {
             "vllm:num_requests_running" => |counters| &mut counters.running,
             "vllm:num_requests_waiting" => |counters| &mut counters.waiting,
@@ -295,8 +274,5 @@ fn read_engines(page: &str) -> Vec<Engine> {
 }
 
 fn rank_of(sample: &Sample<'_>) -> u32 {
-    sample
-        .label("engine")
-        .and_then(|rank| rank.parse().ok())
-        .unwrap_or(0)
+    sample.label("engine").and_then(|rank| rank.parse().ok()).unwrap_or(0)
 }

@@ -46,11 +46,7 @@ impl Relay {
         is_event_stream: bool,
     ) -> Relay {
         Relay {
-            phase: if first.is_some() {
-                Phase::Relaying
-            } else {
-                Phase::Complete
-            },
+            phase: if first.is_some() { Phase::Relaying } else { Phase::Complete },
             first,
             body,
             link: Some(link),

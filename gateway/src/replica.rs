@@ -51,10 +51,7 @@ impl Replica {
     }
 
     pub fn load(&self) -> Load {
-        Load {
-            in_flight: self.in_flight.load(Relaxed),
-            requests: self.requests.load(Relaxed),
-        }
+        Load { in_flight: self.in_flight.load(Relaxed), requests: self.requests.load(Relaxed) }
     }
 
     pub fn set_suspect(&self, suspect: bool) {
@@ -89,23 +86,15 @@ impl Replica {
     /// Sends the call exactly once and reads the whole answer.
     pub async fn fetch(&self, call: &Call) -> Result<Response<Bytes>, Failure> {
         let exchange = self.upstream.fetch(call.to_request());
-        self.gone
-            .run_until_cancelled(exchange)
-            .await
-            .unwrap_or(Err(Failure::Removed))
+        self.gone.run_until_cancelled(exchange).await.unwrap_or(Err(Failure::Removed))
     }
 
     fn take_idle(&self) -> Option<Link> {
         let mut idle = lock(&self.idle);
-        while idle
-            .front()
-            .is_some_and(|(since, _)| since.elapsed() > IDLE_TIME)
-        {
+        while idle.front().is_some_and(|(since, _)| since.elapsed() > IDLE_TIME) {
             idle.pop_front();
         }
-        std::iter::from_fn(|| idle.pop_back())
-            .map(|(_, link)| link)
-            .find(|link| !link.is_closed())
+        std::iter::from_fn(|| idle.pop_back()).map(|(_, link)| link).find(|link| !link.is_closed())
     }
 
     pub fn keep_idle(&self, link: Link) {
@@ -129,10 +118,14 @@ impl Visit {
         replica.requests.fetch_add(weight, Relaxed);
         Visit { replica, weight }
     }
+
+    pub fn leave(&mut self) {
+        self.replica.in_flight.fetch_sub(std::mem::take(&mut self.weight), Relaxed);
+    }
 }
 
 impl Drop for Visit {
     fn drop(&mut self) {
-        self.replica.in_flight.fetch_sub(self.weight, Relaxed);
+        self.leave();
     }
 }

@@ -18,12 +18,7 @@ pub struct Call {
 
 impl Call {
     pub fn new(head: Parts, body: Upload) -> Call {
-        let Parts {
-            method,
-            uri,
-            mut headers,
-            ..
-        } = head;
+        let Parts { method, uri, mut headers, .. } = head;
         let websocket = headers
             .get(header::UPGRADE)
             .is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket"));
@@ -38,20 +33,9 @@ impl Call {
         {
             headers.insert(header::CONTENT_LENGTH, body.len().into());
         }
-        headers
-            .entry(header::HOST)
-            .or_insert(HeaderValue::from_static("localhost"));
-        let uri = uri
-            .path_and_query()
-            .cloned()
-            .map(Uri::from)
-            .unwrap_or_default();
-        Call {
-            method,
-            uri,
-            headers,
-            body,
-        }
+        headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
+        let uri = uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+        Call { method, uri, headers, body }
     }
 
     pub fn to_request(&self) -> Request<UploadBody> {
@@ -78,10 +62,7 @@ pub fn strip_hop_headers(headers: &mut HeaderMap) {
         .filter_map(|value| value.to_str().ok())
         .flat_map(|value| value.split(','))
         .filter_map(|name| HeaderName::try_from(name.trim()).ok());
-    let present = headers
-        .keys()
-        .filter(|name| ALWAYS.contains(&name.as_str()))
-        .cloned();
+    let present = headers.keys().filter(|name| ALWAYS.contains(&name.as_str())).cloned();
     for name in named.chain(present).collect::<Vec<_>>() {
         headers.remove(name);
     }

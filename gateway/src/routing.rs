@@ -26,15 +26,10 @@ impl Router {
         if candidates.iter().any(|candidate| !candidate.doubtful) {
             candidates.retain(|candidate| !candidate.doubtful);
         }
-        let least = candidates
-            .iter()
-            .map(|candidate| candidate.in_flight)
-            .min()?;
+        let least = candidates.iter().map(|candidate| candidate.in_flight).min()?;
         candidates.retain(|candidate| candidate.in_flight <= tolerable_load(least));
         let holders = self.prefixes.holders(prefix, |serial| {
-            candidates
-                .iter()
-                .any(|candidate| candidate.serial == serial)
+            candidates.iter().any(|candidate| candidate.serial == serial)
         });
         if !holders.is_empty() {
             candidates.retain(|candidate| holders.contains(&candidate.serial));
@@ -50,5 +45,43 @@ impl Router {
         }
         self.prefixes.record(prefix, chosen);
         Some(chosen)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::prefix::Fingerprinter;
+
+    fn choose(router: &mut Router, loads: &[u64], prompt: &str) -> usize {
+        let mut prefix = Fingerprinter::default();
+        prefix.feed(prompt.as_bytes());
+        let candidates = (1..).zip(loads).map(|(serial, &in_flight)| Candidate {
+            serial,
+            in_flight,
+            doubtful: false,
+        });
+        router.choose(candidates.collect(), &prefix.finish(b"m")).unwrap() as usize - 1
+    }
+
+    #[test]
+    fn the_longest_match_wins_and_a_trivial_one_does_not_count() {
+        let router = &mut Router::default();
+        let (system, a, b) = ("s".repeat(500), "a".repeat(500), "b".repeat(500));
+        assert_eq!(choose(router, &[0, 0, 0], &format!("{system}{a}")), 0);
+        assert_eq!(choose(router, &[9, 0, 9], &format!("{system}{b}")), 1);
+        assert_eq!(choose(router, &[0, 2, 0], &format!("{system}{b}{a}")), 1);
+        assert_eq!(choose(router, &[2, 1, 0], &format!("{system}{}", "c".repeat(500))), 1);
+        assert_eq!(choose(router, &[2, 1, 0], &format!("{system}{}", "d".repeat(50_000))), 2);
+    }
+
+    #[test]
+    fn one_shared_prompt_loads_many_replicas_evenly() {
+        let router = &mut Router::default();
+        let mut loads = [0; 32];
+        for _ in 0..32 * 20 {
+            loads[choose(router, &loads, &"s".repeat(500))] += 1;
+        }
+        assert_eq!(loads, [20; 32]);
     }
 }

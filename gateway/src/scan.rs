@@ -38,11 +38,7 @@ pub struct Scanner {
 impl Scanner {
     pub fn feed(&mut self, mut piece: &[u8]) {
         while !self.finished && !piece.is_empty() {
-            let used = if self.in_string {
-                self.string(piece)
-            } else {
-                self.structure(piece[0])
-            };
+            let used = if self.in_string { self.string(piece) } else { self.structure(piece[0]) };
             piece = &piece[used..];
         }
     }
@@ -106,5 +102,74 @@ impl Scanner {
             prefix: self.prompt.finish(&self.model),
             previous_response: Some(self.previous_response).filter(|id| !id.is_empty()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn scan(body: &[u8], piece_bytes: usize) -> Hints {
+        let mut scanner = Scanner::default();
+        body.chunks(piece_bytes).for_each(|piece| scanner.feed(piece));
+        scanner.finish()
+    }
+
+    /// Values that hold our keys at depth, and the characters that delimit JSON.
+    fn any_json() -> impl Strategy<Value = Value> {
+        let leaf = prop_oneof![
+            any::<i32>().prop_map(Value::from),
+            r#"[a\\"{}\[\]:,é\n]{0,40}"#.prop_map(Value::from)
+        ];
+        leaf.prop_recursive(3, 24, 4, |inner| {
+            let members =
+                prop::collection::vec(("prompt|model|previous_response_id|x", inner.clone()), 0..4);
+            prop_oneof![
+                prop::collection::vec(inner, 0..4).prop_map(Value::from),
+                members.prop_map(Value::from_iter)
+            ]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn only_the_top_level_members_count(
+            before in any_json(), after in any_json(), prompt in any_json(), id in "[a-z_0-9]{1,40}", piece in 1..50usize,
+        ) {
+            let messages = json!([prompt, "a".repeat(64)]);
+            let bare = json!({"messages": messages, "model": "m"}).to_string();
+            let full = json!({"a": before, "messages": messages, "model": "m", "n": after, "previous_response_id": id});
+            let hints = scan(&serde_json::to_vec_pretty(&full).unwrap(), piece);
+            prop_assert_ne!(&hints.prefix, &Prefix::default());
+            prop_assert_eq!(hints.prefix, scan(bare.as_bytes(), usize::MAX).prefix);
+            prop_assert_eq!(hints.previous_response, Some(id.into_bytes()));
+        }
+
+        #[test]
+        fn broken_json_reads_the_same_however_it_is_split(
+            body in r#"\{("prompt":|"model":|[\\"{}\[\]:, ]|\PC{0,30}){0,40}"#, piece in 1..50usize,
+        ) {
+            prop_assert_eq!(scan(body.as_bytes(), piece), scan(body.as_bytes(), usize::MAX));
+        }
+    }
+
+    #[test]
+    fn the_model_and_token_ids_tell_prompts_apart() {
+        let prefix = |model, first| {
+            let body = json!({"model": model, "prompt": (first..99).collect::<Vec<_>>()});
+            scan(body.to_string().as_bytes(), 7).prefix
+        };
+        assert_ne!(prefix("a", 0), prefix("b", 0));
+        assert_ne!(prefix("a", 0), prefix("a", 1));
+    }
+
+    #[test]
+    fn a_null_previous_response_is_none() {
+        assert_eq!(scan(br#"{"previous_response_id": null, "a": "b"}"#, 3), Hints::default());
     }
 }

@@ -52,15 +52,9 @@ impl Service {
         let upload = if !self.keys.allow(&head.method, &path, &head.headers) {
             Err(answer::unauthorized())
         } else if head.method == Method::CONNECT {
-            Err(answer::error(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "this is not a proxy",
-            ))
+            Err(answer::error(StatusCode::METHOD_NOT_ALLOWED, "this is not a proxy"))
         } else {
-            let upload = self
-                .uploads
-                .receive(&mut body, |piece| scanner.feed(piece))
-                .await;
+            let upload = self.uploads.receive(&mut body, |piece| scanner.feed(piece)).await;
             upload.map_err(|refusal| answer::error(refusal.status(), &refusal.to_string()))
         };
         let upload = match upload {

@@ -40,12 +40,7 @@ pub struct Watch {
 fn progressed(before: &Engine, after: &Engine) -> bool {
     let done = |engine: &Engine| {
         let counters = engine.counters;
-        (
-            counters.requests,
-            counters.prompt_tokens,
-            counters.generated_tokens,
-            engine.activity,
-        )
+        (counters.requests, counters.prompt_tokens, counters.generated_tokens, engine.activity)
     };
     done(before) != done(after)
 }
@@ -90,11 +85,7 @@ impl Watch {
         let moved = |rank: &Rank, engine| ended || progressed(&rank.last, engine);
         // An engine that hangs while idle never reports the requests that reach it afterwards.
         let unserved = in_flight > 0
-            && !self
-                .ranks
-                .iter()
-                .zip(engines)
-                .any(|(rank, engine)| moved(rank, engine));
+            && !self.ranks.iter().zip(engines).any(|(rank, engine)| moved(rank, engine));
         for (rank, engine) in self.ranks.iter_mut().zip(engines) {
             let moved = moved(rank, engine);
             rank.last = *engine;
@@ -113,8 +104,7 @@ impl Watch {
 
     /// Early enough for an answer to come before the server is called suspect.
     fn needs_explaining(&self, rank: &Rank) -> bool {
-        self.quiet_for(rank)
-            .is_some_and(|quiet| quiet + self.period() > self.suspect_after() / 2)
+        self.quiet_for(rank).is_some_and(|quiet| quiet + self.period() > self.suspect_after() / 2)
     }
 
     /// Whether to ask if the server is asleep or paused.
@@ -161,9 +151,7 @@ impl Watch {
     }
 
     pub fn verdict(&self) -> Verdict {
-        let silent = self
-            .silent_since
-            .map_or(Duration::ZERO, |since| self.now - since);
+        let silent = self.silent_since.map_or(Duration::ZERO, |since| self.now - since);
         let quietest = (self.ranks.iter().enumerate())
             .filter_map(|(index, rank)| Some((self.quiet_for(rank)?, index)))
             .max();
@@ -184,5 +172,117 @@ impl Watch {
         } else {
             Verdict::Fine
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::probe::Counters;
+
+    fn watch() -> Watch {
+        Watch::new(Duration::from_secs(300))
+    }
+
+    fn engine(running: u64, generated_tokens: u64) -> Engine {
+        Engine {
+            counters: Counters { running, generated_tokens, ..Counters::default() },
+            activity: 0.0,
+        }
+    }
+
+    /// Samples for `seconds`, and returns the ranks that were due a test request.
+    fn run(
+        watch: &mut Watch,
+        seconds: u64,
+        in_flight: u64,
+        engines: impl Fn(u64) -> Vec<Engine>,
+    ) -> Vec<Option<u32>> {
+        let mut probes = Vec::new();
+        for _ in 0..seconds / 2 {
+            watch.tick();
+            watch.sampled(&engines(watch.now.as_secs()), in_flight);
+            probes.extend(watch.awake());
+        }
+        probes
+    }
+
+    fn is_stalled(watch: &Watch, words: &str) -> bool {
+        matches!(watch.verdict(), Verdict::Stalled(reason) if reason.contains(words))
+    }
+
+    #[test]
+    fn idle_busy_and_prefilling_servers_are_fine_and_never_probed() {
+        type Server = fn(u64) -> Engine;
+        let servers: [(u64, Server); 3] = [
+            (0, |_| engine(0, 5)),
+            (900, |now| engine(256, now)),
+            (1, |now| Engine { activity: now as f64, ..engine(1, 0) }),
+        ];
+        for (in_flight, server) in servers {
+            let watch = &mut watch();
+            assert_eq!(run(watch, 9000, in_flight, |now| vec![server(now), engine(0, 0)]), []);
+            assert_eq!(watch.verdict(), Verdict::Fine);
+        }
+    }
+
+    #[test]
+    fn work_without_progress_is_suspect_after_20_s_and_stalled_at_the_limit() {
+        for (running, in_flight) in [(1, 0), (0, 1)] {
+            let watch = &mut watch();
+            run(watch, 9000, 0, |_| vec![engine(0, 5)]);
+            let hung = |_| vec![engine(running, 5)];
+            assert_eq!(run(watch, 20, in_flight, hung), [None]);
+            assert_eq!(watch.verdict(), Verdict::Fine);
+            run(watch, 2, in_flight, hung);
+            assert_eq!(watch.verdict(), Verdict::Suspect);
+            assert_eq!(run(watch, 278, in_flight, hung), []);
+            assert_eq!(watch.verdict(), Verdict::Suspect);
+            run(watch, 2, in_flight, hung);
+            assert!(is_stalled(watch, "no token for 300 s"));
+        }
+    }
+
+    #[test]
+    fn one_hung_rank_stalls_the_group_even_if_another_answers_its_probe() {
+        let watch = &mut watch();
+        let ranks = |now| vec![engine(1, now), engine(1, 5)];
+        assert_eq!(run(watch, 100, 2, ranks), [Some(1)]);
+        watch.probed(Some(1), true);
+        run(watch, 210, 2, ranks);
+        assert!(is_stalled(watch, "rank 1"));
+    }
+
+    #[test]
+    fn a_rank_that_hung_while_idle_is_found_by_its_probe() {
+        let watch = &mut watch();
+        assert_eq!(run(watch, 20, 1, |_| vec![engine(0, 5); 2]), [Some(0), Some(1)]);
+        watch.probed(Some(0), true);
+        run(watch, 300, 1, |now| vec![engine(1, now), engine(0, 5)]);
+        assert!(is_stalled(watch, "rank 1"));
+    }
+
+    #[test]
+    fn rest_a_token_or_an_ended_request_clears_suspicion() {
+        let reliefs: [fn(&mut Watch); 3] =
+            [Watch::resting, |watch| watch.probed(None, true), |watch| watch.sampled(&[], 1)];
+        for relief in reliefs {
+            let watch = &mut watch();
+            run(watch, 100, 2, |_| Vec::new());
+            watch.probed(None, false);
+            assert_eq!(watch.verdict(), Verdict::Suspect);
+            relief(watch);
+            assert_eq!(watch.verdict(), Verdict::Fine);
+        }
+    }
+
+    #[test]
+    fn silence_stalls_even_an_idle_server() {
+        let watch = &mut watch();
+        run(watch, 10, 0, |_| vec![engine(0, 0)]);
+        (0..150).for_each(|_| watch.tick());
+        assert_eq!(watch.verdict(), Verdict::Suspect);
+        watch.tick();
+        assert!(is_stalled(watch, "has not answered"));
     }
 }

@@ -22,10 +22,7 @@ type Reply = (Arc<Replica>, Response<Bytes>);
 pub async fn apply(service: Arc<Service>, call: Call, effect: Effect, seat: Arc<Seat>) -> Answer {
     // A task of its own, so that a client's hang-up cannot leave the change half made.
     let change = tokio::spawn(async move {
-        let answer = seat
-            .cut
-            .run_until_cancelled(broadcast(&service, &call, effect))
-            .await;
+        let answer = seat.cut.run_until_cancelled(broadcast(&service, &call, effect)).await;
         answer.unwrap_or_else(answer::no_replica)
     });
     change.await.unwrap_or_else(|error| {
@@ -53,9 +50,7 @@ async fn broadcast(service: &Service, call: &Call, effect: Effect) -> Answer {
         }
     }
     if done.is_empty() {
-        return refused
-            .pop()
-            .map_or_else(answer::no_replica, |(_, reply)| answer::whole(reply));
+        return refused.pop().map_or_else(answer::no_replica, |(_, reply)| answer::whole(reply));
     }
     let body = call.body.small_copy().await;
     if let Some(journal) = &mut journal {
@@ -65,10 +60,9 @@ async fn broadcast(service: &Service, call: &Call, effect: Effect) -> Answer {
         journal.record(effect, call, body);
     }
     for (replica, reason) in lost {
-        service.fleet.remove_stale(
-            &replica,
-            format!("it missed a call to {}: {reason}", call.uri.path()),
-        );
+        service
+            .fleet
+            .remove_stale(&replica, format!("it missed a call to {}: {reason}", call.uri.path()));
     }
     if !refused.is_empty() {
         return disagreement(&refused, "the others carried it out, so repeat or undo it");
@@ -87,9 +81,7 @@ async fn undo_new_adapter(
     body: Option<&Bytes>,
     done: &[Reply],
 ) -> bool {
-    let body = body
-        .and_then(|body| serde_json::from_slice(body).ok())
-        .unwrap_or(Value::Null);
+    let body = body.and_then(|body| serde_json::from_slice(body).ok()).unwrap_or(Value::Null);
     let name = adapter_name(&body).filter(|name| !journal.has_adapter(name));
     let Some(name) = name.filter(|_| load.uri.path() == "/v1/load_lora_adapter") else {
         return false;
@@ -99,9 +91,7 @@ async fn undo_new_adapter(
         body: Upload::Memory(json!({"lora_name": name}).to_string().into()),
         ..load.clone()
     };
-    unload
-        .headers
-        .insert(CONTENT_LENGTH, unload.body.len().into());
+    unload.headers.insert(CONTENT_LENGTH, unload.body.len().into());
     join_all(done.iter().map(|(replica, _)| replica.fetch(&unload))).await;
     true
 }
@@ -111,10 +101,7 @@ fn disagreement(refused: &[Reply], outcome: &str) -> Answer {
         .iter()
         .map(|(replica, reply)| format!("replica {} answered {}", replica.number, summary(reply)))
         .collect();
-    answer::error(
-        StatusCode::BAD_GATEWAY,
-        &format!("{}; {outcome}", refusals.join("; ")),
-    )
+    answer::error(StatusCode::BAD_GATEWAY, &format!("{}; {outcome}", refusals.join("; ")))
 }
 
 pub async fn replay(journal: &Journal, replica: &Replica) -> Result<(), Error> {
@@ -125,10 +112,7 @@ pub async fn replay(journal: &Journal, replica: &Replica) -> Result<(), Error> {
             Err(_) if replica.gone.is_cancelled() => return Err(Error::Removed),
             Err(failure) => failure.to_string(),
         };
-        return Err(Error::Replay {
-            call: call.uri.path().to_owned(),
-            reason,
-        });
+        return Err(Error::Replay { call: call.uri.path().to_owned(), reason });
     }
     Ok(())
 }

@@ -24,10 +24,7 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 fn unusable(file: &Path, reason: impl ToString) -> Error {
-    Error::Tls {
-        file: file.to_owned(),
-        reason: reason.to_string(),
-    }
+    Error::Tls { file: file.to_owned(), reason: reason.to_string() }
 }
 
 pub fn acceptor(tls: &Tls) -> Result<TlsAcceptor, Error> {
@@ -36,10 +33,7 @@ pub fn acceptor(tls: &Tls) -> Result<TlsAcceptor, Error> {
     // The parser's own message can quote a line of the key.
     let pem = std::fs::read(key_file).map_err(|error| unusable(key_file, error))?;
     let key = PrivateKeyDer::from_pem_slice(&pem).map_err(|_| {
-        unusable(
-            key_file,
-            "it holds no unencrypted PEM private key; give one with --ssl-keyfile",
-        )
+        unusable(key_file, "it holds no unencrypted PEM private key; give one with --ssl-keyfile")
     })?;
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
@@ -88,11 +82,7 @@ pub async fn connect_unverified(stream: TcpStream) -> io::Result<Box<dyn Io>> {
         .with_custom_certificate_verifier(Arc::new(AnyCertificate))
         .with_no_client_auth();
     let name = ServerName::from(stream.peer_addr()?.ip());
-    Ok(Box::new(
-        TlsConnector::from(Arc::new(config))
-            .connect(name, stream)
-            .await?,
-    ))
+    Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, stream).await?))
 }
 
 /// We call a process that we started, by address; its certificate names some public host.
@@ -130,8 +120,6 @@ impl ServerCertVerifier for AnyCertificate {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        provider()
-            .signature_verification_algorithms
-            .supported_schemes()
+        provider().signature_verification_algorithms.supported_schemes()
     }
 }

@@ -54,18 +54,13 @@ struct Share {
 
 impl Share {
     fn of(free: &Arc<AtomicU64>) -> Share {
-        Share {
-            free: free.clone(),
-            held: 0,
-        }
+        Share { free: free.clone(), held: 0 }
     }
 
     fn grow_to(&mut self, bytes: u64) -> bool {
         let more = bytes.saturating_sub(self.held);
-        let granted = self
-            .free
-            .fetch_update(Relaxed, Relaxed, |free| free.checked_sub(more))
-            .is_ok();
+        let granted =
+            self.free.fetch_update(Relaxed, Relaxed, |free| free.checked_sub(more)).is_ok();
         if granted {
             self.held += more;
         }
@@ -111,11 +106,7 @@ impl Uploads {
         while let Some(piece) = self.next_piece(body, kept.len() as u64).await? {
             inspect(&piece);
             let needed = (kept.len() + piece.len()).max(announced as usize);
-            let capacity = if announced > 0 {
-                needed
-            } else {
-                needed.next_power_of_two()
-            };
+            let capacity = if announced > 0 { needed } else { needed.next_power_of_two() };
             if capacity > MEMORY_BODY_BYTES || !share.grow_to(capacity as u64) {
                 let mut spool = Spool::new(Share::of(&self.free_disk)).await?;
                 spool.append(kept.into()).await?;
@@ -130,10 +121,7 @@ impl Uploads {
             kept.reserve_exact(capacity - kept.len());
             kept.extend_from_slice(&piece);
         }
-        Ok(Upload::Memory(Bytes::from_owner(Kept {
-            bytes: kept,
-            _share: share,
-        })))
+        Ok(Upload::Memory(Bytes::from_owner(Kept { bytes: kept, _share: share })))
     }
 
     async fn next_piece(&self, body: &mut Incoming, so_far: u64) -> Result<Option<Bytes>, Refusal> {
@@ -186,10 +174,7 @@ impl Spool {
     fn read(&self, offset: u64, most: u64) -> JoinHandle<io::Result<Bytes>> {
         let file = self.file.clone();
         let mut piece = vec![0; (self.share.held - offset).min(most) as usize];
-        spawn_blocking(move || {
-            file.read_exact_at(&mut piece, offset)
-                .map(|()| piece.into())
-        })
+        spawn_blocking(move || file.read_exact_at(&mut piece, offset).map(|()| piece.into()))
     }
 }
 
@@ -217,11 +202,7 @@ impl Upload {
     }
 
     pub fn reader(&self) -> UploadBody {
-        UploadBody {
-            upload: self.clone(),
-            sent: 0,
-            reading: None,
-        }
+        UploadBody { upload: self.clone(), sent: 0, reading: None }
     }
 }
 
@@ -246,9 +227,7 @@ impl Body for UploadBody {
         let piece = match &this.upload {
             Upload::Memory(bytes) => bytes.clone(),
             Upload::File(spool) => {
-                let reading = this
-                    .reading
-                    .get_or_insert_with(|| spool.read(this.sent, READ_BYTES));
+                let reading = this.reading.get_or_insert_with(|| spool.read(this.sent, READ_BYTES));
                 let piece = ready!(Pin::new(reading).poll(cx));
                 this.reading = None;
                 piece.map_err(io::Error::from)??

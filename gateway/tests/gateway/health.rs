@@ -1,0 +1,85 @@
+//! The stall watch's traffic. Its timing is tested without a clock, beside its state machine.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use slurm_vllm_gateway::health::{Report, until_stalled};
+
+use crate::probe::{MODELS, TOKEN, target};
+use crate::support::*;
+
+const LIMIT: Duration = Duration::from_millis(600);
+
+fn page(running: u64, tokens: u64) -> Reply {
+    reply(
+        200,
+        format!("vllm:num_requests_running {running}\nvllm:generation_tokens_total {tokens}\n"),
+    )
+}
+
+/// Watches for three times the limit, and returns whether a test request was sent.
+async fn left_alone(mock: Mock, in_flight: u64) -> bool {
+    let samples = || mock.uris().iter().filter(|uri| *uri == "/metrics").count();
+    tokio::select! {
+        reason = until_stalled(target(&mock), LIMIT, || in_flight, drop) => panic!("{reason}"),
+        () = until(|| samples() > 12) => mock.uris().iter().any(|uri| uri.starts_with("/v1/")),
+    }
+}
+
+#[tokio::test]
+async fn idle_busy_sleeping_and_paused_servers_are_neither_ended_nor_probed() {
+    let tokens = AtomicU64::new(0);
+    let resting = async |question: &'static str| {
+        Mock::answering(move |request| match request.uri().path() {
+            "/metrics" => page(3, 5),
+            "/v1/models" => reply(200, MODELS),
+            path => reply(200, format!("{{\"{}\": {}}}", &path[1..], path == question)),
+        })
+        .await
+    };
+    let idle = Mock::answering(|_| page(0, 5)).await;
+    let busy = Mock::answering(move |_| page(99, tokens.fetch_add(1, Relaxed))).await;
+    let probed = tokio::join!(
+        left_alone(idle, 0),
+        left_alone(busy, 99),
+        left_alone(resting("/is_sleeping").await, 3),
+        left_alone(resting("/is_paused").await, 3),
+    );
+    assert_eq!(probed, (false, false, false, false));
+}
+
+#[tokio::test]
+async fn a_server_without_counters_is_cleared_by_a_token() {
+    assert!(left_alone(crate::probe::serving("/v1/completions", TOKEN).await, 1).await);
+}
+
+#[tokio::test]
+async fn a_hung_engine_is_suspected_cleared_when_it_moves_and_at_last_given_up() {
+    let tokens = Arc::new(AtomicU64::new(5));
+    let shown = tokens.clone();
+    let mock = Mock::with(move |request| {
+        let page = page(1, shown.load(Relaxed));
+        async move { if request.uri() == "/metrics" { page } else { std::future::pending().await } }
+    })
+    .await;
+    let (mut marks, mut latest) = (Vec::new(), Vec::new());
+    let report = |report| match report {
+        Report::Counters(counters) => latest = counters,
+        mark => {
+            tokens.store(6, Relaxed);
+            marks.push(mark);
+        }
+    };
+    let reason = soon(until_stalled(target(&mock), LIMIT, || 0, report)).await;
+    assert!(reason.contains("no token"), "{reason}");
+    assert_eq!(marks, [Report::Suspect, Report::Recovered, Report::Suspect]);
+    assert_eq!(latest[0].generated_tokens, 6);
+}
+
+#[tokio::test]
+async fn a_frozen_http_server_is_stalled() {
+    let (frozen, _inbox) = Mock::holding().await;
+    let reason = soon(until_stalled(target(&frozen), LIMIT, || 0, drop)).await;
+    assert!(reason.contains("has not answered"), "{reason}");
+}

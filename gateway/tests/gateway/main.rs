@@ -1,0 +1,12 @@
+//! The gateway, the probe and the stall watch against mock servers on loopback.
+
+mod endpoint;
+mod failover;
+mod health;
+mod limits;
+mod probe;
+mod proxy;
+mod routing;
+mod state;
+mod support;
+mod tls;

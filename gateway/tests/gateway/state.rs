@@ -1,0 +1,172 @@
+//! Calls that change a server's state.
+
+use slurm_vllm_gateway::{Config, Error, Gateway, Keys, Upstream};
+
+use crate::support::*;
+
+const LOAD: &str = "/v1/load_lora_adapter";
+const UNLOAD: &str = "/v1/unload_lora_adapter";
+const X: &str = r#"{"lora_name":"x","lora_path":"/x"}"#;
+const Y: &str = r#"{"lora_name":"y","lora_path":"/y"}"#;
+
+async fn replayed(gateway: &Gateway) -> Mock {
+    let late = Mock::named("late").await;
+    soon(gateway.admit(9, late.upstream())).await.unwrap();
+    gateway.remove(9);
+    late
+}
+
+#[tokio::test]
+async fn every_replica_gets_each_change_once_even_a_suspect() {
+    let (a, b) = (Mock::named("ok").await, Mock::named("ok").await);
+    let gateway = start(&[&a, &b]).await;
+    gateway.set_suspect(1, true);
+    let changes = [
+        LOAD,
+        UNLOAD,
+        "/sleep?level=2",
+        "/wake_up",
+        "/%70ause",
+        "/resume",
+        "/reset_prefix_cache",
+        "/reset_mm_cache",
+        "/start_profile",
+        "/collective_rpc",
+        "/update_weights",
+    ];
+    for uri in changes {
+        assert_eq!(post(&gateway, uri, X).await, ok("ok"));
+    }
+    assert_eq!(a.uris(), changes);
+    assert_eq!(b.uris(), changes);
+}
+
+#[tokio::test]
+async fn a_new_replica_gets_what_still_holds_with_the_callers_key() {
+    let a = Mock::named("ok").await;
+    let gateway =
+        start_with(Config { keys: Keys::LikeVllm(vec!["k".into()]), ..config() }, &[&a]).await;
+    let changes = [
+        (LOAD, X),
+        (LOAD, Y),
+        (LOAD, Y),
+        (UNLOAD, X),
+        ("/pause", ""),
+        ("/resume", ""),
+        ("/reset_prefix_cache", ""),
+        ("/sleep?level=2", ""),
+        ("/wake_up", ""),
+        ("/collective_rpc", r#"{"method":"reload_weights"}"#),
+        ("/sleep?level=1", ""),
+        ("/wake_up?tags=weights", ""),
+    ];
+    for (uri, body) in changes {
+        assert_eq!(call(&gateway, with_key(request("POST", uri, body), "k")).await.0, 200);
+    }
+    let late = replayed(&gateway).await;
+    assert_eq!(late.uris(), [LOAD, "/sleep?level=1", "/wake_up?tags=weights"]);
+    assert_eq!(late.seen()[0].body(), Y);
+    assert_eq!(late.seen()[0].headers()["authorization"], "Bearer k");
+
+    post(&gateway, "/wake_up?tags=kv_cache", "").await;
+    assert_eq!(replayed(&gateway).await.uris(), [LOAD]);
+}
+
+#[tokio::test]
+async fn refused_calls_are_not_recorded_and_count_against_nobody() {
+    let a = Mock::answering(|_| reply(401, "no")).await;
+    let gateway =
+        start_with(Config { keys: Keys::LikeVllm(vec!["k".into()]), ..config() }, &[&a, &a]).await;
+    assert_eq!(post(&gateway, LOAD, X).await.0, 401);
+    assert_eq!(post(&gateway, "/update_weights", "{}").await, (401, "no".into()));
+    assert!(replayed(&gateway).await.seen().is_empty());
+    for _ in 0..2 {
+        assert_eq!(post(&gateway, "/v2/rerank", "{}").await.0, 401);
+    }
+    assert_eq!((gateway.load(0).requests, gateway.load(1).requests), (1, 1));
+}
+
+#[tokio::test]
+async fn no_replica_is_admitted_after_a_weight_update() {
+    for uri in ["/update_weights", "/collective_rpc"] {
+        let (a, late) = (Mock::named("a").await, Mock::named("late").await);
+        let gateway = start(&[&a]).await;
+        post(&gateway, uri, r#"{"method":"update_weight"}"#).await;
+        let refused = gateway.admit(1, late.upstream()).await;
+        assert!(matches!(refused, Err(Error::CannotReplay { call }) if call == uri));
+        assert_eq!([complete(&gateway).await, complete(&gateway).await], [ok("a"), ok("a")]);
+    }
+}
+
+#[tokio::test]
+async fn a_replica_serves_nothing_during_its_replay_or_after_a_failed_one() {
+    let a = Mock::named("a").await;
+    let gateway = start(&[&a]).await;
+    post(&gateway, LOAD, X).await;
+    let (late, mut inbox) = Mock::holding().await;
+    let served_by_a = async || {
+        assert_eq!([complete(&gateway).await, complete(&gateway).await], [ok("a"), ok("a")])
+    };
+
+    let (admitted, ()) = tokio::join!(gateway.admit(1, late.upstream()), async {
+        let held = inbox.next().await;
+        served_by_a().await;
+        held.answer(404, "no such path");
+    });
+    assert!(admitted.unwrap_err().to_string().contains("404 no such path"));
+    served_by_a().await;
+
+    let (admitted, ()) = tokio::join!(soon(gateway.admit(1, late.upstream())), async {
+        inbox.next().await;
+        gateway.remove(1);
+    });
+    assert!(matches!(admitted, Err(Error::Removed)));
+}
+
+#[tokio::test]
+async fn a_change_outlives_its_client_and_reaches_a_replica_admitted_meanwhile() {
+    let (a, mut inbox) = Mock::holding().await;
+    let gateway = start(&[&a]).await;
+    let mut client = write_raw(&gateway, "POST /sleep HTTP/1.1\r\nhost: x\r\n\r\n").await;
+    let held = inbox.next().await;
+    assert_eq!(held.request.uri(), "/sleep");
+    tokio::io::AsyncWriteExt::shutdown(&mut client).await.unwrap();
+    assert!(is_closed(&mut client).await);
+    let (late, ()) = tokio::join!(replayed(&gateway), async {
+        let abort = post(&gateway, "/abort_requests", "");
+        inbox.next().await.answer(200, "");
+        assert_eq!(abort.await.0, 200);
+        held.answer(200, "");
+    });
+    assert_eq!(late.uris(), ["/sleep"]);
+}
+
+#[tokio::test]
+async fn a_replica_that_misses_a_change_is_taken_out_and_reported() {
+    let a = Mock::named("a").await;
+    let gateway = start(&[&a]).await;
+    let (_socket, closed) = closed_port();
+    gateway.admit(1, Upstream::Tcp(closed)).await.unwrap();
+    assert_eq!(post(&gateway, LOAD, X).await, ok("a"));
+    assert!(soon(gateway.until_stale(1)).await.contains(LOAD));
+    assert!(!get(&gateway, "/metrics").await.1.contains("replica=\"1\""));
+}
+
+#[tokio::test]
+async fn an_adapter_that_only_some_can_load_is_unloaded_again() {
+    let (a, b) = (Mock::named("ok").await, Mock::answering(|_| reply(404, "no such path")).await);
+    let gateway = start(&[&a, &b]).await;
+    let (status, body) = post(&gateway, LOAD, X).await;
+    assert!(status == 502 && body.contains("replica 1 answered 404 no such path"), "{body}");
+    assert_eq!(a.uris(), [LOAD, UNLOAD]);
+    assert_eq!(a.seen()[1].body(), r#"{"lora_name":"x"}"#);
+    assert!(replayed(&gateway).await.seen().is_empty());
+}
+
+#[tokio::test]
+async fn a_cache_reset_is_only_as_good_as_the_worst_replicas() {
+    let (a, b) =
+        (Mock::named(r#"{"success":true}"#).await, Mock::named(r#"{"success":false}"#).await);
+    let gateway = start(&[&a, &b]).await;
+    assert_eq!(post(&gateway, "/reset_prefix_cache", "").await, ok(r#"{"success":false}"#));
+}
