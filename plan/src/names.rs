@@ -1,0 +1,116 @@
+//! The private variables through which the plugin, the wrapper and the supervisor talk.
+//!
+//! All start with `SLURM_`, which Slurm passes on even under `--export=NONE`.
+
+/// The options in force, as [`crate::options::Options::encode`] writes them.
+pub const OPTIONS: &str = "SLURM_VLLM_OPTIONS";
+/// A [`crate::tasks::Table`].
+pub const TABLE: &str = "SLURM_VLLM_TABLE";
+/// The process id of a Slurm command that runs again after sizing.
+pub const SIZED: &str = "SLURM_VLLM_SIZED";
+/// A [`crate::sizing::ScriptShape`], where sizing added nodes.
+pub const SCRIPT_SHAPE: &str = "SLURM_VLLM_SCRIPT_SHAPE";
+/// The nodes that sizing added, as a host list.
+pub const ADDED_NODES: &str = "SLURM_VLLM_ADDED_NODES";
+/// Why `srun` refuses its step; the tasks say it, so that the allocation is released.
+pub const REFUSAL: &str = "SLURM_VLLM_REFUSAL";
+/// The `VLLM_HOST_IP` that the wrapper set for a script on Ray; it is wrong on other nodes.
+pub const DRIVER_IP: &str = "SLURM_VLLM_DRIVER_IP";
+/// The `RAY_ADDRESS` that the job started with, which names no cluster of this job.
+pub const OUTSIDE_RAY: &str = "SLURM_VLLM_OUTSIDE_RAY";
+/// The path of the site's settings.
+pub const CONFIG: &str = "SLURM_VLLM_CONFIG";
+/// `PID:PROGRAM`: the task's real command, which the plugin swapped for the wrapper.
+pub const WRAPPED: &str = "SLURM_VLLM_WRAPPED";
+/// Set for the one wrapper on whose own command the options were given.
+pub const OUTERMOST: &str = "SLURM_VLLM_OUTERMOST";
+/// Set by `srun` for a step that runs in a container, where the wrapper does not exist.
+pub const IN_CONTAINER: &str = "SLURM_VLLM_IN_CONTAINER";
+/// The node-local folder with the hooks that catch a server.
+pub const HOOKS: &str = "SLURM_VLLM_HOOKS";
+/// The path of `slurm-vllm`, for the hooks.
+pub const PROGRAM: &str = "SLURM_VLLM_PROGRAM";
+/// The process id of a command that the hooks have already looked at.
+pub const PASS: &str = "SLURM_VLLM_PASS";
+/// The job's log folder, as an absolute path.
+pub const LOG_DIR: &str = "SLURM_VLLM_LOG_DIR";
+
+/// Whether a variable describes one job, so that a job submitted from it must not inherit it.
+pub fn belongs_to_one_job(name: &str) -> bool {
+    let private = [
+        OPTIONS,
+        TABLE,
+        SIZED,
+        SCRIPT_SHAPE,
+        ADDED_NODES,
+        REFUSAL,
+        DRIVER_IP,
+        OUTSIDE_RAY,
+        WRAPPED,
+        OUTERMOST,
+        IN_CONTAINER,
+        HOOKS,
+        PROGRAM,
+        PASS,
+        LOG_DIR,
+    ];
+    private.contains(&name) || crate::tasks::VARIABLES.contains(&name) || is_option_carrier(name)
+}
+
+/// The variable in which Slurm carries an option, and its copy.
+pub fn option_carriers(option: &str) -> [String; 2] {
+    let first = format!("_SLURM_SPANK_OPTION_vllm_vllm_{}", option.replace('-', "_"));
+    [format!("SLURM_SPANK_{first}"), first]
+}
+
+pub fn is_option_carrier(name: &str) -> bool {
+    name.strip_prefix("SLURM_SPANK_").unwrap_or(name).starts_with("_SLURM_SPANK_OPTION_vllm_")
+}
+
+/// Put into a job's environment at submission and taken out by the plugin on the node. Where the
+/// plugin is missing, bash stops at the first and the loader complains of the second, so that the
+/// job cannot run as one plain server in silence. Each is a variable and a prefix for its value.
+pub const TRIPWIRES: [(&str, &str); 2] = [
+    (
+        "BASH_ENV",
+        "${SLURM_VLLM_PLUGIN?is not loaded on this node, so the --vllm options would be ignored. Ask an administrator to run slurm-vllm doctor.}",
+    ),
+    (
+        "LD_PRELOAD",
+        "/slurm-vllm/plugin-is-not-loaded-on-this-node/so-the-vllm-options-are-ignored:",
+    ),
+];
+
+/// The search paths that the hooks are added to.
+pub const HOOK_PATHS: [&str; 2] = ["PYTHONPATH", "LD_PRELOAD"];
+
+/// A search path without the entries inside `hooks`; `None` if nothing else was on it.
+pub fn without_hooks(path: &str, hooks: &str) -> Option<String> {
+    let mut kept = String::new();
+    let mut ends_with_hook = false;
+    // LD_PRELOAD also takes spaces as separators.
+    for entry in path.split_inclusive([':', ' ']) {
+        ends_with_hook = entry.starts_with(hooks) && !entry.ends_with([':', ' ']);
+        if !entry.starts_with(hooks) {
+            kept.push_str(entry);
+        }
+    }
+    if ends_with_hook {
+        kept.pop();
+    }
+    (!kept.is_empty()).then_some(kept)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::without_hooks;
+
+    #[test]
+    fn only_the_hooks_leave_a_search_path() {
+        let strip = |path| without_hooks(path, "/tmp/h");
+        assert_eq!(strip("/tmp/h"), None);
+        assert_eq!(strip("/tmp/h:/a b::/c").unwrap(), "/a b::/c");
+        assert_eq!(strip("/a:/tmp/h/catch.so").unwrap(), "/a");
+        assert_eq!(strip("/a.so /tmp/h/catch.so /b.so").unwrap(), "/a.so /b.so");
+    }
+}

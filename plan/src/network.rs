@@ -1,0 +1,121 @@
+//! Which of a node's addresses the other nodes should use.
+
+use crate::{Result, refuse};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::net::IpAddr;
+
+/// One address of an interface that is up.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Interface {
+    pub name: String,
+    pub address: IpAddr,
+}
+
+impl Interface {
+    /// Whether another host could use this address.
+    pub fn is_routable(&self) -> bool {
+        match self.address {
+            IpAddr::V4(address) => !address.is_loopback() && !address.is_link_local(),
+            IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
+        }
+    }
+}
+
+/// The `iface` option.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Iface {
+    Name(String),
+    Network { address: IpAddr, prefix: u32 },
+}
+
+impl Iface {
+    pub fn parse(text: &str) -> Result<Self> {
+        if let Some((address, prefix)) = text.split_once('/') {
+            match (address.trim().parse::<IpAddr>(), prefix.trim().parse::<u32>()) {
+                (Ok(address), Ok(prefix)) if prefix <= bits(address).1 => {
+                    return Ok(Self::Network { address, prefix });
+                }
+                _ => refuse!("give a network such as 10.1.0.0/16, or an interface such as ib0"),
+            }
+        }
+        if text.parse::<IpAddr>().is_ok() {
+            refuse!("that is one node's address; give its network, such as {text}/24");
+        }
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "._-:".contains(c);
+        if text.len() > 15 || !text.chars().all(allowed) {
+            refuse!("give one interface such as ib0, or a network such as 10.1.0.0/16");
+        }
+        Ok(Self::Name(text.into()))
+    }
+
+    fn matches(&self, interface: &Interface) -> bool {
+        match self {
+            Self::Name(name) => name.eq_ignore_ascii_case(&interface.name),
+            Self::Network { address, prefix } => {
+                let ((ours, width), (theirs, their_width)) =
+                    (bits(*address), bits(interface.address));
+                width == their_width
+                    && (ours ^ theirs).checked_shr(width - prefix).unwrap_or(0) == 0
+            }
+        }
+    }
+}
+
+impl fmt::Display for Iface {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Name(name) => f.write_str(name),
+            Self::Network { address, prefix } => write!(f, "{address}/{prefix}"),
+        }
+    }
+}
+
+fn bits(address: IpAddr) -> (u128, u32) {
+    match address {
+        IpAddr::V4(address) => (address.to_bits().into(), 32),
+        IpAddr::V6(address) => (address.to_bits(), 128),
+    }
+}
+
+/// The interface of `node` for rendezvous: the one `iface` names, else the one with the address
+/// `in_use` between the nodes, else any that other hosts could reach, else loopback.
+pub fn choose<'a>(
+    node: &str,
+    interfaces: &'a [Interface],
+    iface: Option<&Iface>,
+    in_use: Option<IpAddr>,
+) -> Result<&'a Interface> {
+    let best = interfaces
+        .iter()
+        .filter(|interface| iface.is_none_or(|iface| iface.matches(interface)))
+        .min_by_key(|interface| {
+            let virtual_bridge = ["docker", "virbr", "cni", "podman"]
+                .iter()
+                .any(|prefix| interface.name.starts_with(prefix));
+            (
+                !interface.is_routable(),
+                Some(interface.address) != in_use,
+                virtual_bridge,
+                interface.address.is_ipv6(),
+            )
+        });
+    let Some(best) = best else {
+        let routable = interfaces.iter().filter(|interface| interface.is_routable());
+        let list: Vec<_> = routable.map(|i| format!("{} ({})", i.name, i.address)).collect();
+        refuse!(
+            "{node} has no address on {}; set the iface option to one of: {}",
+            iface.map_or("any interface".into(), Iface::to_string),
+            list.join(", ")
+        );
+    };
+    Ok(best)
+}
+
+/// An address as it stands in a URL or before a port.
+pub fn host_in_url(address: IpAddr) -> String {
+    match address {
+        IpAddr::V4(address) => address.to_string(),
+        IpAddr::V6(address) => format!("[{address}]"),
+    }
+}

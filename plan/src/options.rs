@@ -1,0 +1,252 @@
+//! The one table of options: `--vllm-NAME` on Slurm's commands, `--NAME` on `slurm-vllm`.
+
+use crate::network::Iface;
+use crate::text::quoted;
+use crate::values::{self, Backend, Instances, Layout, MAX_COUNT, NodeChoice};
+use crate::{Result, refuse};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// The longest value, in bytes.
+pub const MAX_VALUE: usize = 16 * 1024;
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+pub struct Spec {
+    pub name: &'static str,
+    /// What the value is called in help; `None` for a switch.
+    pub value: Option<&'static str>,
+    pub help: &'static str,
+    apply: fn(&mut Options, &str) -> Result<()>,
+}
+
+macro_rules! spec {
+    ($name:literal, $value:expr, $help:literal, |$text:pat_param| $field:ident = $parsed:expr) => {
+        Spec {
+            name: $name,
+            value: $value,
+            help: $help,
+            apply: |options, $text| {
+                options.$field = $parsed;
+                Ok(())
+            },
+        }
+    };
+}
+
+#[rustfmt::skip]
+pub const TABLE: &[Spec] = &[
+    spec!("tp", Some("N"), "tensor parallel size of one instance (default: the script's flag, else 1)",
+        |text| tp = Some(values::whole_number(text, 1, MAX_COUNT)?)),
+    spec!("pp", Some("N"), "pipeline parallel size of one instance (default: the script's flag, else 1)",
+        |text| pp = Some(values::whole_number(text, 1, MAX_COUNT)?)),
+    spec!("instances", Some("N|auto"), "copies of the model; auto is as many as fit (default: the script's DP size, else 1)",
+        |text| instances = Some(values::instances(text)?)),
+    spec!("ep", None, "expert parallel across the instances",
+        |_| ep = true),
+    spec!("layout", Some("dp|replicas"), "one data-parallel group, or independent servers behind a gateway",
+        |text| layout = Some(values::layout(text)?)),
+    spec!("backend", Some("auto|ray|mp"), "what joins nodes (default: auto)",
+        |text| backend = values::backend(text)?),
+    spec!("ray", None, "start only a Ray cluster before the script, and export RAY_ADDRESS",
+        |_| ray = true),
+    spec!("model", Some("MODEL"), "serve MODEL first, then run the script with OPENAI_BASE_URL and OPENAI_API_KEY",
+        |text| model = Some(text.into())),
+    spec!("args", Some("WORDS"), "more vLLM flags for the managed service",
+        |text| args = Some(values::words(text)?)),
+    spec!("port", Some("N"), "port of the managed service (default: a free one)",
+        |text| port = Some(values::whole_number(text, 1024, 65_535)? as u16)),
+    spec!("command", Some("WORDS"), "how to run vllm for a managed service or a Ray cluster (default: vllm)",
+        |text| command = Some(values::words(text)?)),
+    spec!("only", Some("MODEL"), "apply the options to this server alone, when a script starts several",
+        |text| only = Some(text.into())),
+    spec!("nodes", Some("LIST"), "the nodes to use, by name or position (0-1), leaving the rest to the script",
+        |text| nodes = Some(NodeChoice::parse(text)?)),
+    spec!("iface", Some("NAME|CIDR"), "network for rendezvous (default: the one that reaches the head)",
+        |text| iface = Some(Iface::parse(text)?)),
+    spec!("timeout", Some("DURATION"), "give up when a start makes no progress for this long (default: 30m)",
+        |text| timeout = Some(values::duration(text)?)),
+    spec!("restarts", Some("N"), "restarts of a group that had been serving (default: 3 for replicas, else 0)",
+        |text| restarts = Some(values::whole_number(text, 0, MAX_COUNT)?)),
+    spec!("idle-timeout", Some("DURATION"), "end a service that has had no request for this long (default: off)",
+        |text| idle_timeout = if text.eq_ignore_ascii_case("off") { None } else { Some(values::duration(text)?) }),
+    spec!("log-dir", Some("DIR"), "per-rank logs and the service's state (default: slurm-JOB.vllm beside the job's output)",
+        |text| log_dir = Some(text.into())),
+];
+
+/// How the user spells an option where it is being read: `--vllm-tp` or `--tp`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Spelling {
+    #[default]
+    Slurm,
+    Own,
+}
+
+impl Spelling {
+    pub fn flag(self, name: &str) -> String {
+        match self {
+            Self::Slurm => format!("--vllm-{name}"),
+            Self::Own => format!("--{name}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Options {
+    pub tp: Option<u32>,
+    pub pp: Option<u32>,
+    pub instances: Option<Instances>,
+    pub ep: bool,
+    pub layout: Option<Layout>,
+    pub backend: Option<Backend>,
+    pub ray: bool,
+    pub model: Option<String>,
+    pub args: Option<Vec<String>>,
+    pub port: Option<u16>,
+    pub command: Option<Vec<String>>,
+    pub only: Option<String>,
+    pub nodes: Option<NodeChoice>,
+    pub iface: Option<Iface>,
+    pub timeout: Option<Duration>,
+    pub restarts: Option<u32>,
+    pub idle_timeout: Option<Duration>,
+    pub log_dir: Option<String>,
+    pub spelling: Spelling,
+    /// Each option as it was written, for passing on.
+    written: BTreeMap<&'static str, String>,
+}
+
+/// What only the command that was given it acts on: steps and caught servers never inherit it.
+const NOT_INHERITED: [&str; 5] = ["ray", "model", "args", "port", "command"];
+
+impl Options {
+    pub fn flag(&self, name: &str) -> String {
+        self.spelling.flag(name)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.written.is_empty()
+    }
+
+    /// Sets one option; the last value wins. A switch ignores `value`.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let flag = self.flag(name);
+        let Some(spec) = TABLE.iter().find(|spec| spec.name == name) else {
+            refuse!("{} is not an option of this release", quoted(&flag));
+        };
+        if value.len() > MAX_VALUE {
+            refuse!("{flag}: the value is longer than {MAX_VALUE} bytes; shorten it");
+        }
+        let value = match spec.value {
+            Some(_) => value.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}'),
+            None => "",
+        };
+        if let (Some(kind), "") = (spec.value, value) {
+            refuse!("{flag} has no value; write {flag}={kind}");
+        }
+        if let Err(advice) = (spec.apply)(self, value) {
+            // The words of `args` may hold a key.
+            if name == "args" {
+                refuse!("{flag}: {advice}");
+            }
+            let hint = match value.contains('$') {
+                true => " (#SBATCH lines do not expand variables)",
+                false => "",
+            };
+            refuse!("{flag} cannot be {}: {advice}{hint}", quoted(value));
+        }
+        self.written.insert(spec.name, value.into());
+        Ok(())
+    }
+
+    /// Refuses options that contradict each other.
+    pub fn check(&self) -> Result<()> {
+        let flag = |name| self.flag(name);
+        let (ray, model) = (flag("ray"), flag("model"));
+        if self.ep && self.layout == Some(Layout::Replicas) {
+            refuse!(
+                "{} shares experts across one data-parallel group, so it cannot go with {}=replicas; drop one",
+                flag("ep"),
+                flag("layout")
+            );
+        }
+        if self.ray && self.model.is_some() {
+            refuse!(
+                "{ray} starts only Ray, so it cannot go with {model}; for a service on Ray, use {}=ray",
+                flag("backend")
+            );
+        }
+        for name in ["args", "port"] {
+            if self.model.is_none() && self.written.contains_key(name) {
+                refuse!(
+                    "{} is for a managed service; add {model}, or put vLLM's own flags on the `vllm serve` command",
+                    flag(name)
+                );
+            }
+        }
+        if self.command.is_some() && self.model.is_none() && !self.ray {
+            refuse!("{} needs {model} or {ray}; add one, or drop it", flag("command"));
+        }
+        let width = u64::from(self.tp.unwrap_or(1)) * u64::from(self.pp.unwrap_or(1));
+        let instances = match self.instances {
+            Some(Instances::Exactly(number)) => number,
+            _ => 1,
+        };
+        if width * u64::from(instances) > u64::from(MAX_COUNT) {
+            refuse!(
+                "{}, {} and {} multiply to more than {MAX_COUNT} GPUs; lower one",
+                flag("tp"),
+                flag("pp"),
+                flag("instances")
+            );
+        }
+        Ok(())
+    }
+
+    /// Whether something starts before the script does.
+    pub fn starts_first(&self) -> bool {
+        self.ray || self.model.is_some()
+    }
+
+    /// These options over those that `job` passes down.
+    pub fn over(&self, job: &Self) -> Result<Self> {
+        let inherited = job.written.iter();
+        let inherited = inherited.filter(|(name, _)| !NOT_INHERITED.contains(name));
+        self.rebuilt(inherited.chain(&self.written))
+    }
+
+    /// Only the options that say nothing about a server's size or place.
+    pub fn for_another_server(&self) -> Result<Self> {
+        let general = ["iface", "timeout", "log-dir"];
+        self.rebuilt(self.written.iter().filter(|(name, _)| general.contains(name)))
+    }
+
+    fn rebuilt<'a>(
+        &self,
+        written: impl Iterator<Item = (&'a &'static str, &'a String)>,
+    ) -> Result<Self> {
+        let mut options = Self::spelled(self.spelling);
+        for (name, value) in written {
+            options.set(name, value)?;
+        }
+        Ok(options)
+    }
+
+    pub fn spelled(spelling: Spelling) -> Self {
+        Self { spelling, ..Self::default() }
+    }
+
+    /// One line for an environment variable.
+    pub fn encode(&self) -> String {
+        let words = self.written.iter().map(|(name, value)| format!("{name}={value}"));
+        shell_words::join(words)
+    }
+
+    pub fn decode(line: &str) -> Result<Self> {
+        let mut options = Self::default();
+        for word in values::words(line)? {
+            let (name, value) = word.split_once('=').unwrap_or((&word, ""));
+            options.set(name, value)?;
+        }
+        Ok(options)
+    }
+}

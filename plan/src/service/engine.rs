@@ -1,0 +1,286 @@
+//! vLLM's command line on each node of a group.
+
+use super::environment::Env;
+use super::layout::by_node;
+use super::{Group, Launch, Listener, Planner, Role};
+use crate::placement::Instance;
+use crate::values::Backend;
+use crate::vllm::version::Feature;
+use std::collections::BTreeMap;
+
+/// Replaces vLLM's own start-up limits, since ours follows progress. It must not vary from job to
+/// job: vLLM hashes it into the name of its compile cache.
+pub const PATIENCE_SECONDS: &str = "86400";
+
+/// The flags that say where a server runs; the plan decides these.
+const PLACEMENT: &[&str] = &[
+    "tensor-parallel-size",
+    "pipeline-parallel-size",
+    "data-parallel-size",
+    "data-parallel-size-local",
+    "data-parallel-rpc-port",
+    "data-parallel-backend",
+    "enable-expert-parallel",
+    "no-enable-expert-parallel",
+    "nnodes",
+    "node-rank",
+    "master-addr",
+    "master-port",
+];
+/// The flags that describe the endpoint; a gateway takes these over.
+const ENDPOINT: &[&str] = &[
+    "host",
+    "port",
+    "uds",
+    "ssl-keyfile",
+    "ssl-certfile",
+    "ssl-ca-certs",
+    "ssl-cert-reqs",
+    "ssl-ciphers",
+    "enable-ssl-refresh",
+];
+/// A headless node refuses the first, and has no use for a key on its command line.
+const HEAD_ONLY: &[&str] = &["api-server-count", "api-key"];
+/// These keep state in one API server, or refuse to start with several.
+const ONE_API_SERVER: [&str; 2] =
+    ["VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ENABLE_RESPONSES_API_STORE"];
+
+/// Flags as name and value; a switch has an empty value.
+pub type Added = Vec<(&'static str, String)>;
+
+/// One `vllm serve` of a group.
+pub struct Server {
+    pub label: String,
+    pub node: usize,
+    pub gpus: Vec<String>,
+    pub added: Added,
+    pub env: Env,
+}
+
+/// What all servers of a group share.
+pub struct Shared<'a> {
+    pub instances: &'a [Instance],
+    /// The start of each label: `replica3-`, or nothing.
+    pub prefix: String,
+    pub index: usize,
+}
+
+impl Planner<'_> {
+    pub(super) fn group(
+        &mut self,
+        instances: &[Instance],
+        backend: Backend,
+        replica: Option<usize>,
+        direct: bool,
+    ) -> Group {
+        let version = self.inventory.software.vllm;
+        let shared = Shared {
+            instances,
+            prefix: replica.map_or(String::new(), |index| format!("replica{index}-")),
+            index: replica.unwrap_or(0),
+        };
+        self.list_addresses(instances.iter().flatten().map(|share| share.node));
+        let (mut launches, servers) = match backend {
+            Backend::Ray => self.on_ray(&shared),
+            Backend::Mp if instances[0].len() > 1 => (Vec::new(), self.spanning(&shared)),
+            Backend::Mp => (Vec::new(), self.data_parallel(&shared)),
+        };
+        let listener = match (direct, version.has(Feature::UnixSocket)) {
+            (true, _) => Listener::Endpoint,
+            (false, true) => {
+                Listener::Unix(format!("{}/{}.sock", self.inventory.scratch, shared.index))
+            }
+            (false, false) => Listener::Loopback(self.port(servers[0].node)),
+        };
+        let seed = replica.map(|index| self.request.seed.saturating_add(index as u64));
+        let stage = launches.iter().map(|launch| launch.stage + 1).max().unwrap_or(0);
+        for (position, mut server) in servers.into_iter().enumerate() {
+            server.added.splice(0..0, self.common_flags(instances, seed));
+            if let Some(index) = replica {
+                self.own_caches(&mut server.env, index);
+            }
+            let role = if position == 0 { Role::Head } else { Role::Headless };
+            launches.push(self.server_launch(server, role, stage, &listener));
+        }
+        let gpus = |share: &crate::placement::Share| {
+            (share.node, self.gpus(share.node, share.gpus.clone()))
+        };
+        Group {
+            name: replica.map_or("vllm".into(), |index| format!("replica {index}")),
+            instances: instances.iter().map(|shares| shares.iter().map(gpus).collect()).collect(),
+            addressable_ranks: if version.has(Feature::RankHeader) {
+                instances.len() as u32
+            } else {
+                1
+            },
+            seed,
+            listener,
+            launches,
+        }
+    }
+
+    pub(super) fn gpus(&self, node: usize, positions: std::ops::Range<u32>) -> Vec<String> {
+        self.inventory.nodes[node].gpus[positions.start as usize..positions.end as usize].to_vec()
+    }
+
+    fn common_flags(&self, instances: &[Instance], seed: Option<u64>) -> Added {
+        let request = self.request;
+        let mut added = vec![("tensor-parallel-size", request.shape.tp.to_string())];
+        if request.pp > 1 {
+            added.push(("pipeline-parallel-size", request.pp.to_string()));
+        }
+        if instances.len() > 1 {
+            added.push(("data-parallel-size", instances.len().to_string()));
+        }
+        if request.ep {
+            added.push(("enable-expert-parallel", String::new()));
+        }
+        added.extend(seed.map(|seed| ("seed", seed.to_string())));
+
+        // Ranks on different nodes finish loading far apart, and the first waits for the last.
+        let several_nodes =
+            instances.iter().flatten().any(|share| share.node != instances[0][0].node);
+        let limits = [
+            (several_nodes, Feature::DistributedTimeout, "distributed-timeout-seconds"),
+            (several_nodes, Feature::CpuDistributedTimeout, "cpu-distributed-timeout-seconds"),
+            (
+                instances.len() > 1,
+                Feature::CoordinatorTimeout,
+                "data-parallel-coordinator-startup-timeout-seconds",
+            ),
+        ];
+        for (applies, feature, flag) in limits {
+            if applies && self.inventory.software.vllm.has(feature) && !request.flags.has(flag) {
+                added.push((flag, PATIENCE_SECONDS.into()));
+            }
+        }
+        added
+    }
+
+    /// vLLM's own data parallel: one server a node, each with its instances.
+    fn data_parallel(&mut self, shared: &Shared) -> Vec<Server> {
+        let head = shared.instances[0][0].node;
+        let several_nodes = by_node(shared.instances).nth(1).is_some();
+        let has_port =
+            shared.instances.len() > 1 && self.inventory.software.vllm.has(Feature::Headless);
+        let rpc_port = has_port.then(|| self.port(head));
+        let mut start = 0;
+        let mut servers = Vec::new();
+        for local in by_node(shared.instances) {
+            let node = local[0][0].node;
+            let mut added = Added::new();
+            if several_nodes {
+                added.push(("data-parallel-size-local", local.len().to_string()));
+                added.push((
+                    "data-parallel-address",
+                    self.inventory.nodes[head].address.to_string(),
+                ));
+            }
+            added.extend(rpc_port.map(|port| ("data-parallel-rpc-port", port.to_string())));
+            // A start rank on the head would select another kind of load balancing.
+            if start > 0 {
+                added.push(("data-parallel-start-rank", start.to_string()));
+            }
+            if self.request.script_backend() == Some(Backend::Ray) {
+                added.push(("distributed-executor-backend", "mp".into()));
+            }
+            let gpus = self.gpus(node, local[0][0].gpus.start..local[local.len() - 1][0].gpus.end);
+            let label =
+                format!("{}{}", shared.prefix, if start == 0 { "head" } else { "headless" });
+            servers.push(Server { label, node, env: self.node_env(node, &gpus), gpus, added });
+            start += local.len();
+        }
+        servers
+    }
+
+    /// vLLM's `--nnodes`: one server on each node of instances that span them.
+    fn spanning(&mut self, shared: &Shared) -> Vec<Server> {
+        let shares: Vec<_> = shared.instances.iter().flatten().collect();
+        let head = shares[0].node;
+        let mut common = vec![
+            ("distributed-executor-backend", "mp".into()),
+            ("nnodes", shares.len().to_string()),
+            ("master-addr", self.inventory.nodes[head].address.to_string()),
+            ("master-port", self.port(head).to_string()),
+        ];
+        if shared.instances.len() > 1 {
+            common.push(("data-parallel-rpc-port", self.port(head).to_string()));
+        }
+        let server = |(rank, share): (usize, &&crate::placement::Share)| {
+            let gpus = self.gpus(share.node, share.gpus.clone());
+            Server {
+                label: format!("{}{}", shared.prefix, if rank == 0 { "head" } else { "headless" }),
+                node: share.node,
+                env: self.node_env(share.node, &gpus),
+                gpus,
+                added: common.iter().cloned().chain([("node-rank", rank.to_string())]).collect(),
+            }
+        };
+        shares.iter().enumerate().map(server).collect()
+    }
+
+    fn server_launch(&self, server: Server, role: Role, stage: u32, listener: &Listener) -> Launch {
+        let Server { label, node, gpus, mut added, mut env } = server;
+        let request = self.request;
+        let mut dropped = PLACEMENT.to_vec();
+        let mut stale = Vec::new();
+        if *listener != Listener::Endpoint {
+            dropped.extend(ENDPOINT);
+        }
+        match (role, listener) {
+            (Role::Headless, _) => {
+                dropped.extend(HEAD_ONLY);
+                added.push(("headless", String::new()));
+            }
+            (_, Listener::Unix(path)) => {
+                added.push(("uds", path.clone()));
+                stale.push(path.clone());
+            }
+            (_, Listener::Loopback(port)) => {
+                added.extend([("host", "127.0.0.1".into()), ("port", port.to_string())])
+            }
+            _ => {}
+        }
+        let data_parallel = added.iter().any(|(name, _)| *name == "data-parallel-size");
+        if role == Role::Head && data_parallel && self.wants_one_api_server() {
+            added.push(("api-server-count", "1".into()));
+        }
+        dropped.extend(added.iter().map(|(name, _)| *name));
+
+        let copy = format!("{}/{label}.yaml", self.inventory.scratch);
+        let (args, config) = request.flags.without(&dropped, &copy);
+        let mut files: BTreeMap<String, String> =
+            config.map(|text| (copy, text)).into_iter().collect();
+        if stage > 0 && !self.inventory.own_ray {
+            files.extend([self.keep_node_variables_from_workers(&mut env)]);
+        }
+        let mut command =
+            [&request.server.python[..], &request.server.entry, &["serve".into()], &args].concat();
+        for (name, value) in added {
+            command.push(format!("--{name}"));
+            command.extend(Some(value).filter(|value| !value.is_empty()));
+        }
+        Launch {
+            label,
+            node,
+            role,
+            stage,
+            argv: self.through_runner(command, &env),
+            env,
+            gpus,
+            files,
+            stale,
+        }
+    }
+
+    fn wants_one_api_server(&self) -> bool {
+        let is_on = |name: &&str| {
+            let value =
+                self.inventory.env.get(*name).map(|value| value.trim().to_ascii_lowercase());
+            matches!(value.as_deref(), Some("1" | "true"))
+        };
+        ONE_API_SERVER.iter().any(is_on)
+            && self.inventory.software.vllm.has(Feature::ApiServerCount)
+            && !self.request.flags.has("api-server-count")
+    }
+}

@@ -1,0 +1,142 @@
+//! The variables of a launch, and how they get past a container's walls.
+
+use super::Planner;
+use super::engine::PATIENCE_SECONDS;
+use crate::vllm::command::container_parts;
+use crate::vllm::version::Feature;
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Changes to the script's environment; `None` removes a variable.
+pub type Env = BTreeMap<String, Option<String>>;
+
+/// vLLM reads these for its own ranks and ports, whatever the script meant by them.
+const MISREAD: [&str; 7] = [
+    "VLLM_PORT",
+    "VLLM_DP_SIZE",
+    "VLLM_DP_RANK",
+    "VLLM_DP_RANK_LOCAL",
+    "VLLM_DP_MASTER_IP",
+    "VLLM_DP_MASTER_PORT",
+    "RAY_ADDRESS",
+];
+/// These would filter the GPUs a second time, on top of the ones that we set.
+const SECOND_FILTERS: [&str; 2] = ["ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
+const GPU_LISTS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"];
+const INTERFACES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
+const PROXIES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "grpc_proxy"];
+
+pub fn set(env: &mut Env, name: &str, value: impl ToString) {
+    env.insert(name.into(), Some(value.to_string()));
+}
+
+impl Planner<'_> {
+    fn script_variable(&self, name: &str) -> Option<&str> {
+        self.inventory.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    pub(super) fn list_addresses(&mut self, nodes: impl Iterator<Item = usize>) {
+        let addresses: BTreeSet<String> =
+            nodes.map(|node| self.inventory.nodes[node].address.to_string()).collect();
+        self.addresses = Vec::from_iter(addresses).join(",");
+    }
+
+    /// What every process gets, wherever it runs.
+    pub(super) fn base_env(&self) -> Env {
+        let site =
+            self.inventory.site_env.iter().filter(|(name, _)| self.script_variable(name).is_none());
+        let mut env: Env = site.map(|(name, value)| (name.clone(), Some(value.clone()))).collect();
+        // Through a pipe Python would hold back the lines that scripts wait for.
+        set(&mut env, "PYTHONUNBUFFERED", "1");
+        let ready_timeout = "VLLM_ENGINE_READY_TIMEOUT_S";
+        if self.inventory.software.vllm.has(Feature::EngineReadyTimeout)
+            && self.script_variable(ready_timeout).is_none()
+        {
+            set(&mut env, ready_timeout, PATIENCE_SECONDS);
+        }
+        env
+    }
+
+    /// What a process gets that runs on `node` with `gpus`.
+    pub(super) fn node_env(&self, node: usize, gpus: &[String]) -> Env {
+        let node = &self.inventory.nodes[node];
+        let mut env = self.base_env();
+        env.extend(MISREAD.into_iter().chain(SECOND_FILTERS).map(|name| (name.into(), None)));
+        for name in GPU_LISTS {
+            set(&mut env, name, gpus.join(","));
+        }
+        set(&mut env, "VLLM_HOST_IP", node.address);
+        for name in INTERFACES {
+            let own = self.script_variable(name).or(self
+                .inventory
+                .site_env
+                .get(name)
+                .map(String::as_str));
+            let usable = own.is_some_and(|own| names_an_interface(own, &node.interfaces));
+            if self.request.options.iface.is_some() || !usable {
+                set(&mut env, name, &node.interface);
+            }
+        }
+        let proxied = |name: &&str| {
+            self.script_variable(name).or(self.script_variable(&name.to_uppercase())).is_some()
+        };
+        if PROXIES.iter().any(proxied) {
+            let own = self.script_variable("no_proxy").or(self.script_variable("NO_PROXY"));
+            let direct = [own.unwrap_or("localhost"), "127.0.0.1", &self.addresses].join(",");
+            if own != Some("*") {
+                set(&mut env, "no_proxy", &direct);
+                set(&mut env, "NO_PROXY", &direct);
+            }
+        }
+        env
+    }
+
+    /// Replicas would all compile into the same folder, at the same time.
+    pub(super) fn own_caches(&self, env: &mut Env, replica: usize) {
+        let under =
+            |name, tail: &str| self.script_variable(name).map(|root| format!("{root}{tail}"));
+        let site = self.inventory.site_env.get("VLLM_CACHE_ROOT").cloned();
+        let root = under("VLLM_CACHE_ROOT", "")
+            .or(site)
+            .or_else(|| under("XDG_CACHE_HOME", "/vllm"))
+            .or_else(|| under("HOME", "/.cache/vllm"))
+            .unwrap_or_else(|| self.inventory.scratch.clone());
+        set(env, "VLLM_CACHE_ROOT", format!("{root}/replica-{replica}"));
+    }
+
+    /// vLLM copies its own variables to Ray's workers, unless a file in its configuration folder
+    /// lists them. Returns that file, in a folder of ours.
+    pub(super) fn keep_node_variables_from_workers(&self, env: &mut Env) -> (String, String) {
+        let folder = format!("{}/config", self.inventory.scratch);
+        set(env, "VLLM_CONFIG_ROOT", &folder);
+        let ours = ["VLLM_HOST_IP"].into_iter().chain(GPU_LISTS).chain(INTERFACES);
+        let users = self.inventory.kept_from_ray_workers.iter().map(String::as_str);
+        let names: Vec<String> = ours.chain(users).map(|name| format!("{name:?}")).collect();
+        (format!("{folder}/ray_non_carry_over_env_vars.json"), format!("[{}]\n", names.join(", ")))
+    }
+
+    /// `command` behind the script's runner. A container may drop or override the host's
+    /// variables, so there they are set again from inside, and the scratch folder is bound.
+    pub(super) fn through_runner(&self, command: Vec<String>, env: &Env) -> Vec<String> {
+        let mut argv = self.request.server.runner.clone();
+        if let Some((verb, _)) = container_parts(&argv) {
+            argv.splice(verb + 1..verb + 1, ["--bind".into(), self.inventory.scratch.clone()]);
+            argv.push("env".into());
+            for name in env.iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name) {
+                argv.extend(["-u".into(), name.clone()]);
+            }
+            argv.extend(
+                env.iter().filter_map(|(name, value)| Some(format!("{name}={}", value.as_ref()?))),
+            );
+        }
+        argv.extend(command);
+        argv
+    }
+}
+
+/// Whether a value of `NCCL_SOCKET_IFNAME` or Gloo's variable can work between nodes: a list of
+/// prefixes, perhaps exact (`=`) or excluding (`^`).
+fn names_an_interface(value: &str, interfaces: &[String]) -> bool {
+    let prefixes = value.trim_start_matches('=').split(',').filter(|prefix| *prefix != "lo");
+    value.starts_with('^')
+        || prefixes.into_iter().any(|prefix| interfaces.iter().any(|name| name.starts_with(prefix)))
+}

@@ -1,0 +1,96 @@
+//! What there is to plan with.
+
+use crate::vllm::version::{NEWEST, Version};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Inventory {
+    /// The nodes that the service may use, the script's own first.
+    pub nodes: Vec<Node>,
+    pub script_node: Option<usize>,
+    pub software: Software,
+    /// The script's environment at the call.
+    pub env: BTreeMap<String, String>,
+    /// The site's variables for engines; the script's own beat them.
+    pub site_env: BTreeMap<String, String>,
+    /// A private folder with the same short path on every node.
+    pub scratch: String,
+    /// Whether the script has a Ray cluster of its own.
+    pub own_ray: bool,
+    /// What the user's `ray_non_carry_over_env_vars.json` lists.
+    pub kept_from_ray_workers: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    pub address: IpAddr,
+    pub interface: String,
+    /// The names of all its interfaces.
+    pub interfaces: Vec<String>,
+    /// The GPUs that the service may take, by the names that the node shows.
+    pub gpus: Vec<String>,
+    /// All that the job has on this node.
+    pub job_gpus: u32,
+    pub cpus: u32,
+    pub memory_mb: u64,
+    pub shared_memory_mb: u64,
+    pub ports: Vec<u16>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Software {
+    pub vllm: Version,
+    /// The command that runs the environment's Python, after the server's runner.
+    pub python: Vec<String>,
+    /// The same for Ray's command line, if Ray is installed.
+    pub ray: Option<Vec<String>>,
+    /// Ray opens a client port only when gRPC for Python is installed.
+    pub ray_client: bool,
+}
+
+impl Software {
+    /// For an environment that cannot be looked at.
+    pub fn assumed(vllm: Option<Version>, python: Vec<String>) -> Self {
+        Self {
+            vllm: vllm.unwrap_or(NEWEST),
+            python,
+            ray: Some(vec!["ray".into()]),
+            ray_client: false,
+        }
+    }
+}
+
+/// The GPUs of the job on the script's node to which the script has narrowed itself, if it has.
+///
+/// `visible` is what the script sees, and `held` what the agent sees. With device cgroups each
+/// step counts its own GPUs from 0; the `*_wide` lists then give their node-wide numbers.
+pub fn narrowed_gpus(
+    visible: &[String],
+    visible_wide: &[String],
+    held: &[String],
+    held_wide: &[String],
+) -> Option<Vec<String>> {
+    let from_zero =
+        |names: &[String]| names.iter().enumerate().all(|(at, name)| *name == at.to_string());
+    let renumbered = from_zero(held)
+        && held.len() == held_wide.len()
+        && !visible_wide.is_empty()
+        && visible_wide.len() < held.len()
+        && !visible.iter().any(|name| visible_wide.contains(name));
+    let translate = |name: &String| match renumbered {
+        true => {
+            let wide = visible_wide.get(name.parse::<usize>().ok()?)?;
+            held.get(held_wide.iter().position(|other| other == wide)?).cloned()
+        }
+        false => held.contains(name).then(|| name.clone()),
+    };
+    let mut narrowed: Vec<String> = Vec::new();
+    for name in visible.iter().filter_map(translate) {
+        if !narrowed.contains(&name) {
+            narrowed.push(name);
+        }
+    }
+    (narrowed.len() < held.len()).then_some(narrowed)
+}

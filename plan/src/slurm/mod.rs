@@ -1,0 +1,26 @@
+//! Reads what Slurm prints and what users type to it.
+
+pub mod command_line;
+pub mod gres;
+pub mod hostlist;
+pub mod records;
+
+pub const HETEROGENEOUS: &str =
+    "the --vllm options do not work in a heterogeneous job; submit the service as a job of its own";
+
+pub const CONTAINER: &str = "a server inside a pyxis or OCI container cannot be taken over, as Slurm's \
+    commands do not exist there; run the image with Apptainer (`apptainer exec --nv IMAGE vllm serve …`), \
+    or start the ranks yourself from the DP_* variables";
+
+/// Whether pyxis will run a Slurm command's tasks in a container.
+pub fn uses_container(words: &[String], variable: impl Fn(&str) -> Option<String>) -> bool {
+    let by_option = |option: &str| {
+        let carrier = format!("_SLURM_SPANK_OPTION_pyxis_container_{option}");
+        let own_variable = format!("PYXIS_CONTAINER_{}", option.to_uppercase());
+        words.iter().any(|word| word.split('=').next() == Some(&format!("--container-{option}")))
+            || [format!("SLURM_SPANK_{carrier}"), carrier, own_variable]
+                .iter()
+                .any(|name| variable(name).is_some())
+    };
+    by_option("image") || by_option("name")
+}

@@ -1,0 +1,137 @@
+//! The output of `scontrol show`.
+
+use super::gres::{self, Gpus};
+use super::hostlist;
+use crate::{Result, refuse};
+
+/// The value of `KEY=` among the words of a record.
+pub fn field<'a>(record: &'a str, key: &str) -> Option<&'a str> {
+    let value = |word: &'a str| word.strip_prefix(key)?.strip_prefix('=');
+    record.split_whitespace().find_map(value).filter(|value| *value != "(null)")
+}
+
+/// The value of a `KEY=` that has a line to itself, such as a path, which may hold spaces.
+pub fn line_field<'a>(record: &'a str, key: &str) -> Option<&'a str> {
+    record.lines().find_map(|line| line.trim_start().strip_prefix(key)?.strip_prefix('='))
+}
+
+fn number<T: std::str::FromStr>(record: &str, key: &str) -> Option<T> {
+    field(record, key)?.parse().ok()
+}
+
+/// What a job holds on each of some nodes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Holding {
+    /// The nodes, as a host list.
+    pub hosts: String,
+    pub gpus: u32,
+    pub memory_mb: u64,
+}
+
+/// Reads `scontrol --details show job`.
+pub fn holdings(job: &str) -> Result<Vec<Holding>> {
+    let lines = job.lines().filter(|line| line.trim_start().starts_with("Nodes="));
+    let holdings: Vec<Holding> = lines
+        .filter(|line| field(line, "CPU_IDs").is_some())
+        .filter_map(|line| {
+            Some(Holding {
+                hosts: field(line, "Nodes")?.into(),
+                gpus: gres::total(&gres::gpus_in(field(line, "GRES").unwrap_or("")), None),
+                memory_mb: number(line, "Mem").unwrap_or(0),
+            })
+        })
+        .collect();
+    if holdings.is_empty() {
+        refuse!(
+            "the job holds no nodes; it is {}",
+            field(job, "JobState").unwrap_or("not running")
+        );
+    }
+    Ok(holdings)
+}
+
+/// The record of job `id` alone: asked for an array's own id, scontrol shows every element.
+pub fn job_record<'a>(output: &'a str, id: &str) -> Option<&'a str> {
+    output.split("\n\n").find(|record| field(record, "JobId") == Some(id))
+}
+
+/// Each node of `holdings` by name, in the job's order.
+pub fn by_node(holdings: &[Holding]) -> Result<Vec<(String, &Holding)>> {
+    let mut nodes = Vec::new();
+    for holding in holdings {
+        nodes.extend(hostlist::expand(&holding.hosts)?.into_iter().map(|name| (name, holding)));
+    }
+    Ok(nodes)
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    /// What jobs can use of the node's CPUs and memory.
+    pub cpus: u32,
+    pub memory_mb: u64,
+    pub threads_per_core: u32,
+    pub gpus: Vec<Gpus>,
+    pub features: Vec<String>,
+}
+
+impl Node {
+    /// Reads one line of `scontrol --oneliner show node`.
+    pub fn parse(line: &str) -> Option<Self> {
+        let features = field(line, "AvailableFeatures").unwrap_or("");
+        let memory: u64 = number(line, "RealMemory")?;
+        let node = Self {
+            name: field(line, "NodeName")?.into(),
+            cpus: number(line, "CPUEfctv").or_else(|| number(line, "CPUTot"))?,
+            memory_mb: memory.saturating_sub(number(line, "MemSpecLimit").unwrap_or(0)),
+            threads_per_core: number(line, "ThreadsPerCore").unwrap_or(1).max(1),
+            gpus: gres::gpus_in(field(line, "Gres").unwrap_or("")),
+            features: features.split(',').map(String::from).collect(),
+        };
+        (!field(line, "State")?.starts_with("FUTURE")).then_some(node)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Partition {
+    pub name: String,
+    pub is_default: bool,
+    /// Its nodes as a host list, and then in full.
+    pub hosts: String,
+    pub nodes: Vec<Node>,
+    pub min_nodes: u32,
+    pub max_nodes: Option<u32>,
+    pub max_cpus_per_node: Option<u32>,
+    pub max_memory_per_node: Option<u64>,
+    pub max_memory_per_cpu: Option<u64>,
+    /// Whether the site gives so many CPUs, or so much memory, with each GPU.
+    pub default_cpus_per_gpu: bool,
+    pub default_memory_per_gpu: bool,
+}
+
+impl Partition {
+    /// Reads one line of `scontrol --oneliner show partition`, with `scontrol show config`.
+    pub fn parse(line: &str, config: &str) -> Option<Self> {
+        let has_default = |name| line.contains(name) || config.contains(name);
+        let limit = |key| {
+            let site_wide = config.lines().find_map(|setting| {
+                let (name, value) = setting.split_once('=')?;
+                (name.trim() == key).then(|| value.trim().parse().ok())?
+            });
+            number::<u64>(line, key).or(site_wide).filter(|limit| *limit > 0)
+        };
+        Some(Self {
+            name: field(line, "PartitionName")?.into(),
+            is_default: field(line, "Default") == Some("YES"),
+            hosts: field(line, "Nodes").unwrap_or("").into(),
+            nodes: Vec::new(),
+            min_nodes: number(line, "MinNodes").unwrap_or(0),
+            max_nodes: number(line, "MaxNodes"),
+            max_cpus_per_node: number(line, "MaxCPUsPerNode"),
+            max_memory_per_node: limit("MaxMemPerNode"),
+            max_memory_per_cpu: limit("MaxMemPerCPU"),
+            default_cpus_per_gpu: has_default("DefCpuPerGPU"),
+            default_memory_per_gpu: has_default("DefMemPerGPU"),
+        })
+    }
+}

@@ -1,0 +1,202 @@
+//! The values that options take, read the way people write them.
+
+use crate::{Result, refuse};
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+/// No size or count may be larger.
+pub const MAX_COUNT: u32 = 65_536;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Instances {
+    Exactly(u32),
+    /// As many as fit.
+    Auto,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Layout {
+    Dp,
+    Replicas,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Backend {
+    Ray,
+    Mp,
+}
+
+pub fn whole_number(text: &str, least: u32, most: u32) -> Result<u32> {
+    match text.parse() {
+        Ok(number) if (least..=most).contains(&number) => Ok(number),
+        _ => refuse!("give a whole number from {least} to {most}"),
+    }
+}
+
+pub fn instances(text: &str) -> Result<Instances> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(Instances::Auto);
+    }
+    match whole_number(text, 1, MAX_COUNT) {
+        Ok(number) => Ok(Instances::Exactly(number)),
+        Err(advice) => refuse!("{advice}, or auto"),
+    }
+}
+
+pub fn layout(text: &str) -> Result<Layout> {
+    match text.to_ascii_lowercase().as_str() {
+        "dp" => Ok(Layout::Dp),
+        "replicas" | "replica" => Ok(Layout::Replicas),
+        _ => refuse!("give dp or replicas"),
+    }
+}
+
+/// `None` is `auto`.
+pub fn backend(text: &str) -> Result<Option<Backend>> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Ok(None),
+        "ray" => Ok(Some(Backend::Ray)),
+        "mp" => Ok(Some(Backend::Mp)),
+        _ => refuse!("give auto, ray or mp"),
+    }
+}
+
+pub fn words(text: &str) -> Result<Vec<String>> {
+    match shell_words::split(text) {
+        Ok(words) => Ok(words),
+        Err(_) => refuse!("a quote is not closed; write the words as a shell would read them"),
+    }
+}
+
+/// `90s`, `1h30m`, `1.5 hours`, or Slurm's own forms, where a bare number means minutes.
+pub fn duration(text: &str) -> Result<Duration> {
+    const YEAR: f64 = 365.0 * 86_400.0;
+    let text = text.to_ascii_lowercase();
+    match slurm_seconds(&text).or_else(|| seconds_with_units(&text)) {
+        Some(seconds) if (0.001..=YEAR).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
+        _ => refuse!("give a time above zero and up to a year, such as 90s, 30m, 2h or 1:30:00"),
+    }
+}
+
+fn slurm_seconds(text: &str) -> Option<f64> {
+    let number = |text: &str| text.parse::<u32>().ok().map(f64::from);
+    let (days, clock) = match text.split_once('-') {
+        Some((days, clock)) => (Some(number(days)?), clock),
+        None => (None, text),
+    };
+    let parts: Vec<f64> = clock.split(':').map(number).collect::<Option<_>>()?;
+    let units: &[f64] = match (days, parts.len()) {
+        (_, 4..) => return None,
+        (None, 1 | 2) => &[60.0, 1.0],
+        _ => &[3600.0, 60.0, 1.0],
+    };
+    let clock: f64 = parts.iter().zip(units).map(|(n, unit)| n * unit).sum();
+    Some(days.unwrap_or(0.0) * 86_400.0 + clock)
+}
+
+fn seconds_with_units(text: &str) -> Option<f64> {
+    let mut rest = text;
+    let mut seconds = 0.0;
+    while !rest.is_empty() {
+        let (number, tail) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit() && c != '.')?);
+        let tail = tail.trim_start();
+        let end = tail.find(|c: char| !c.is_ascii_alphabetic());
+        let (unit, tail) = tail.split_at(end.unwrap_or(tail.len()));
+        let unit = match unit {
+            "ms" => 0.001,
+            "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+            "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+            "h" | "hr" | "hrs" | "hour" | "hours" => 3600.0,
+            "d" | "day" | "days" => 86_400.0,
+            _ => return None,
+        };
+        seconds += number.parse::<f64>().ok()? * unit;
+        rest = tail.trim_start();
+    }
+    Some(seconds)
+}
+
+/// A duration as messages show it: `0.4 s`, `45 s`, `30 min`, `2 h 5 min`.
+pub fn show_duration(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    match (seconds / 3600, seconds / 60 % 60, seconds % 60) {
+        (0, 0, ..10) => format!("{:.1} s", duration.as_secs_f64()),
+        (0, 0, seconds) => format!("{seconds} s"),
+        (0, minutes, 0) => format!("{minutes} min"),
+        (0, minutes, seconds) => format!("{minutes} min {seconds} s"),
+        (hours, 0, _) => format!("{hours} h"),
+        (hours, minutes, _) => format!("{hours} h {minutes} min"),
+    }
+}
+
+/// `nodes=LIST`: names, host ranges and positions in the job.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct NodeChoice(Vec<NodePick>);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum NodePick {
+    Positions(usize, usize),
+    Name(String),
+}
+
+impl NodeChoice {
+    pub fn parse(text: &str) -> Result<Self> {
+        let Ok(words) = crate::slurm::hostlist::expand(text) else {
+            refuse!("give node names or positions, such as gpu[01-02] or 0-1");
+        };
+        let mut picks = Vec::new();
+        for word in words {
+            let (first, last) = word.split_once('-').unwrap_or((&word, &word));
+            picks.push(match (first.parse(), last.parse()) {
+                (Ok(first), Ok(last)) if first <= last => NodePick::Positions(first, last),
+                (Ok(first), Ok(last)) => refuse!("write the range as {last}-{first}"),
+                _ => NodePick::Name(word),
+            });
+        }
+        if picks.is_empty() {
+            refuse!("name at least one node");
+        }
+        Ok(Self(picks))
+    }
+
+    /// The chosen positions in `nodes`, in the job's order.
+    pub fn positions(&self, nodes: &[&str]) -> Result<Vec<usize>> {
+        let mut chosen = std::collections::BTreeSet::new();
+        for pick in &self.0 {
+            match pick {
+                NodePick::Positions(_, last) if *last >= nodes.len() => refuse!(
+                    "the nodes option names position {last}, but the job has {}, counted from 0",
+                    crate::text::count(nodes.len(), "node")
+                ),
+                NodePick::Positions(first, last) => chosen.extend(*first..=*last),
+                NodePick::Name(name) => match nodes.iter().position(|node| node == name) {
+                    Some(position) => drop(chosen.insert(position)),
+                    None => refuse!(
+                        "the nodes option names {name}, which is not in the job; choose from {}",
+                        nodes.join(",")
+                    ),
+                },
+            }
+        }
+        Ok(chosen.into_iter().collect())
+    }
+
+    /// How many nodes are chosen, and the fewest that a job needs to have them all.
+    pub fn extent(&self) -> (u32, u32) {
+        let (mut chosen, mut reach) = (0usize, 0);
+        for pick in &self.0 {
+            let size = match pick {
+                NodePick::Positions(first, last) => {
+                    reach = reach.max(last.saturating_add(1));
+                    (last - first).saturating_add(1)
+                }
+                NodePick::Name(_) => 1,
+            };
+            chosen = chosen.saturating_add(size);
+        }
+        let bounded = |number: usize| number.min(MAX_COUNT as usize) as u32;
+        (bounded(chosen), bounded(reach.max(chosen)))
+    }
+}

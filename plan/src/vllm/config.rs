@@ -1,0 +1,138 @@
+//! The YAML file of `vllm serve --config`.
+
+use super::flags::long_name;
+use crate::{Result, refuse};
+use yaml_rust2::parser::{Event, Parser};
+use yaml_rust2::{Yaml, YamlEmitter, YamlLoader};
+
+pub const MAX_BYTES: u64 = 1024 * 1024;
+const MAX_DEPTH: usize = 64;
+/// Each alias copies what it names, so a few nested ones can fill all memory.
+const MAX_ALIASES: usize = 16;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Config {
+    text: String,
+    entries: Vec<Entry>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Entry {
+    key: String,
+    value: Yaml,
+    /// The words that vLLM makes of the value; `None` for a switch that is off.
+    words: Option<Vec<String>>,
+}
+
+impl Config {
+    pub fn parse(path: &str, text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        match entries(&text) {
+            Ok(entries) => Ok(Self { text, entries }),
+            Err(cause) => {
+                refuse!("cannot read {path}: {cause}; it should hold lines such as `port: 8000`")
+            }
+        }
+    }
+
+    pub(super) fn values(&self, name: &str) -> Option<&[String]> {
+        self.entries.iter().rfind(|entry| long_name(&entry.key) == Some(name))?.words.as_deref()
+    }
+
+    pub(super) fn all_values(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().flat_map(|entry| entry.words.iter().flatten()).map(String::as_str)
+    }
+
+    /// The file without the flags in `dropped`; `None` if it sets none of them.
+    pub(super) fn without(&self, dropped: &[&str]) -> Option<String> {
+        let is_dropped = |key: &str| long_name(key).is_some_and(|name| dropped.contains(&name));
+        let kept: Vec<Entry> =
+            self.entries.iter().filter(|entry| !is_dropped(&entry.key)).cloned().collect();
+        if kept.len() == self.entries.len() {
+            return None;
+        }
+        if kept.is_empty() {
+            return Some("{}\n".into());
+        }
+        // Cutting lines keeps the rest as it was written: vLLM reads YAML 1.1, and we write 1.2.
+        let text: String =
+            blocks(&self.text).filter(|block| !key_of(block).is_some_and(is_dropped)).collect();
+        if entries(&text).as_ref() == Ok(&kept) {
+            return Some(text);
+        }
+        let map = kept.into_iter().map(|entry| (Yaml::String(entry.key), entry.value)).collect();
+        let mut text = String::new();
+        YamlEmitter::new(&mut text).dump(&Yaml::Hash(map)).ok()?;
+        Some(text + "\n")
+    }
+}
+
+/// The text cut before each line that starts a top-level key.
+fn blocks(text: &str) -> impl Iterator<Item = &str> {
+    let starts =
+        text.match_indices('\n').map(|(at, _)| at + 1).filter(|at| key_of(&text[*at..]).is_some());
+    let mut from = 0;
+    starts.chain([text.len()]).map(move |to| &text[std::mem::replace(&mut from, to)..to])
+}
+
+fn key_of(block: &str) -> Option<&str> {
+    let (key, _) = block.lines().next()?.split_once(':')?;
+    key.starts_with(|c: char| c.is_alphabetic() || c == '"' || c == '\'')
+        .then(|| key.trim_matches([' ', '"', '\'']))
+}
+
+fn entries(text: &str) -> std::result::Result<Vec<Entry>, String> {
+    check_size(text)?;
+    let documents = match YamlLoader::load_from_str(text) {
+        Ok(documents) => documents,
+        // vLLM lets a repeated key win, which this parser refuses: read one key at a time.
+        Err(error) if error.info().contains("duplicated key") => {
+            let each: std::result::Result<Vec<_>, _> =
+                blocks(text).map(YamlLoader::load_from_str).collect();
+            each.map_err(|_| error.to_string())?.concat()
+        }
+        Err(error) => return Err(error.to_string()),
+    };
+    let mut entries = Vec::new();
+    for document in documents {
+        match document {
+            Yaml::Hash(map) => entries.extend(map.into_iter().filter_map(|(key, value)| {
+                Some(Entry { key: key.into_string()?, words: words(&value), value })
+            })),
+            Yaml::Null | Yaml::BadValue => {}
+            _ => return Err("it is not a map of flags".into()),
+        }
+    }
+    Ok(entries)
+}
+
+fn check_size(text: &str) -> std::result::Result<(), String> {
+    let mut parser = Parser::new_from_str(text);
+    let (mut depth, mut aliases) = (0, 0);
+    while depth <= MAX_DEPTH && aliases <= MAX_ALIASES {
+        match parser.next_token().map_err(|error| error.to_string())?.0 {
+            Event::StreamEnd => return Ok(()),
+            Event::SequenceStart(..) | Event::MappingStart(..) => depth += 1,
+            Event::SequenceEnd | Event::MappingEnd => depth -= 1,
+            Event::Alias(_) => aliases += 1,
+            _ => {}
+        }
+    }
+    Err(format!("it nests more than {MAX_DEPTH} deep or has more than {MAX_ALIASES} aliases"))
+}
+
+fn words(value: &Yaml) -> Option<Vec<String>> {
+    match value {
+        Yaml::Boolean(on) => on.then(Vec::new),
+        Yaml::String(text) => match text.as_str() {
+            "yes" | "Yes" | "YES" | "on" | "On" | "ON" => Some(Vec::new()),
+            "no" | "No" | "NO" | "off" | "Off" | "OFF" => None,
+            _ => Some(vec![text.clone()]),
+        },
+        Yaml::Real(text) => Some(vec![text.clone()]),
+        Yaml::Integer(number) => Some(vec![number.to_string()]),
+        Yaml::Array(items) => Some(items.iter().filter_map(words).flatten().collect()),
+        Yaml::Hash(_) => Some(Vec::new()),
+        _ => None,
+    }
+}

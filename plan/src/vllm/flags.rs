@@ -1,0 +1,254 @@
+//! vLLM's flags, read as its own parser reads them. Those we do not own stay as they were written.
+
+use super::config::Config;
+use crate::{Result, refuse};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Takes {
+    Nothing,
+    One,
+    Many,
+}
+
+/// The flags that we read, with their short forms.
+const KNOWN: &[(&str, Option<&str>, Takes)] = &[
+    ("tensor-parallel-size", Some("-tp"), Takes::One),
+    ("pipeline-parallel-size", Some("-pp"), Takes::One),
+    ("prefill-context-parallel-size", Some("-pcp"), Takes::One),
+    ("data-parallel-size", Some("-dp"), Takes::One),
+    ("data-parallel-size-local", Some("-dpl"), Takes::One),
+    ("data-parallel-start-rank", Some("-dpr"), Takes::One),
+    ("data-parallel-rank", Some("-dpn"), Takes::One),
+    ("data-parallel-address", Some("-dpa"), Takes::One),
+    ("data-parallel-rpc-port", Some("-dpp"), Takes::One),
+    ("data-parallel-backend", Some("-dpb"), Takes::One),
+    ("data-parallel-hybrid-lb", Some("-dph"), Takes::Nothing),
+    ("data-parallel-external-lb", Some("-dpe"), Takes::Nothing),
+    ("data-parallel-multi-port-external-lb", Some("-dpm"), Takes::Nothing),
+    ("data-parallel-coordinator-startup-timeout-seconds", None, Takes::One),
+    ("enable-expert-parallel", Some("-ep"), Takes::Nothing),
+    ("no-enable-expert-parallel", None, Takes::Nothing),
+    ("distributed-executor-backend", None, Takes::One),
+    ("distributed-timeout-seconds", None, Takes::One),
+    ("cpu-distributed-timeout-seconds", None, Takes::One),
+    ("all2all-backend", None, Takes::One),
+    ("headless", None, Takes::Nothing),
+    ("nnodes", Some("-n"), Takes::One),
+    ("node-rank", Some("-r"), Takes::One),
+    ("master-addr", None, Takes::One),
+    ("master-port", None, Takes::One),
+    ("api-server-count", Some("-asc"), Takes::One),
+    ("api-key", None, Takes::Many),
+    ("host", None, Takes::One),
+    ("port", None, Takes::One),
+    ("uds", None, Takes::One),
+    ("ssl-keyfile", None, Takes::One),
+    ("ssl-certfile", None, Takes::One),
+    ("ssl-ca-certs", None, Takes::One),
+    ("ssl-cert-reqs", None, Takes::One),
+    ("ssl-ciphers", None, Takes::One),
+    ("enable-ssl-refresh", None, Takes::Nothing),
+    ("shutdown-timeout", None, Takes::One),
+    ("seed", None, Takes::One),
+    ("config", None, Takes::One),
+    ("model", None, Takes::One),
+    ("served-model-name", None, Takes::Many),
+    ("tokenizer", None, Takes::One),
+    ("chat-template", None, Takes::One),
+    ("generation-config", None, Takes::One),
+    ("hf-config-path", None, Takes::One),
+    ("hf-overrides", None, Takes::One),
+    ("hf-token", None, Takes::Many),
+    ("lora-modules", None, Takes::Many),
+    ("revision", None, Takes::One),
+    ("download-dir", None, Takes::One),
+    ("load-format", None, Takes::One),
+    ("safetensors-load-strategy", None, Takes::One),
+    ("dtype", None, Takes::One),
+    ("quantization", Some("-q"), Takes::One),
+    ("cpu-offload-gb", None, Takes::One),
+    ("grpc", None, Takes::Nothing),
+    ("omni", None, Takes::Nothing),
+    ("help", Some("-h"), Takes::Nothing),
+];
+
+/// A flag with its values, or a word that is none of ours.
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Item {
+    name: Option<&'static str>,
+    values: Vec<String>,
+    words: Vec<String>,
+}
+
+/// The arguments after `vllm serve`, with the file that `--config` names.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Flags {
+    model: Option<String>,
+    items: Vec<Item>,
+    config: Config,
+}
+
+/// The long name that `name` is or abbreviates, if we know it.
+pub(super) fn long_name(name: &str) -> Option<&'static str> {
+    let name = name.replace('_', "-");
+    let known = || KNOWN.iter().map(|(long, ..)| *long);
+    known().find(|long| *long == name).or_else(|| {
+        let mut matches = known().filter(|long| long.starts_with(&name));
+        matches.next().filter(|_| matches.next().is_none())
+    })
+}
+
+fn is_value(word: &str) -> bool {
+    !word.starts_with('-')
+        || word.parse::<f64>().is_ok()
+        || word.contains(' ') && !word.contains('=')
+}
+
+impl Flags {
+    pub fn parse(args: &[String]) -> Self {
+        let mut flags = Self::default();
+        let mut words = args.iter().peekable();
+        // A word that no flag can take is the model.
+        let mut free = true;
+        while let Some(word) = words.next() {
+            let (name, attached) =
+                word.split_once('=').map_or((word.as_str(), None), |(n, v)| (n, Some(v)));
+            let long = name.strip_prefix("--").filter(|long| !long.is_empty()).and_then(long_name);
+            let known =
+                KNOWN.iter().find(|(known, short, _)| Some(*known) == long || *short == Some(name));
+            let mut item = Item { name: None, values: Vec::new(), words: vec![word.clone()] };
+            if let Some((long, _, takes)) = known {
+                // vLLM accepts `--config=F` and never reads F.
+                item.name = Some(*long).filter(|long| *long != "config" || attached.is_none());
+                item.values.extend(attached.map(String::from));
+                let most = match takes {
+                    Takes::One if attached.is_none() => 1,
+                    Takes::Many if attached.is_none() => usize::MAX,
+                    _ => 0,
+                };
+                while let Some(value) =
+                    words.next_if(|word| item.values.len() < most && is_value(word))
+                {
+                    item.values.push(value.clone());
+                    item.words.push(value.clone());
+                }
+                free = true;
+            } else if !is_value(word) {
+                free = attached.is_some();
+            } else if free && flags.model.is_none() {
+                flags.model = Some(word.clone());
+                continue;
+            }
+            flags.items.push(item);
+        }
+        flags
+    }
+
+    pub fn config_path(&self) -> Option<&str> {
+        self.typed("config")?.first().map(String::as_str)
+    }
+
+    pub fn set_config(&mut self, config: Config) {
+        self.config = config;
+    }
+
+    fn typed(&self, name: &str) -> Option<&[String]> {
+        self.items.iter().rfind(|item| item.name == Some(name)).map(|item| &item.values[..])
+    }
+
+    /// A flag's values: the last on the command line, else the configuration file's.
+    pub fn values(&self, name: &str) -> Option<&[String]> {
+        debug_assert!(long_name(name) == Some(name), "{name} is not in the table");
+        self.typed(name).or_else(|| self.config.values(name))
+    }
+
+    pub fn value(&self, name: &str) -> Option<&str> {
+        self.values(name)?.first().map(String::as_str)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.values(name).is_some()
+    }
+
+    pub fn number<T: std::str::FromStr>(&self, name: &str) -> Result<Option<T>> {
+        let Some(values) = self.values(name) else {
+            return Ok(None);
+        };
+        let Some(value) = values.first().filter(|value| !value.is_empty()) else {
+            refuse!("vLLM's --{name} has no value; is the variable after it unset?");
+        };
+        match value.trim().parse() {
+            Ok(number) => Ok(Some(number)),
+            Err(_) => refuse!(
+                "vLLM's --{name} cannot be {}; give a whole number in its range",
+                crate::text::quoted(value)
+            ),
+        }
+    }
+
+    pub fn expert_parallel(&self) -> bool {
+        let (on, off) = ("enable-expert-parallel", "no-enable-expert-parallel");
+        let last = self
+            .items
+            .iter()
+            .rev()
+            .find_map(|item| item.name.filter(|name| [on, off].contains(name)));
+        last.map_or(self.has(on), |name| name == on)
+    }
+
+    pub fn model(&self) -> Option<&str> {
+        self.model.as_deref().or(self.value("model"))
+    }
+
+    /// Every argument and configured value, any of which may name a file.
+    pub fn all_values(&self) -> impl Iterator<Item = &str> {
+        let typed = self.items.iter().flat_map(|item| &item.words).map(String::as_str);
+        self.model.as_deref().into_iter().chain(typed).chain(self.config.all_values())
+    }
+
+    /// The flag by which this command places itself, or is no plain server, and must be left alone.
+    pub fn reason_to_pass(&self) -> Option<&'static str> {
+        let own_placement = [
+            "headless",
+            "data-parallel-rank",
+            "data-parallel-start-rank",
+            "data-parallel-address",
+            "data-parallel-hybrid-lb",
+            "data-parallel-external-lb",
+            "data-parallel-multi-port-external-lb",
+            "grpc",
+            "omni",
+            "help",
+        ];
+        let several_nodes = self.value("nnodes").is_some_and(|nodes| nodes != "1");
+        own_placement.into_iter().find(|name| self.has(name)).or(several_nodes.then_some("nnodes"))
+    }
+
+    /// The arguments without the flags in `dropped`, the model first. If the configuration file
+    /// sets one of them, the second value is its text without those, and `copy` takes its place.
+    pub fn without(&self, dropped: &[&str], copy: &str) -> (Vec<String>, Option<String>) {
+        let rewritten = self.config.without(dropped);
+        let model =
+            self.model.as_deref().or_else(|| self.typed("model")?.first().map(String::as_str));
+        let mut args: Vec<String> = model.map(String::from).into_iter().collect();
+        for item in &self.items {
+            match item.name {
+                Some("config") if rewritten.is_some() => {
+                    args.extend(["--config".into(), copy.into()])
+                }
+                Some(name) if name == "model" || dropped.contains(&name) => {}
+                _ => args.extend(item.words.iter().cloned()),
+            }
+        }
+        (args, rewritten)
+    }
+
+    /// The values that must never reach a log.
+    pub fn secrets(&self) -> Vec<String> {
+        let typed =
+            self.items.iter().filter(|item| matches!(item.name, Some("api-key" | "hf-token")));
+        let configured =
+            ["api-key", "hf-token"].into_iter().filter_map(|name| self.config.values(name));
+        typed.map(|item| &item.values[..]).chain(configured).flatten().cloned().collect()
+    }
+}

@@ -1,0 +1,120 @@
+//! In srun: prepares a step of a job that has our options.
+
+use crate::client::{arguments, variable};
+use crate::settings::Settings;
+use crate::spank::{self, Spank};
+use crate::{Outcome, given};
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::sizing::ScriptShape;
+use slurm_vllm_plan::slurm::command_line::{self, CommandLine};
+use slurm_vllm_plan::tasks::Table;
+use slurm_vllm_plan::vllm::command::ServerCommand;
+use slurm_vllm_plan::{names, text};
+use std::process::{Command, Stdio};
+
+fn script_shape() -> Option<ScriptShape> {
+    variable(names::SCRIPT_SHAPE)?.parse().ok()
+}
+
+/// Whether a step asks for more than the script had before nodes were added.
+fn is_wide(words: &[String], line: &CommandLine, shape: ScriptShape) -> bool {
+    let exceeds = |name, had: u32| {
+        line.typed.get(name).is_some_and(|value| value.parse::<u32>().map_or(true, |n| n > had))
+    };
+    let own_options =
+        words[..line.operand.unwrap_or(words.len())].iter().any(|word| word.starts_with("--vllm-"));
+    own_options
+        || exceeds("nodes", shape.nodes)
+        || exceeds("ntasks", shape.tasks)
+        || ["nodelist", "nodefile", "relative"].iter().any(|name| line.typed.contains_key(name))
+}
+
+/// The wrapper lowered these to the script's own size; a wide step must not be held to it.
+pub fn widen_if_asked(words: &[String]) {
+    if script_shape().is_some_and(|shape| is_wide(words, &command_line::scan(words, None), shape)) {
+        for name in ScriptShape::LOWERED.into_iter().chain([names::SCRIPT_SHAPE]) {
+            spank::set_variable(name, None);
+        }
+    }
+}
+
+pub fn prepare(typed: &Options) -> Outcome {
+    let words = arguments();
+    let line = command_line::scan(&words, Some(spank::option_words()));
+    if let (Some(shape), Some(added)) = (script_shape(), variable(names::ADDED_NODES))
+        && !is_wide(&words, &line, shape)
+    {
+        let excluded =
+            spank::slurm_option("exclude").map_or(added.clone(), |own| format!("{own},{added}"));
+        spank::set_slurm_option("exclude", &excluded);
+    }
+    let command = &words[line.operand.unwrap_or(words.len())..];
+    let serves = ServerCommand::recognise(command).is_some();
+    // All tasks but the first end at once, which must not start Slurm's WaitTime.
+    if (serves || typed.starts_first()) && spank::slurm_option("wait").is_none() {
+        spank::set_slurm_option("wait", "0");
+    }
+    let in_container = slurm_vllm_plan::slurm::uses_container(&words, variable)
+        || spank::slurm_option("container").is_some();
+    spank::set_variable(names::IN_CONTAINER, in_container.then_some("1"));
+    match (in_container, serves || typed.starts_first()) {
+        (true, true) => Err(slurm_vllm_plan::slurm::CONTAINER.into()),
+        (true, false) => {
+            eprintln!(
+                "slurm-vllm: this step gets the variables only: {}",
+                slurm_vllm_plan::slurm::CONTAINER
+            );
+            Ok(())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The step exists: makes the table that its tasks look themselves up in, unless the job has one.
+pub fn created(spank: &Spank, settings: &Settings) -> Outcome {
+    let typed = given::options()?;
+    let inherited = variable(names::OPTIONS);
+    let Some(job) = spank.job_id().filter(|_| !typed.is_empty() || inherited.is_some()) else {
+        return Ok(());
+    };
+    let has_table = variable(names::TABLE)
+        .and_then(|table| table.parse::<Table>().ok())
+        .is_some_and(|table| table.job == job);
+    if !typed.is_empty() || !has_table {
+        // Ending srun here would leave its allocation behind, so the tasks refuse instead.
+        match make_table(settings, job, &typed, inherited.as_deref()) {
+            Ok(table) => spank::set_variable(names::TABLE, Some(&table)),
+            Err(refusal) => spank::set_variable(names::REFUSAL, Some(&refusal.to_string())),
+        }
+    }
+    if !typed.is_empty() {
+        let (name, prefix) = names::TRIPWIRES[1];
+        spank::set_variable(name, Some(&format!("{prefix}{}", variable(name).unwrap_or_default())));
+    }
+    Ok(())
+}
+
+fn make_table(
+    settings: &Settings,
+    job: u32,
+    typed: &Options,
+    inherited: Option<&str>,
+) -> Result<String, Box<dyn std::error::Error>> {
+    let options = typed.over(&Options::decode(inherited.unwrap_or(""))?)?;
+    let mut command = Command::new(settings.agent()?);
+    command
+        .args(["table", "--job", &job.to_string()])
+        .env(names::OPTIONS, text::to_os(&options.encode()));
+    command.envs(settings.config().map(|path| (names::CONFIG, path)));
+    if !typed.is_empty() {
+        command.arg("--check");
+        command.args(variable("SLURM_STEP_NODELIST").map(|hosts| format!("--hosts={hosts}")));
+    }
+    let output = command.stdin(Stdio::null()).output()?;
+    match output.status.success() {
+        true => Ok(text::from_bytes(output.stdout.trim_ascii())),
+        false => Err(text::from_bytes(output.stderr.trim_ascii())
+            .trim_start_matches("slurm-vllm: error: ")
+            .into()),
+    }
+}
