@@ -20,11 +20,3 @@ pub enum Error {
     #[error("the gateway is closed")]
     Closed,
 }
-
-/// hyper's own message says little without its sources.
-pub(crate) fn with_causes(error: &dyn std::error::Error) -> String {
-    match error.source() {
-        Some(cause) => format!("{error}: {}", with_causes(cause)),
-        None => error.to_string(),
-    }
-}

@@ -5,23 +5,24 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use hyper::header::CONTENT_TYPE;
 use hyper::http::response::Parts;
-use hyper::upgrade::{OnUpgrade, Upgraded};
+use hyper::upgrade::OnUpgrade;
 use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
 
 use crate::answer::{self, Answer, Content, names_dead_engine};
 use crate::connection::Seat;
 use crate::fleet::Wish;
+use crate::link::{Download, Link};
 use crate::relay::Relay;
 use crate::replica::{Replica, Visit};
 use crate::request::{Call, strip_hop_headers};
 use crate::scan::Hints;
 use crate::service::Service;
 use crate::stored::{IdWatch, id_in_path};
-use crate::upstream::{Failure, Link};
+use crate::upstream::Failure;
 
 /// A tunnel to a dead server accepts and then closes. A server that a request crashes takes longer.
 const ALREADY_DEAD: Duration = Duration::from_millis(200);
@@ -38,10 +39,9 @@ enum Begun {
     Body {
         head: Parts,
         first: Option<Bytes>,
-        rest: Incoming,
-        link: Link,
+        rest: Download,
     },
-    Upgraded(Parts, Upgraded),
+    Upgraded(Parts, Link),
 }
 
 pub async fn forward(
@@ -81,7 +81,7 @@ pub async fn forward(
                 tokio::spawn(join(upgrade, server, visit));
                 return Response::from_parts(head, Content::Whole(Bytes::new()));
             }
-            Ok(Begun::Body { mut head, first, rest, link }) => {
+            Ok(Begun::Body { mut head, first, rest }) => {
                 let (status, events) = (head.status, is_event_stream(&head));
                 let start = first.as_deref().unwrap_or_default();
                 let dying = is_dying(status, events, start)
@@ -97,7 +97,7 @@ pub async fn forward(
                     visit.leave();
                 }
                 strip_hop_headers(&mut head.headers);
-                let mut relay = Relay::new(first, rest, link, visit, events);
+                let mut relay = Relay::new(first, rest, visit, events);
                 if creates_response && status.is_success() {
                     relay.watch_id(|serial| IdWatch::new(service.owners.clone(), serial));
                 }
@@ -130,19 +130,14 @@ pub async fn forward(
 }
 
 async fn begin(replica: &Replica, call: &Call) -> Result<Begun, Failure> {
-    let (mut response, link) = replica.send(call).await?;
-    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        let server = hyper::upgrade::on(&mut response).await?;
-        return Ok(Begun::Upgraded(response.into_parts().0, server));
-    }
-    let (head, mut rest) = response.into_parts();
-    let mut first = None;
-    while first.is_none()
-        && let Some(frame) = rest.frame().await
+    let (head, mut rest) = replica.send(call).await?.into_parts();
+    if head.status == StatusCode::SWITCHING_PROTOCOLS
+        && let Some(server) = rest.take_link()
     {
-        first = frame?.into_data().ok();
+        return Ok(Begun::Upgraded(head, server));
     }
-    Ok(Begun::Body { head, first, rest, link })
+    let first = rest.frame().await.transpose()?.and_then(|frame| frame.into_data().ok());
+    Ok(Begun::Body { head, first, rest })
 }
 
 fn is_event_stream(head: &Parts) -> bool {
@@ -159,11 +154,13 @@ fn is_dying(status: StatusCode, is_event_stream: bool, start: &[u8]) -> bool {
 }
 
 /// Carries a WebSocket until either side, the replica or the gateway ends.
-async fn join(upgrade: Upgrade, server: Upgraded, visit: Visit) {
+async fn join(upgrade: Upgrade, mut server: Link, visit: Visit) {
     let carry = async {
         if let Ok(client) = upgrade.client.await {
-            let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
-            let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
+            let mut client = TokioIo::new(client);
+            if client.write_all(&server.unread).await.is_ok() && client.flush().await.is_ok() {
+                let _ = tokio::io::copy_bidirectional(&mut client, &mut server.io).await;
+            }
         }
     };
     tokio::select! {

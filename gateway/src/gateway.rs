@@ -61,7 +61,9 @@ impl Gateway {
             let journal = self.service.journal.lock().await;
             state_change::replay(&journal, &replica).await?;
             self.service.fleet.start_serving(&replica)?;
-            self.listen()
+            self.listen()?;
+            tokio::spawn(replica.clone().close_idle_links());
+            Ok(())
         };
         replica.gone.run_until_cancelled(admission).await.unwrap_or(Err(Error::Removed))
     }

@@ -55,7 +55,8 @@ pub async fn until_stalled(
                     match sample {
                         Some(Ok(engines)) => {
                             watch.sampled(&engines, in_flight());
-                            report(Report::Counters(engines.iter().map(|it| it.counters).collect()));
+                            let counters = engines.iter().map(|engine| engine.counters);
+                            report(Report::Counters(counters.collect()));
                         }
                         Some(Err(probe::Error::NotListening(_))) | None => {}
                         Some(Err(_)) => watch.sampled(&[], in_flight()),

@@ -164,9 +164,14 @@ mod tests {
         }
 
         #[test]
-        fn any_page_keeps_its_number_of_samples(page in r#"(# HELP |# TYPE |a|b| 1| |[{}"=\\,é#]|\n){0,60}"#) {
-            let samples = |page: &str| page.lines().filter_map(Sample::parse).filter(|it| it.label("x").is_none()).count();
-            prop_assert_eq!(samples(&merge([(0, page.as_str()), (1, page.as_str())])), 2 * samples(&page));
+        fn any_page_keeps_its_number_of_samples(
+            page in r#"(# HELP |# TYPE |a|b| 1| |[{}"=\\,é#]|\n){0,60}"#,
+        ) {
+            let samples = |page: &str| {
+                page.lines().filter_map(Sample::parse).filter(|it| it.label("x").is_none()).count()
+            };
+            let merged = merge([(0, page.as_str()), (1, page.as_str())]);
+            prop_assert_eq!(samples(&merged), 2 * samples(&page));
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
 use hyper::{Request, Response, StatusCode};
 use serde_json::{Value, json};
 use tokio_rustls::rustls;
@@ -12,6 +12,7 @@ use tokio_rustls::rustls;
 use crate::Upstream;
 use crate::answer::{names_dead_engine, summary};
 use crate::metrics::Sample;
+use crate::request::Call;
 use crate::upload::Upload;
 use crate::upstream::Failure;
 
@@ -72,7 +73,7 @@ impl Target {
         post: Option<(&str, Bytes)>,
         rank: Option<u32>,
     ) -> Result<Response<Bytes>, Error> {
-        let mut request = Request::get(path).header(HOST, "localhost");
+        let mut request = Request::get(path);
         let mut body = Bytes::new();
         if let Some((content_type, content)) = post {
             request = request.method("POST").header(CONTENT_TYPE, content_type);
@@ -84,10 +85,11 @@ impl Target {
         if let Some(rank) = rank {
             request = request.header("x-data-parallel-rank", rank);
         }
-        let request = request.body(Upload::Memory(body).reader()).map_err(|_| {
+        let request = request.body(()).map_err(|_| {
             Error::Unverifiable("its API key cannot be sent in an HTTP header".to_owned())
         })?;
-        match self.upstream.fetch(request).await {
+        let call = Call::new(request.into_parts().0, Upload::Memory(body));
+        match self.upstream.fetch(&call).await {
             Ok(reply) => Ok(reply),
             Err(failure) if self.is_tls_refusal(&failure) => Err(Error::Unverifiable(format!(
                 "it ends our TLS connection ({failure}), so it may require a client certificate"

@@ -6,19 +6,18 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use hyper::StatusCode;
-use hyper::body::{Body, Frame, Incoming, SizeHint};
+use hyper::body::{Body, Frame, SizeHint};
 use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::answer::error_json;
+use crate::link::Download;
 use crate::replica::Visit;
 use crate::stored::IdWatch;
-use crate::upstream::Link;
 
 pub struct Relay {
     /// Read ahead, to be sure that the replica was answering before the client heard anything.
     first: Option<Bytes>,
-    body: Incoming,
-    link: Option<Link>,
+    body: Download,
     visit: Visit,
     gone: Pin<Box<WaitForCancellationFutureOwned>>,
     is_event_stream: bool,
@@ -38,18 +37,12 @@ enum Phase {
 }
 
 impl Relay {
-    pub fn new(
-        first: Option<Bytes>,
-        body: Incoming,
-        link: Link,
-        visit: Visit,
-        is_event_stream: bool,
-    ) -> Relay {
+    pub fn new(first: Option<Bytes>, body: Download, visit: Visit, is_event_stream: bool) -> Relay {
         Relay {
             phase: if first.is_some() { Phase::Relaying } else { Phase::Complete },
             first,
             body,
-            link: Some(link),
+
             gone: Box::pin(visit.replica.gone.child_token().cancelled_owned()),
             visit,
             is_event_stream,
@@ -116,7 +109,7 @@ impl Body for Relay {
                 Poll::Pending if this.gone.as_mut().poll(cx).is_pending() => return Poll::Pending,
                 Poll::Pending | Poll::Ready(Some(Err(_))) => {
                     this.phase = Phase::Flushing;
-                    this.link = None;
+                    drop(this.body.take_link());
                     this.visit.replica.shun();
                     if this.is_event_stream && this.body.size_hint().exact().is_none() {
                         return Poll::Ready(Some(Ok(this.error_event())));
@@ -141,9 +134,7 @@ impl Body for Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        if (self.phase == Phase::Complete || self.body.is_end_stream())
-            && let Some(link) = self.link.take()
-        {
+        if let Some(link) = self.body.take_reusable_link() {
             self.visit.replica.keep_idle(link);
         }
     }

@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use hyper::Response;
-use hyper::body::Incoming;
 use tokio_util::sync::CancellationToken;
 
+use crate::link::{Download, Link};
 use crate::request::Call;
-use crate::upstream::{Failure, Link};
+use crate::upstream::Failure;
 use crate::{Load, Upstream, lock};
 
-/// vLLM closes a connection that has been idle for 5 s.
-const IDLE_TIME: Duration = Duration::from_secs(4);
+/// vLLM closes a connection that has been idle for 5 s. Ours go after one to two of these.
+const IDLE_TIME: Duration = Duration::from_secs(2);
 const IDLE_LINKS: usize = 256;
 /// A dead replica has nothing in flight, and so would draw every request until it is removed.
 const SHUN_TIME: Duration = Duration::from_secs(2);
@@ -72,29 +72,32 @@ impl Replica {
         lock(&self.idle).clear();
     }
 
-    pub async fn send(&self, call: &Call) -> Result<(Response<Incoming>, Link), Failure> {
+    pub async fn send(&self, call: &Call) -> Result<Response<Download>, Failure> {
         // A failure here may only mean that the server closed the idle connection just now.
-        if let Some(mut link) = self.take_idle()
-            && let Ok(response) = link.send(call.to_request()).await
+        if let Some(link) = self.take_idle()
+            && let Ok(response) = link.send(call).await
         {
-            return Ok((response, link));
+            return Ok(response);
         }
-        let mut link = self.upstream.connect().await?;
-        Ok((link.send(call.to_request()).await?, link))
+        Ok(self.upstream.connect().await?.send(call).await?)
     }
 
     /// Sends the call exactly once and reads the whole answer.
     pub async fn fetch(&self, call: &Call) -> Result<Response<Bytes>, Failure> {
-        let exchange = self.upstream.fetch(call.to_request());
+        let exchange = self.upstream.fetch(call);
         self.gone.run_until_cancelled(exchange).await.unwrap_or(Err(Failure::Removed))
     }
 
     fn take_idle(&self) -> Option<Link> {
-        let mut idle = lock(&self.idle);
-        while idle.front().is_some_and(|(since, _)| since.elapsed() > IDLE_TIME) {
-            idle.pop_front();
+        std::iter::from_fn(|| lock(&self.idle).pop_back())
+            .find_map(|(_, mut link)| link.is_usable().then_some(link))
+    }
+
+    /// Runs for as long as the replica serves.
+    pub async fn close_idle_links(self: Arc<Self>) {
+        while tokio::time::timeout(IDLE_TIME, self.gone.cancelled()).await.is_err() {
+            lock(&self.idle).retain(|(since, _)| since.elapsed() < IDLE_TIME);
         }
-        std::iter::from_fn(|| idle.pop_back()).map(|(_, link)| link).find(|link| !link.is_closed())
     }
 
     pub fn keep_idle(&self, link: Link) {

@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
-use hyper::{HeaderMap, Method, Request, Uri};
+use hyper::{HeaderMap, Method, Uri};
 
-use crate::upload::{Upload, UploadBody};
+use crate::upload::Upload;
 
 #[derive(Clone)]
 pub struct Call {
@@ -38,12 +38,18 @@ impl Call {
         Call { method, uri, headers, body }
     }
 
-    pub fn to_request(&self) -> Request<UploadBody> {
-        let mut request = Request::new(self.body.reader());
-        *request.method_mut() = self.method.clone();
-        *request.uri_mut() = self.uri.clone();
-        *request.headers_mut() = self.headers.clone();
-        request
+    /// The request line and headers, as they are sent.
+    pub fn head(&self) -> Vec<u8> {
+        let target = self.uri.path_and_query().map_or("/", |target| target.as_str());
+        let mut head = Vec::with_capacity(512);
+        let mut line =
+            |parts: [&[u8]; 4]| parts.iter().for_each(|part| head.extend_from_slice(part));
+        line([self.method.as_str().as_bytes(), b" ", target.as_bytes(), b" HTTP/1.1\r\n"]);
+        for (name, value) in &self.headers {
+            line([name.as_ref(), b": ", value.as_bytes(), b"\r\n"]);
+        }
+        head.extend_from_slice(b"\r\n");
+        head
     }
 }
 

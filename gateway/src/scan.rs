@@ -139,11 +139,15 @@ mod tests {
 
         #[test]
         fn only_the_top_level_members_count(
-            before in any_json(), after in any_json(), prompt in any_json(), id in "[a-z_0-9]{1,40}", piece in 1..50usize,
+            before in any_json(), after in any_json(), prompt in any_json(),
+            id in "[a-z_0-9]{1,40}", piece in 1..50usize,
         ) {
             let messages = json!([prompt, "a".repeat(64)]);
             let bare = json!({"messages": messages, "model": "m"}).to_string();
-            let full = json!({"a": before, "messages": messages, "model": "m", "n": after, "previous_response_id": id});
+            let full = json!({
+                "a": before, "messages": messages, "model": "m", "n": after,
+                "previous_response_id": id,
+            });
             let hints = scan(&serde_json::to_vec_pretty(&full).unwrap(), piece);
             prop_assert_ne!(&hints.prefix, &Prefix::default());
             prop_assert_eq!(hints.prefix, scan(bare.as_bytes(), usize::MAX).prefix);

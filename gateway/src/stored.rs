@@ -74,8 +74,11 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn the_first_id_is_found_however_the_answer_is_split(id in "[a-z_0-9]{1,40}", gap in " ?", piece in 1..30usize) {
-            let answer = format!(r#"data: {{"response":{{"id":{gap}"{id}","output":[{{"id":"msg-1"}}]}}}}"#);
+        fn the_first_id_is_found_however_the_answer_is_split(
+            id in "[a-z_0-9]{1,40}", gap in " ?", piece in 1..30usize,
+        ) {
+            let answer =
+                format!(r#"data: {{"response":{{"id":{gap}"{id}","output":[{{"id":"msg-1"}}]}}}}"#);
             let owners = Arc::new(Owners::default());
             let mut watch = IdWatch::new(owners.clone(), 7);
             prop_assert!(answer.as_bytes().chunks(piece).any(|piece| watch.feed(piece)));

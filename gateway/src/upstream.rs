@@ -6,20 +6,14 @@ use std::{fmt, io};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
-use hyper::client::conn::http1::{Builder, SendRequest};
-use hyper::{Request, Response};
-use hyper_util::rt::TokioIo;
+use hyper::Response;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
-use tokio::task::AbortHandle;
 
-use crate::error::with_causes;
+use crate::link::Link;
+use crate::request::Call;
 use crate::tls;
-use crate::upload::UploadBody;
 
-/// What is read ahead of a slow client, and so also the bound on an answer's headers.
-const BUFFER_BYTES: usize = 64 << 10;
 /// The bound on answers that are read whole: metrics, probes and state changes.
 const WHOLE_ANSWER_BYTES: usize = 64 << 20;
 
@@ -56,8 +50,8 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 pub(crate) enum Failure {
     #[error("cannot connect: {0}")]
     Connect(io::Error),
-    #[error("{}", with_causes(.0))]
-    Exchange(#[from] hyper::Error),
+    #[error(transparent)]
+    Exchange(#[from] io::Error),
     #[error("its answer broke off: {0}")]
     Answer(String),
     #[error("it was taken out of service")]
@@ -82,22 +76,14 @@ impl Upstream {
     }
 
     pub(crate) async fn connect(&self) -> Result<Link, Failure> {
-        let io = TokioIo::new(self.open().await.map_err(Failure::Connect)?);
-        let handshake = Builder::new().max_buf_size(BUFFER_BYTES).handshake(io);
-        let (sender, connection) = Box::pin(handshake).await?;
-        let driver = tokio::spawn(connection.with_upgrades()).abort_handle();
-        Ok(Link { sender, driver })
+        self.open().await.map(Link::new).map_err(Failure::Connect)
     }
 
     /// One exchange on a connection of its own, so it is never sent twice.
-    pub(crate) async fn fetch(
-        &self,
-        request: Request<UploadBody>,
-    ) -> Result<Response<Bytes>, Failure> {
-        let mut link = self.connect().await?;
-        let (head, body) = link.send(request).await?.into_parts();
+    pub(crate) async fn fetch(&self, call: &Call) -> Result<Response<Bytes>, Failure> {
+        let (head, body) = self.connect().await?.send(call).await?.into_parts();
         let body = Limited::new(body, WHOLE_ANSWER_BYTES).collect().await;
-        let body = body.map_err(|error| Failure::Answer(with_causes(&*error)))?;
+        let body = body.map_err(|error| Failure::Answer(error.to_string()))?;
         Ok(Response::from_parts(head, body.to_bytes()))
     }
 }
@@ -106,30 +92,4 @@ async fn tcp(address: SocketAddr) -> io::Result<TcpStream> {
     let stream = TcpStream::connect(address).await?;
     stream.set_nodelay(true)?;
     Ok(stream)
-}
-
-/// One HTTP connection. Dropping it closes the socket, which is what makes vLLM abort a request.
-pub(crate) struct Link {
-    sender: SendRequest<UploadBody>,
-    driver: AbortHandle,
-}
-
-impl Link {
-    pub async fn send(
-        &mut self,
-        request: Request<UploadBody>,
-    ) -> hyper::Result<Response<Incoming>> {
-        self.sender.ready().await?;
-        self.sender.send_request(request).await
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.sender.is_closed()
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        self.driver.abort();
-    }
 }

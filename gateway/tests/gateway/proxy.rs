@@ -141,6 +141,20 @@ async fn a_large_chunked_upload_arrives_whole_even_after_a_retry() {
 }
 
 #[tokio::test]
+async fn a_server_may_answer_before_it_has_read_an_upload_and_end_by_closing() {
+    let (listener, address) = listener().await;
+    let gateway = start(&[]).await;
+    gateway.admit(0, Upstream::Tcp(address)).await.unwrap();
+    let answer = post(&gateway, "/", &"a".repeat(20_000_000));
+    let mut server = soon(listener.accept()).await.unwrap().0;
+    read_head(&mut server).await;
+    let refusal = "HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 403 Forbidden\r\n\r\nno";
+    server.write_all(refusal.as_bytes()).await.unwrap();
+    server.shutdown().await.unwrap();
+    assert_eq!(answer.await, (403, "no".into()));
+}
+
+#[tokio::test]
 async fn expect_continue_is_answered_by_the_gateway() {
     let mock = Mock::named("a").await;
     let gateway = start(&[&mock]).await;
