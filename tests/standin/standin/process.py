@@ -63,4 +63,5 @@ def in_thread(work, *args):
 
 def hang():
     while True:
-        time.sleep(3600)
+        # Short waits: a signal that lands on another thread does not wake this one.
+        time.sleep(0.2)

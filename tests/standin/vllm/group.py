@@ -1,5 +1,6 @@
 """The head's side of the engines: it starts its own, waits for the rest and asks for tokens."""
 
+import contextlib
 import itertools
 import os
 import queue
@@ -107,20 +108,22 @@ class Group:
             for rank in self.ranks:
                 self.links[rank].send(status="GO")
 
+    def next_event(self, deadline=None):
+        while not deadline or time.monotonic() < deadline:
+            # Short waits: a signal that lands on another thread does not wake this one.
+            with contextlib.suppress(queue.Empty):
+                return self.events.get(timeout=0.05)
+        raise Failure(
+            "TimeoutError: Timed out waiting for engine core processes to start. This is often "
+            "caused by slow weight loading for large models."
+        )
+
     def wait_until_ready(self, patience=None):
         deadline = patience and time.monotonic() + patience
         peer = self.layout.own_balancer and self.layout.first_rank
         expected, ready = self.layout.local if peer else self.layout.dp, 0
         while len(self.links) < expected or ready < len(self.ranks):
-            try:
-                link, message = self.events.get(
-                    timeout=deadline and max(deadline - time.monotonic(), 0)
-                )
-            except queue.Empty:
-                raise Failure(
-                    "TimeoutError: Timed out waiting for engine core processes to start. This is "
-                    "often caused by slow weight loading for large models."
-                ) from None
+            link, message = self.next_event(deadline)
             if message["status"] == "HELLO":
                 self.admit(link, message)
                 if len(self.links) == expected:
@@ -137,7 +140,7 @@ class Group:
     def wait_for_death(self):
         """Returns once an engine raised or a watched one ended: True if one is this head's own."""
         while True:
-            link, message = self.events.get()
+            link, message = self.next_event()
             if message["status"] in ("DEAD", "EXITED"):
                 return link is None or link in self.own_links
 
