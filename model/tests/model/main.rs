@@ -1,0 +1,5 @@
+mod checks;
+mod estimates;
+mod folders;
+mod properties;
+mod zoo;
