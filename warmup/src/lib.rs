@@ -7,6 +7,7 @@
 pub mod cache;
 pub mod cpus;
 pub mod read_ahead;
+pub mod share;
 
 #[cfg(test)]
 mod testing;

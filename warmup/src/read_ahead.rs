@@ -33,7 +33,7 @@ pub struct Job {
     /// The job's memory on this node, or 0 if unknown.
     pub memory_bytes: u64,
     /// vLLM prefetches whole files from NFS and Lustre whenever they fit the machine, whatever the
-    /// job's limit: 0.19 to 0.31 with no load strategy given. Where they exceed that limit, it
+    /// job's limit: from 0.19, with no load strategy given. Where they exceed that limit, it
     /// would evict what was read ahead and fetch it again, so nothing is read.
     pub vllm_prefetches: bool,
 }

@@ -1,0 +1,82 @@
+//! A model's files as numbered pieces.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Component, Path, PathBuf};
+
+use blake3::{Hash, Hasher};
+
+use super::Job;
+
+const PIECE: u64 = 4 << 20;
+const BUFFER: usize = 128 << 10;
+
+pub struct Pieces {
+    names: Vec<PathBuf>,
+    pieces: Vec<(usize, Range<u64>)>,
+}
+
+impl Pieces {
+    /// Creates the copy's files at their full size, so that a lack of room shows at once.
+    pub fn reserve(job: &Job) -> io::Result<Self> {
+        let mut pieces = Vec::new();
+        for (index, (name, size)) in job.files.iter().enumerate() {
+            create(job, name, *size).map_err(|error| {
+                let (name, folder) = (name.display(), job.folder.display());
+                io::Error::new(error.kind(), format!("cannot copy {name} to {folder}: {error}"))
+            })?;
+            let starts = (0..*size).step_by(PIECE as usize);
+            pieces.extend(starts.map(|at| (index, at..(at + PIECE).min(*size))));
+        }
+        Ok(Self { names: job.files.iter().map(|(name, _)| name.clone()).collect(), pieces })
+    }
+
+    pub fn len(&self) -> usize {
+        self.pieces.len()
+    }
+
+    pub fn size(&self, piece: usize) -> u64 {
+        let (_, range) = &self.pieces[piece];
+        range.end - range.start
+    }
+
+    pub fn open(&self, folder: &Path, piece: usize) -> io::Result<io::Take<File>> {
+        let (index, range) = &self.pieces[piece];
+        let mut file = File::open(folder.join(&self.names[*index]))?;
+        file.seek(SeekFrom::Start(range.start))?;
+        Ok(file.take(self.size(piece)))
+    }
+
+    /// Returns the checksum of what was written.
+    pub fn write(&self, folder: &Path, piece: usize, mut source: impl Read) -> io::Result<Hash> {
+        let (index, range) = &self.pieces[piece];
+        let mut file = File::options().write(true).open(folder.join(&self.names[*index]))?;
+        file.seek(SeekFrom::Start(range.start))?;
+        let (mut buffer, mut hasher) = (vec![0; BUFFER], Hasher::new());
+        for at in range.clone().step_by(BUFFER) {
+            let block = &mut buffer[..BUFFER.min((range.end - at) as usize)];
+            source.read_exact(block)?;
+            hasher.update(block);
+            file.write_all(block)?;
+        }
+        Ok(hasher.finalize())
+    }
+}
+
+fn create(job: &Job, name: &Path, size: u64) -> io::Result<()> {
+    if !name.components().all(|part| matches!(part, Component::Normal(_))) {
+        return Err(io::Error::new(ErrorKind::InvalidInput, "it is outside the model's folder"));
+    }
+    if job.model.join(name).metadata()?.len() != size {
+        return Err(io::Error::new(ErrorKind::InvalidData, "its size has changed"));
+    }
+    let path = job.folder.join(name);
+    DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&job.folder))?;
+    let file = File::create_new(path)?;
+    match rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, size) {
+        Err(error) if size > 0 && error != rustix::io::Errno::OPNOTSUPP => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,132 @@
+use std::fs;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::thread;
+use std::time::Duration;
+
+use slurm_vllm_warmup::share::{Job, PATIENCE, Seeder};
+
+const FILES: [(&str, u64); 4] =
+    [("a.safetensors", 17 << 20), ("config.json", 9), ("empty", 0), ("sub/tokens", 70_000)];
+
+struct Cluster(tempfile::TempDir);
+
+impl Cluster {
+    fn new() -> Self {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir_all(root.path().join("model/sub")).unwrap();
+        let mut noise = blake3::Hasher::new().finalize_xof();
+        for (name, size) in FILES {
+            let mut bytes = vec![0; size as usize];
+            noise.fill(&mut bytes);
+            fs::write(root.path().join("model").join(name), bytes).unwrap();
+        }
+        Self(root)
+    }
+
+    fn job(&self, own_index: usize, node_count: usize) -> Job {
+        Job {
+            model: self.0.path().join("model"),
+            files: FILES.map(|(name, size)| (name.into(), size)).into(),
+            folder: self.0.path().join(own_index.to_string()),
+            own_index,
+            node_count,
+            token: [7; 32],
+            patience: PATIENCE,
+        }
+    }
+}
+
+fn listen() -> (TcpListener, SocketAddr) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    (listener, address)
+}
+
+fn start(job: Job) -> (Seeder, SocketAddr) {
+    let (listener, address) = listen();
+    (Seeder::start(job, listener).unwrap(), address)
+}
+
+fn assert_complete(job: &Job) {
+    for (name, _) in FILES {
+        let [copy, original] = [&job.folder, &job.model].map(|at| fs::read(at.join(name)).unwrap());
+        assert!(copy == original, "{name} differs");
+    }
+}
+
+/// Runs node 0 of two against `peer`, and returns why it fell back.
+fn fall_back(job: Job, peer: SocketAddr) -> String {
+    let (seeder, own) = start(job.clone());
+    let mut report = seeder.fetch(&[own, peer]).unwrap();
+    assert_complete(&job);
+    assert_eq!(seeder.bytes_copied(), FILES.iter().map(|file| file.1).sum::<u64>());
+    report.fell_back.pop().expect("it fell back").1
+}
+
+/// Passes on the first 6 MiB from `peer`, a piece and a half, then `extra`, and hangs up.
+fn faulty_link(peer: SocketAddr, extra: Vec<u8>) -> SocketAddr {
+    let (listener, address) = listen();
+    thread::spawn(move || {
+        let (client, server) = (listener.accept()?.0, TcpStream::connect(peer)?);
+        io::copy(&mut (&server).take(32), &mut &client)?;
+        io::copy(&mut (&client).take(32), &mut &server)?;
+        io::copy(&mut (&server).take(6 << 20), &mut &client)?;
+        (&client).write_all(&extra)
+    });
+    address
+}
+
+#[test]
+fn every_node_gets_a_copy_from_its_peers() {
+    // Nine nodes are more than there are pieces.
+    for nodes in [1, 3, 9] {
+        let cluster = Cluster::new();
+        let (seeders, peers): (Vec<_>, Vec<_>) =
+            (0..nodes).map(|n| start(cluster.job(n, nodes))).unzip();
+        for (index, seeder) in seeders.iter().enumerate() {
+            assert_eq!(seeder.fetch(&peers).unwrap().fell_back, []);
+            assert_complete(&cluster.job(index, nodes));
+        }
+    }
+}
+
+#[test]
+fn falls_back_when_a_peer_has_stopped() {
+    let cluster = Cluster::new();
+    let (seeder, peer) = start(cluster.job(1, 2));
+    seeder.cancel();
+    assert!(fall_back(cluster.job(0, 2), peer).contains("refused"));
+}
+
+#[test]
+fn falls_back_when_a_peer_stalls() {
+    let (cluster, (_silent, peer)) = (Cluster::new(), listen());
+    let job = Job { patience: Duration::from_millis(50), ..cluster.job(0, 2) };
+    assert!(fall_back(job, peer).contains("stalled"));
+}
+
+#[test]
+fn falls_back_when_a_share_is_cut_short_or_damaged() {
+    for (extra, why) in [(0, "closed"), (3 << 20, "bad data")] {
+        let cluster = Cluster::new();
+        let (_seeder, peer) = start(cluster.job(1, 2));
+        assert!(fall_back(cluster.job(0, 2), faulty_link(peer, vec![0; extra])).contains(why));
+    }
+}
+
+#[test]
+fn a_peer_with_another_token_sends_nothing() {
+    let cluster = Cluster::new();
+    let (_seeder, peer) = start(Job { token: [8; 32], ..cluster.job(1, 2) });
+    assert!(fall_back(cluster.job(0, 2), peer).contains("closed"));
+}
+
+#[test]
+fn refuses_a_list_that_does_not_match_the_folder() {
+    let cluster = Cluster::new();
+    for (name, size) in [("../model/config.json", 9), ("config.json", 8), ("missing", 1)] {
+        let job = Job { files: vec![(name.into(), size)], ..cluster.job(0, 1) };
+        assert!(Seeder::start(job, listen().0).is_err(), "{name}");
+    }
+}
