@@ -18,6 +18,8 @@ pub const REFUSAL: &str = "SLURM_VLLM_REFUSAL";
 pub const DRIVER_IP: &str = "SLURM_VLLM_DRIVER_IP";
 /// The `RAY_ADDRESS` that the job started with, which names no cluster of this job.
 pub const OUTSIDE_RAY: &str = "SLURM_VLLM_OUTSIDE_RAY";
+/// The folder of Slurm's commands, for scripts that take it off `PATH`.
+pub const SLURM_BIN: &str = "SLURM_VLLM_SLURM_BIN";
 /// The path of the site's settings.
 pub const CONFIG: &str = "SLURM_VLLM_CONFIG";
 /// `PID:PROGRAM`: the task's real command, which the plugin swapped for the wrapper.
@@ -30,7 +32,7 @@ pub const IN_CONTAINER: &str = "SLURM_VLLM_IN_CONTAINER";
 pub const HOOKS: &str = "SLURM_VLLM_HOOKS";
 /// The path of `slurm-vllm`, for the hooks.
 pub const PROGRAM: &str = "SLURM_VLLM_PROGRAM";
-/// The process id of a command that the hooks have already looked at.
+/// `PID:WORDS`: the process id and the length of a command that the hooks must let pass.
 pub const PASS: &str = "SLURM_VLLM_PASS";
 /// The job's log folder, as an absolute path.
 pub const LOG_DIR: &str = "SLURM_VLLM_LOG_DIR";

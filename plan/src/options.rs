@@ -202,6 +202,10 @@ impl Options {
         Ok(())
     }
 
+    pub fn names_a_size(&self) -> bool {
+        self.tp.is_some() || self.pp.is_some() || self.instances.is_some()
+    }
+
     /// Whether something starts before the script does.
     pub fn starts_first(&self) -> bool {
         self.ray || self.model.is_some()

@@ -39,8 +39,9 @@ const ENDPOINT: &[&str] = &[
     "ssl-ciphers",
     "enable-ssl-refresh",
 ];
-/// A headless node refuses the first, and has no use for a key on its command line.
-const HEAD_ONLY: &[&str] = &["api-server-count", "api-key"];
+/// A headless node refuses the first, and has no use for the endpoint's keys.
+const HEAD_ONLY: &[&str] =
+    &["api-server-count", "api-key", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs"];
 /// These keep state in one API server, or refuse to start with several.
 const ONE_API_SERVER: [&str; 2] =
     ["VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ENABLE_RESPONSES_API_STORE"];

@@ -25,6 +25,11 @@ const GPU_LISTS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE
 const INTERFACES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
 const PROXIES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "grpc_proxy"];
 
+/// Whether a variable's value must stay out of command lines and of what is printed.
+pub fn is_secret(name: &str) -> bool {
+    ["KEY", "TOKEN", "SECRET", "PASSWORD"].iter().any(|word| name.ends_with(word))
+}
+
 pub fn set(env: &mut Env, name: &str, value: impl ToString) {
     env.insert(name.into(), Some(value.to_string()));
 }
@@ -45,6 +50,14 @@ impl Planner<'_> {
         let site =
             self.inventory.site_env.iter().filter(|(name, _)| self.script_variable(name).is_none());
         let mut env: Env = site.map(|(name, value)| (name.clone(), Some(value.clone()))).collect();
+        if self.request.server.in_container() {
+            for (name, value) in env.clone().into_iter().filter(|(name, _)| is_secret(name)) {
+                env.extend(
+                    ["APPTAINERENV_", "SINGULARITYENV_"]
+                        .map(|prefix| (format!("{prefix}{name}"), value.clone())),
+                );
+            }
+        }
         // Through a pipe Python would hold back the lines that scripts wait for.
         set(&mut env, "PYTHONUNBUFFERED", "1");
         let ready_timeout = "VLLM_ENGINE_READY_TIMEOUT_S";
@@ -125,7 +138,9 @@ impl Planner<'_> {
                 argv.extend(["-u".into(), name.clone()]);
             }
             argv.extend(
-                env.iter().filter_map(|(name, value)| Some(format!("{name}={}", value.as_ref()?))),
+                env.iter()
+                    .filter(|(name, _)| !is_secret(name))
+                    .filter_map(|(name, value)| Some(format!("{name}={}", value.as_ref()?))),
             );
         }
         argv.extend(command);

@@ -1,5 +1,6 @@
 //! What there is to plan with.
 
+use crate::values::Layout;
 use crate::vllm::version::{NEWEST, Version};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -14,6 +15,8 @@ pub struct Inventory {
     pub env: BTreeMap<String, String>,
     /// The site's variables for engines; the script's own beat them.
     pub site_env: BTreeMap<String, String>,
+    /// The site's layout for several instances that each fit a node.
+    pub site_layout: Option<Layout>,
     /// A private folder with the same short path on every node.
     pub scratch: String,
     /// Whether the script has a Ray cluster of its own.

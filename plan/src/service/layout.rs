@@ -43,7 +43,7 @@ pub fn arrange(request: &Request, inventory: &Inventory) -> Result<Arrangement> 
             notes.push(format!("vLLM {version} has no data parallel across nodes, so the instances are replicas behind a gateway"));
             Layout::Replicas
         }
-        None => Layout::Dp,
+        None => inventory.site_layout.unwrap_or(Layout::Dp),
     };
     let data_parallel = several && layout == Layout::Dp;
 

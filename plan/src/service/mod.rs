@@ -8,14 +8,16 @@ mod plan;
 mod ray;
 mod request;
 
+pub use environment::is_secret;
 pub use inventory::{Inventory, Node, Software, narrowed_gpus};
 pub use plan::{Group, Launch, Listener, Plan, Role};
-pub use ray::{RAY_STARTED, token_path};
+pub use ray::token_path;
 pub use request::{Endpoint, Request};
 
 use crate::Result;
 use crate::placement::Instance;
 use crate::values::Layout;
+use crate::vllm::version::Feature;
 use layout::Arrangement;
 
 /// What every launch is made from. It hands out each node's ports in order.
@@ -68,6 +70,13 @@ pub fn plan(request: &Request, inventory: &Inventory) -> Result<Plan> {
     {
         notes.push(format!(
             "the replicas use seeds {first} to {last}, so that their samples differ"
+        ));
+    }
+    if request.managed && matches!(groups[0].listener, Listener::Loopback(_)) {
+        notes.push(format!(
+            "warning: vLLM {} cannot listen on a private socket, so other users of its nodes can reach its routes outside /v1; upgrade to {} or use --exclusive",
+            inventory.software.vllm,
+            Feature::UnixSocket.since()
         ));
     }
     let restarts =

@@ -46,7 +46,7 @@ pub enum Listener {
 pub enum Role {
     Head,
     Headless,
-    /// Up once it has printed [`super::RAY_STARTED`].
+    /// Up once it says that its node has joined.
     Ray,
     /// Up once it has exited with 0.
     RayCheck,

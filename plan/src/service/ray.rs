@@ -8,9 +8,6 @@ use crate::network::host_in_url;
 use crate::vllm::version::Feature;
 use std::collections::BTreeMap;
 
-/// What `ray start` prints once its node has joined.
-pub const RAY_STARTED: &str = "Ray runtime started.";
-
 const CHECK: &str = include_str!("../../python/ray_check.py");
 /// Ray's fixed defaults would collide between two clusters on a node, and its random ones race.
 const NODE_PORTS: [&str; 6] = [

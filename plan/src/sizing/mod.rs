@@ -25,6 +25,8 @@ pub struct Policy {
     /// Never add nodes or GPUs; refuse with the options to add.
     pub check_only: bool,
     pub max_added_nodes: Option<u32>,
+    /// The layout for several instances where the user names none.
+    pub layout: Option<Layout>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -107,8 +109,7 @@ pub fn size(
     partitions: &[Partition],
     policy: Policy,
 ) -> Result<Sized> {
-    let sizes_given = options.tp.is_some() || options.pp.is_some() || options.instances.is_some();
-    if options.ray && !sizes_given {
+    if options.ray && !options.names_a_size() {
         return Ok(Sized { flags: Vec::new(), summary: None, script_shape: None });
     }
     let (shape, assumption) = hints.shape(options, ask.gpus_a_node());
@@ -139,7 +140,8 @@ pub fn size(
     if policy.check_only {
         flags.clear();
     }
-    let independent = options.layout == Some(Layout::Replicas)
+    let site_layout = policy.layout.filter(|_| !options.ep && shape.least() > 1);
+    let independent = options.layout.or(site_layout) == Some(Layout::Replicas)
         || (options.layout.is_none() && !options.ep && shape.least() > 1 && choice.spans(&shape));
     if independent && choice.nodes > 1 && !ask.no_kill {
         // Without it, Slurm ends the job when one replica's node is lost.

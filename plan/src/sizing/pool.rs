@@ -49,7 +49,8 @@ impl<'a> Pool<'a> {
     }
 
     pub fn most_gpus(&self) -> u32 {
-        self.offers.iter().map(|offer| offer.gpus).max().unwrap_or(0)
+        let most = self.offers.iter().map(|offer| offer.gpus).max().unwrap_or(0);
+        most.min(self.partition.max_gpus_per_node.unwrap_or(most))
     }
 
     /// "partition gpu has 4 nodes of 8 GPUs".
@@ -68,6 +69,9 @@ impl<'a> Pool<'a> {
         }
         if self.filtered {
             text += " that the job's constraints allow";
+        }
+        if let Some(most) = self.partition.max_gpus_per_node {
+            text += &format!(", of which a job may use {most} a node");
         }
         if let Some(most) = self.partition.max_nodes {
             text += &format!(", at most {} a job", count(most, "node"));

@@ -101,6 +101,8 @@ pub struct Partition {
     pub nodes: Vec<Node>,
     pub min_nodes: u32,
     pub max_nodes: Option<u32>,
+    /// From the site's settings: the most GPUs a node that sizing asks for.
+    pub max_gpus_per_node: Option<u32>,
     pub max_cpus_per_node: Option<u32>,
     pub max_memory_per_node: Option<u64>,
     pub max_memory_per_cpu: Option<u64>,
@@ -127,6 +129,7 @@ impl Partition {
             nodes: Vec::new(),
             min_nodes: number(line, "MinNodes").unwrap_or(0),
             max_nodes: number(line, "MaxNodes"),
+            max_gpus_per_node: None,
             max_cpus_per_node: number(line, "MaxCPUsPerNode"),
             max_memory_per_node: limit("MaxMemPerNode"),
             max_memory_per_cpu: limit("MaxMemPerCPU"),

@@ -3,4 +3,5 @@
 pub mod command;
 pub mod config;
 pub mod flags;
+pub mod log;
 pub mod version;

@@ -1,0 +1,85 @@
+//! A library on `LD_PRELOAD` that catches a vLLM server before its `main` runs. It is the net for
+//! scripts that overwrite `PYTHONPATH`, and for Apptainer, which has to be caught on the host.
+//!
+//! It replaces no function. Its one constructor looks at the command line and, for Python or
+//! Apptainer alone, may hand it to `slurm-vllm`, which decides.
+#![no_std]
+
+use core::ffi::{CStr, c_char, c_int};
+use core::ptr::null;
+
+type Words = *const *const c_char;
+
+unsafe extern "C" {
+    fn abort() -> !;
+    fn calloc(count: usize, size: usize) -> *mut *const c_char;
+    fn execv(program: *const c_char, words: Words) -> c_int;
+    fn getenv(name: *const c_char) -> *const c_char;
+    fn getpid() -> c_int;
+    fn readlink(path: *const c_char, target: *mut u8, size: usize) -> isize;
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // SAFETY: `abort` has no preconditions.
+    unsafe { abort() }
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: unsafe extern "C" fn(c_int, Words, Words) = on_load;
+
+fn base_name(path: &[u8]) -> &[u8] {
+    path.rsplit(|byte| *byte == b'/').next().unwrap_or(path)
+}
+
+fn may_start_a_server<'a>(mut words: impl Iterator<Item = &'a [u8]>) -> bool {
+    match words.next().map(base_name) {
+        Some(b"apptainer" | b"singularity") => true,
+        Some(program) if program.starts_with(b"python") => words.any(|word| {
+            base_name(word) == b"vllm"
+                || word.strip_prefix(b"-m").unwrap_or(word).starts_with(b"vllm.entrypoints.")
+                || word.ends_with(b"openai/api_server.py")
+        }),
+        _ => false,
+    }
+}
+
+/// Whether `mark` is `PID:WORDS` for this very command, which `slurm-vllm` has sent back.
+fn is_passed(mark: &[u8], pid: usize, words: usize) -> bool {
+    let number = |digits: &[u8]| digits.iter().fold(0usize, |n, digit| n.wrapping_mul(10).wrapping_add(usize::from(digit & 15)));
+    mark.split(|byte| *byte == b':').map(number).eq([pid, words])
+}
+
+unsafe extern "C" fn on_load(count: c_int, words: Words, environment: Words) {
+    let count = count as usize;
+    // Only glibc passes these to a constructor; the environment then follows the words.
+    if words.is_null() || words.wrapping_add(count).wrapping_add(1) != environment {
+        return;
+    }
+    // SAFETY: `words` holds `count` NUL-terminated strings, `getenv` returns null or another, and
+    // the new list has room for all of them and a closing null.
+    unsafe {
+        if !may_start_a_server((0..count).map(|at| CStr::from_ptr(*words.add(at)).to_bytes())) {
+            return;
+        }
+        let program = getenv(c"SLURM_VLLM_PROGRAM".as_ptr());
+        let mark = getenv(c"SLURM_VLLM_PASS".as_ptr());
+        let passed = !mark.is_null() && is_passed(CStr::from_ptr(mark).to_bytes(), getpid() as usize, count);
+        let mut executable = [0u8; 4096];
+        if program.is_null() || passed || readlink(c"/proc/self/exe".as_ptr(), executable.as_mut_ptr(), 4095) <= 0 {
+            return;
+        }
+        let ours = [program, c"catch".as_ptr(), executable.as_ptr().cast()];
+        let list = calloc(ours.len() + count + 1, size_of::<*const c_char>());
+        if list.is_null() {
+            return;
+        }
+        let all = ours.into_iter().chain((0..count).map(|at| *words.add(at))).chain([null()]);
+        for (at, word) in all.enumerate() {
+            list.add(at).write(word);
+        }
+        // If this fails, the program runs as it would have, and the wrapper reports it.
+        execv(program, list);
+    }
+}

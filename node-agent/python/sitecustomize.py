@@ -1,0 +1,46 @@
+"""Hands a vLLM server to slurm-vllm before vLLM is imported, then makes way for the real one.
+
+Every Python of the job runs this, however old, so it keeps to Python 2.7's syntax.
+"""
+
+import os
+import sys
+
+
+def _may_start_a_server(word):  # type: (bytes) -> bool
+    module = word[2:] if word.startswith(b"-m") else word
+    return (
+        os.path.basename(word) == b"vllm"
+        or module.startswith(b"vllm.entrypoints.")
+        or word.endswith(b"openai/api_server.py")
+    )
+
+
+def _catch():  # type: () -> None
+    program = os.environ.get("SLURM_VLLM_PROGRAM")
+    with open("/proc/self/cmdline", "rb") as command_line:
+        words = command_line.read().split(b"\0")[:-1]
+    passed = os.environ.get("SLURM_VLLM_PASS") == str(os.getpid()) + ":" + str(len(words))
+    if program and not passed and any(map(_may_start_a_server, words[1:])):
+        executable = os.readlink(b"/proc/self/exe")
+        os.execv(program, (program, "catch", executable) + tuple(words))
+
+
+def _make_way():  # type: () -> None
+    here = os.path.dirname(__file__)
+    sys.path[:] = [entry for entry in sys.path if entry != here]
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        sys.modules["sitecustomize"] = ours
+        if "sitecustomize" not in str(error):
+            raise
+
+
+try:
+    _catch()
+except OSError:
+    # The server then runs as it would have, and the wrapper reports it.
+    pass
+_make_way()

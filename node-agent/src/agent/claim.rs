@@ -1,0 +1,121 @@
+//! Takes what a plan needs on this node, and checks that the plan can run here.
+
+use super::door::Door;
+use super::staging::Staging;
+use super::{Agent, survey};
+use crate::lease::Lease;
+use crate::os::private_dir::PrivateDir;
+use crate::os::{self, env};
+use crate::wire::{Claim, FromAgent};
+use anyhow::{Context, Result, bail};
+use std::sync::Arc;
+
+/// Another service took a GPU between the report and the claim.
+#[derive(Debug)]
+pub struct Contested(String);
+
+impl std::fmt::Display for Contested {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Contested {}
+
+/// Fields drop in order: files go before the leases that let the next service in.
+pub struct Held {
+    _door: Option<Door>,
+    staging: Arc<Staging>,
+    leases: Vec<Lease>,
+}
+
+impl Held {
+    pub async fn release(mut self) {
+        self.staging.clear();
+        for lease in self.leases.drain(..) {
+            lease.release().await;
+        }
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.staging.clear();
+    }
+}
+
+impl Agent {
+    pub(super) async fn claim(&mut self, claim: Claim) -> Result<FromAgent> {
+        let mut leases = Vec::new();
+        for gpu in &claim.gpus {
+            let lease = self.tenant.take(&survey::gpu_lease(self.setup.job, gpu)).await;
+            leases.push(
+                lease
+                    .map_err(|holder| Contested(format!("GPU {gpu} is held by {}", holder.who)))?,
+            );
+        }
+        if let Some((host, port)) = &claim.endpoint {
+            leases.push(self.tenant.take_endpoint(host.as_deref(), *port).await?);
+        }
+        let (ports, port_leases): (Vec<u16>, Vec<Lease>) = self
+            .tenant
+            .take_ports(self.setup.ports.clone(), claim.ports.into())?
+            .into_iter()
+            .unzip();
+        leases.extend(port_leases);
+        self.open_scratch()?;
+
+        // Shared storage may be slow or dead, and heartbeats must go on.
+        let staging = Arc::new(Staging::new(claim.files));
+        let (software, folders, checking) = (claim.software, claim.folders, staging.clone());
+        let mut held = Held { _door: None, staging, leases };
+        let missing = tokio::task::spawn_blocking(move || {
+            check_software(&software)?;
+            checking.prepare(&folders)
+        })
+        .await??;
+
+        let mut door = None;
+        if claim.needs_door || !missing.is_empty() {
+            let (listener, port, lease) = self.tenant.listen(self.setup.ports.clone())?;
+            held.leases.push(lease);
+            held._door = Some(Door::open(
+                listener,
+                self.secret.clone(),
+                &self.node,
+                self.tunnels.clone(),
+                held.staging.clone(),
+            ));
+            door = Some(port);
+        }
+        self.held = Some(held);
+        Ok(FromAgent::Claimed { ports, door, missing })
+    }
+
+    fn open_scratch(&mut self) -> Result<()> {
+        if self.scratch.is_none() {
+            let scratch = PrivateDir::open(&env::path(&self.setup.scratch)).context(
+                "a small folder on the node is needed; ask an administrator to set `tmp_dir`",
+            )?;
+            let token = os::hex(&self.secret.token("ray", &[]));
+            super::launch::write_file(
+                &slurm_vllm_plan::service::token_path(&self.setup.scratch),
+                &token,
+            )?;
+            self.scratch = Some(scratch);
+        }
+        Ok(())
+    }
+}
+
+fn check_software(paths: &[String]) -> Result<()> {
+    for path in paths {
+        if let Err(error) = env::path(path).metadata() {
+            bail!(
+                "{path} is part of the script's Python environment, but here: {error}; the same Python, vLLM and Ray \
+                 must be on every node, so put the environment on shared storage, or in an Apptainer image"
+            );
+        }
+    }
+    Ok(())
+}

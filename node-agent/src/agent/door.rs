@@ -1,0 +1,139 @@
+//! The agent's one listening port. The supervisor's token opens it, for a tunnel to a private
+//! server or for a staged file.
+
+use super::staging::Staging;
+use crate::os::env;
+use crate::wire::Errand;
+use crate::wire::auth::{PROOF_TIME, Secret};
+use anyhow::{Result, anyhow};
+use slurm_vllm_plan::service::Listener;
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream, UnixStream};
+use tokio::task::{JoinHandle, JoinSet};
+
+const REACH_TIME: Duration = Duration::from_secs(5);
+/// After a failed accept, as when no descriptor is left; no event says when one is free again.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+const TUNNEL_BUFFER: usize = 4096;
+
+/// Where each group's server listens on this node.
+pub type Tunnels = Arc<Mutex<BTreeMap<usize, Listener>>>;
+
+pub struct Door(JoinHandle<()>);
+
+impl Drop for Door {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+struct Inside {
+    secret: Secret,
+    node: String,
+    tunnels: Tunnels,
+    staging: Arc<Staging>,
+}
+
+impl Door {
+    pub fn open(
+        listener: TcpListener,
+        secret: Secret,
+        node: &str,
+        tunnels: Tunnels,
+        staging: Arc<Staging>,
+    ) -> Self {
+        let inside = Arc::new(Inside { secret, node: node.into(), tunnels, staging });
+        Self(tokio::spawn(async move {
+            let mut visits = JoinSet::new();
+            loop {
+                match listener.accept().await {
+                    Ok((visitor, _)) => drop(visits.spawn(inside.clone().visit(visitor))),
+                    Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+                }
+                while visits.try_join_next().is_some() {}
+            }
+        }))
+    }
+}
+
+impl Inside {
+    async fn visit(self: Arc<Self>, mut visitor: TcpStream) -> io::Result<()> {
+        visitor.set_nodelay(true)?;
+        let mut errand = [0; 5];
+        tokio::time::timeout(PROOF_TIME, async {
+            self.secret.expect(&mut visitor, "door", &[self.node.as_bytes()]).await?;
+            visitor.read_exact(&mut errand).await
+        })
+        .await??;
+        match Errand::decode(errand) {
+            Some(Errand::Tunnel(group)) => match self.listener(group as usize) {
+                Some(Listener::Unix(path)) => {
+                    join(visitor, UnixStream::connect(env::path(&path)).await?).await
+                }
+                Some(Listener::Loopback(port)) => {
+                    let server = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
+                    server.set_nodelay(true)?;
+                    join(visitor, server).await
+                }
+                _ => Ok(()),
+            },
+            Some(Errand::File(position)) => {
+                let answer = self
+                    .receive(&mut visitor, position as usize)
+                    .await
+                    .map_or_else(|error| error.to_string(), |()| "ok".into());
+                visitor.write_all(answer.as_bytes()).await?;
+                // Closing on unread bytes would reset the connection, and lose the answer.
+                visitor.shutdown().await?;
+                tokio::io::copy(&mut visitor, &mut tokio::io::sink()).await.map(drop)
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn listener(&self, group: usize) -> Option<Listener> {
+        self.tunnels.lock().ok()?.get(&group).cloned()
+    }
+
+    async fn receive(&self, visitor: &mut TcpStream, position: usize) -> io::Result<()> {
+        let (Some(file), size) = self.staging.create(position)? else {
+            return Ok(());
+        };
+        let mut file = tokio::fs::File::from_std(file);
+        let mut bytes = tokio::io::BufReader::with_capacity(1 << 20, visitor.take(size));
+        if tokio::io::copy_buf(&mut bytes, &mut file).await? < size {
+            return Err(io::Error::other("the file changed while it was sent"));
+        }
+        file.flush().await
+    }
+}
+
+async fn join(
+    mut visitor: TcpStream,
+    mut server: impl AsyncRead + AsyncWrite + Unpin,
+) -> io::Result<()> {
+    tokio::io::copy_bidirectional_with_sizes(
+        &mut visitor,
+        &mut server,
+        TUNNEL_BUFFER,
+        TUNNEL_BUFFER,
+    )
+    .await
+    .map(drop)
+}
+
+/// Checks that this node can open a connection to each of `doors`.
+pub async fn reach(doors: &[SocketAddr]) -> Result<()> {
+    for door in doors {
+        let connected = tokio::time::timeout(REACH_TIME, TcpStream::connect(door)).await;
+        connected.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map_err(|error| {
+            anyhow!("cannot reach the head at {}: {error}; name a network that joins the nodes with the iface option", door.ip())
+        })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,75 @@
+//! Writes log files on a thread of its own, so that a full or dead disk never stops a server.
+
+use super::Outbox;
+use crate::wire::FromAgent;
+use std::collections::HashMap;
+use std::fs::{File, OpenOptions};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Duration;
+use tokio::sync::oneshot;
+
+/// Chunks are at most a pipe's worth, so this bounds the memory that a stuck disk can take.
+const QUEUE: usize = 1024;
+const FLUSH_TIME: Duration = Duration::from_secs(2);
+
+pub fn log_name(job: u32, service: &str, node: &str, label: &str) -> String {
+    format!("{job}.{service}.{node}.{label}.log")
+}
+
+enum Entry {
+    Bytes(Arc<Path>, Vec<u8>),
+    Flush(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Logs(SyncSender<Entry>);
+
+impl Logs {
+    pub fn start(outbox: Outbox) -> Self {
+        let (queue, entries) = sync_channel(QUEUE);
+        std::thread::spawn(move || {
+            let mut files: HashMap<PathBuf, File> = HashMap::new();
+            let mut complained = false;
+            for entry in entries {
+                match entry {
+                    Entry::Flush(done) => drop(done.send(())),
+                    Entry::Bytes(path, bytes) => {
+                        if let (Err(error), false) = (append(&mut files, &path, &bytes), complained)
+                        {
+                            complained = true;
+                            let _ = outbox.send(FromAgent::Remark(format!(
+                                "cannot write {}: {error}; serving goes on without it",
+                                path.display()
+                            )));
+                        }
+                    }
+                }
+            }
+        });
+        Self(queue)
+    }
+
+    /// Drops the bytes if the disk is too far behind.
+    pub fn write(&self, path: &Arc<Path>, bytes: Vec<u8>) {
+        let _ = self.0.try_send(Entry::Bytes(path.clone(), bytes));
+    }
+
+    pub async fn flush(&self) {
+        let (done, flushed) = oneshot::channel();
+        if self.0.try_send(Entry::Flush(done)).is_ok() {
+            let _ = tokio::time::timeout(FLUSH_TIME, flushed).await;
+        }
+    }
+}
+
+fn append(files: &mut HashMap<PathBuf, File>, path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    if let Some(file) = files.get_mut(path) {
+        return file.write_all(bytes);
+    }
+    std::fs::create_dir_all(path.parent().unwrap_or(path))?;
+    let file = OpenOptions::new().append(true).create(true).open(path)?;
+    files.entry(path.into()).or_insert(file).write_all(bytes)
+}

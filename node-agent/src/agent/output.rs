@@ -1,0 +1,146 @@
+//! Reads a launch's output: blanks secrets, logs it, and tells the supervisor what matters.
+
+use super::Outbox;
+use super::logs::Logs;
+use super::progress::Progress;
+use crate::wire::{FromAgent, LaunchId};
+use slurm_vllm_plan::text;
+use slurm_vllm_plan::vllm::log::{self, Meaning};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+/// A longer line is passed on in pieces.
+const MAX_LINE: usize = 64 * 1024;
+const MAX_NOTICE: usize = 600;
+const NOTICES_A_SECOND: u32 = 200;
+/// A shorter key, such as "k" or "EMPTY", would also blank ordinary words.
+const SHORTEST_BARE_SECRET: usize = 8;
+
+#[derive(Clone)]
+pub struct Redactor(Arc<[(String, &'static str)]>);
+
+impl Redactor {
+    pub fn new(secrets: &[String]) -> Self {
+        let mut patterns = Vec::new();
+        for secret in secrets.iter().filter(|secret| !secret.is_empty()) {
+            match secret.len() >= SHORTEST_BARE_SECRET {
+                true => patterns.push((secret.clone(), "***")),
+                false => patterns.extend([
+                    (format!("'{secret}'"), "'***'"),
+                    (format!("\"{secret}\""), "\"***\""),
+                ]),
+            }
+        }
+        patterns.sort_by_key(|(pattern, _)| std::cmp::Reverse(pattern.len()));
+        Self(patterns.into())
+    }
+
+    pub fn text(&self, text: String) -> String {
+        self.0.iter().fold(text, |text, (secret, blank)| {
+            if text.contains(secret) { text.replace(secret, blank) } else { text }
+        })
+    }
+
+    pub fn words(&self, words: &[String]) -> Vec<String> {
+        let is_secret = |value: &str| self.text(format!("'{value}'")) == "'***'";
+        let blank = |word: &String| match word.split_once('=') {
+            _ if is_secret(word) => "***".into(),
+            Some((flag, value)) if is_secret(value) => format!("{flag}=***"),
+            _ => self.text(word.clone()),
+        };
+        words.iter().map(blank).collect()
+    }
+}
+
+#[derive(Clone)]
+pub struct Pump {
+    pub id: LaunchId,
+    /// Whether the script sees this launch's output.
+    pub forwarded: bool,
+    pub log: Arc<Path>,
+    pub logs: Logs,
+    pub redactor: Redactor,
+    pub progress: Progress,
+    pub outbox: Outbox,
+    pub last_line: Arc<Mutex<String>>,
+}
+
+impl Pump {
+    pub async fn run(self, mut pipe: impl AsyncRead + Unpin, is_stderr: bool) {
+        let mut pending = Vec::with_capacity(8192);
+        let mut budget = (Instant::now(), 0);
+        loop {
+            pending.reserve(4096);
+            let ended = !matches!(pipe.read_buf(&mut pending).await, Ok(1..));
+            // Whole lines only, so that no secret is cut in two. A bar's lines end in a return.
+            let whole = match pending.iter().rposition(|byte| b"\n\r".contains(byte)) {
+                _ if ended => pending.len(),
+                Some(end) => end + 1,
+                None if pending.len() >= MAX_LINE => pending
+                    .iter()
+                    .rposition(|byte| *byte == b' ')
+                    .map_or(pending.len(), |end| end + 1),
+                None => 0,
+            };
+            if whole > 0 {
+                self.pass_on(
+                    self.redactor.text(text::from_bytes(&pending[..whole])),
+                    is_stderr,
+                    &mut budget,
+                );
+                pending.drain(..whole);
+            } else if !ended {
+                self.progress.printed(self.id);
+            }
+            if ended {
+                return;
+            }
+        }
+    }
+
+    fn pass_on(&self, lines: String, is_stderr: bool, budget: &mut (Instant, u32)) {
+        self.logs.write(&self.log, text::to_bytes(&lines));
+        if budget.0.elapsed() > Duration::from_secs(1) {
+            *budget = (Instant::now(), 0);
+        }
+        let short = |line: &str| line.chars().take(MAX_NOTICE).collect::<String>();
+        let mut last = None;
+        for line in lines.split(['\n', '\r']).filter(|line| !line.trim().is_empty()) {
+            let meaning = log::meaning(line);
+            if meaning != Some(Meaning::Waiting) {
+                last = Some(line);
+            }
+            if meaning.is_some_and(|meaning| meaning != Meaning::Waiting)
+                && budget.1 < NOTICES_A_SECOND
+            {
+                budget.1 += 1;
+                let _ = self.outbox.send(FromAgent::Notice { id: self.id, line: short(line) });
+            }
+        }
+        if let Some(line) = last {
+            self.progress.printed(self.id);
+            *self.last_line.lock().unwrap_or_else(PoisonError::into_inner) = short(line);
+        }
+        if self.forwarded || lines.starts_with("slurm-vllm: waiting") {
+            let _ = self.outbox.send(FromAgent::Output { id: self.id, is_stderr, text: lines });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Redactor;
+
+    #[test]
+    fn long_keys_go_everywhere_and_short_ones_only_as_values() {
+        let redactor = Redactor::new(&["sk-0123456789".into(), "k".into()]);
+        assert_eq!(
+            redactor.text("{'api_key': ['k', 'sk-0123456789']} rank ok".into()),
+            "{'api_key': ['***', '***']} rank ok"
+        );
+        let words = ["vllm", "--api-key", "k", "--api-key=k", "rank"].map(String::from);
+        assert_eq!(redactor.words(&words), ["vllm", "--api-key", "***", "--api-key=***", "rank"]);
+    }
+}

@@ -1,0 +1,88 @@
+//! Sends the heartbeat, with the starting launches that have printed or read something.
+
+use super::{HEARTBEAT, Outbox};
+use crate::os::processes::{self, Tree};
+use crate::wire::{FromAgent, LaunchId};
+use nix::unistd::Pid;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// A process that only waits still reads a few bytes from its event descriptors.
+const LEAST_BYTES: u64 = 4096;
+
+struct Watched {
+    keeper: Pid,
+    /// Ray's daemons read `/proc` all the time; only its workers load a model.
+    only_ray_workers: bool,
+    last_read: u64,
+    moved: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Progress(Arc<Mutex<HashMap<LaunchId, Watched>>>);
+
+impl Progress {
+    pub fn start(outbox: Outbox) -> Self {
+        let progress = Self::default();
+        let own = progress.clone();
+        tokio::spawn(async move {
+            let mut beats = tokio::time::interval(HEARTBEAT);
+            beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+            let mut measuring: Option<tokio::task::JoinHandle<()>> = None;
+            loop {
+                beats.tick().await;
+                let moved = own
+                    .watched()
+                    .iter_mut()
+                    .filter_map(|(id, watched)| std::mem::take(&mut watched.moved).then_some(*id))
+                    .collect();
+                let _ = outbox.send(FromAgent::Heartbeat(moved));
+                // Reading /proc can block on a process that waits for storage.
+                if !own.watched().is_empty()
+                    && measuring.as_ref().is_none_or(|task| task.is_finished())
+                {
+                    let own = own.clone();
+                    measuring = Some(tokio::task::spawn_blocking(move || own.measure()));
+                }
+            }
+        });
+        progress
+    }
+
+    fn watched(&self) -> MutexGuard<'_, HashMap<LaunchId, Watched>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn watch(&self, id: LaunchId, keeper: Pid, only_ray_workers: bool) {
+        self.watched().insert(id, Watched { keeper, only_ray_workers, last_read: 0, moved: false });
+    }
+
+    pub fn forget(&self, id: LaunchId) {
+        self.watched().remove(&id);
+    }
+
+    pub fn printed(&self, id: LaunchId) {
+        if let Some(watched) = self.watched().get_mut(&id) {
+            watched.moved = true;
+        }
+    }
+
+    fn measure(&self) {
+        let launches: Vec<_> =
+            self.watched().iter().map(|(id, w)| (*id, w.keeper, w.only_ray_workers)).collect();
+        let tree = Tree::now();
+        for (id, keeper, only_ray_workers) in launches {
+            let counts = |pid: &Pid| !only_ray_workers || processes::name(*pid).contains("::");
+            let read: u64 = tree
+                .descendants(keeper)
+                .into_iter()
+                .filter(counts)
+                .map(processes::bytes_read)
+                .sum();
+            if let Some(watched) = self.watched().get_mut(&id) {
+                watched.moved |= read >= watched.last_read + LEAST_BYTES;
+                watched.last_read = read;
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! A server's command as it was called: its words, its environment and its configuration file.
+
+use crate::os::{self, env};
+use anyhow::{Context, Result, bail};
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::service::Request;
+use slurm_vllm_plan::text;
+use slurm_vllm_plan::vllm::command::{ServerCommand, container_parts};
+use slurm_vllm_plan::vllm::config::{self, Config};
+use slurm_vllm_plan::vllm::flags::Flags;
+use std::path::PathBuf;
+use std::process::Stdio;
+
+#[derive(Clone)]
+pub struct Call {
+    pub server: ServerCommand,
+    pub flags: Flags,
+    /// Without the hooks, and without the variables through which our own parts talk.
+    pub env: env::Environment,
+    pub cwd: PathBuf,
+}
+
+impl Call {
+    pub fn new(server: ServerCommand) -> Result<Self> {
+        let mut environment = env::current();
+        env::remove_hooks(&mut environment);
+        let is_private = |name: &str| {
+            slurm_vllm_plan::names::belongs_to_one_job(name)
+                && !slurm_vllm_plan::tasks::VARIABLES.contains(&name)
+        };
+        environment.retain(|name, _| !is_private(name));
+        let cwd = std::env::current_dir()
+            .context("the working directory is gone; change to one that exists")?;
+        let mut call = Self { flags: Flags::parse(&server.args), server, env: environment, cwd };
+        if let Some(path) = call.flags.config_path().map(String::from) {
+            let text = call
+                .read(&path)
+                .with_context(|| format!("cannot read {path}, which --config names"))?;
+            call.flags.set_config(Config::parse(&path, &text::from_bytes(&text))?);
+        }
+        Ok(call)
+    }
+
+    /// The command after `--`, or the one that the `model` or `ray` option stands for.
+    pub fn from_options(options: &Options, words: &[String]) -> Result<Self> {
+        if !options.starts_first() {
+            let words = crate::catch::with_hidden_server_shown(words);
+            let Some(server) = ServerCommand::recognise(&words) else {
+                bail!(
+                    "no server to start; end the command with `-- vllm serve MODEL …`, or give {}",
+                    options.flag("model")
+                );
+            };
+            return Self::new(server);
+        }
+        let mut words = options
+            .command
+            .clone()
+            .filter(|words| !words.is_empty())
+            .unwrap_or(vec!["vllm".into()]);
+        words.extend((words.last().is_none_or(|last| last != "serve")).then(|| "serve".into()));
+        let mut server = ServerCommand::recognise(&words).unwrap_or_else(|| {
+            // A site's wrapper for vllm may have any name.
+            let (runner, entry) = words.split_at(words.len().saturating_sub(2));
+            ServerCommand {
+                runner: runner.to_vec(),
+                python: Vec::new(),
+                entry: entry[..1].to_vec(),
+                args: Vec::new(),
+            }
+        });
+        server.args = options.model.iter().chain(options.args.iter().flatten()).cloned().collect();
+        Self::new(server)
+    }
+
+    pub fn request(&self, options: &Options) -> Result<Request> {
+        if self.server.runner.iter().any(|word| word.starts_with("instance://")) {
+            bail!(
+                "an Apptainer instance exists on one node only; name its image instead of instance://…"
+            );
+        }
+        let mut request = Request::new(self.server.clone(), self.flags.clone(), options)?;
+        request.managed = options.model.is_some();
+        Ok(request)
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// A variable as the server will see it, inside its container if it has one.
+    pub fn server_variable(&self, name: &str) -> Option<&str> {
+        let runner = &self.server.runner;
+        let assignments = runner
+            .iter()
+            .map(|word| word.strip_prefix("--env=").unwrap_or(word))
+            .flat_map(|word| word.split(','));
+        let assigned =
+            assignments.filter_map(|word| word.strip_prefix(name)?.strip_prefix('=')).next_back();
+        let for_container = ["APPTAINERENV_", "SINGULARITYENV_"]
+            .iter()
+            .find_map(|prefix| self.variable(&format!("{prefix}{name}")));
+        let is_clean = runner.iter().any(|word| {
+            ["--cleanenv", "-e", "--containall", "-C", "--compat"].contains(&word.as_str())
+        });
+        match self.server.in_container() {
+            true => assigned.or(for_container).or(self.variable(name).filter(|_| !is_clean)),
+            false => assigned.or(self.variable(name)),
+        }
+    }
+
+    /// The keys that the server accepts.
+    pub fn keys(&self) -> Vec<String> {
+        match self.flags.values("api-key") {
+            Some(keys) => keys.iter().filter(|key| !key.is_empty()).cloned().collect(),
+            None => self.server_variable("VLLM_API_KEY").map(String::from).into_iter().collect(),
+        }
+    }
+
+    pub fn secrets(&self) -> Vec<String> {
+        let variables = ["VLLM_API_KEY", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"];
+        let values = variables
+            .into_iter()
+            .flat_map(|name| [self.variable(name), self.server_variable(name)])
+            .flatten();
+        values.map(String::from).chain(self.flags.secrets()).collect()
+    }
+
+    /// The container's binds, as the host's path and the container's.
+    pub fn binds(&self) -> Vec<(String, String)> {
+        let Some((verb, image)) = container_parts(&self.server.runner) else {
+            return Vec::new();
+        };
+        let options = &self.server.runner[verb..image];
+        let separate = options
+            .windows(2)
+            .filter(|pair| ["-B", "--bind"].contains(&pair[0].as_str()))
+            .map(|pair| pair[1].as_str());
+        let attached = options
+            .iter()
+            .filter_map(|word| word.strip_prefix("--bind=").or(word.strip_prefix("-B")));
+        let variables =
+            ["APPTAINER_BIND", "APPTAINER_BINDPATH", "SINGULARITY_BIND", "SINGULARITY_BINDPATH"];
+        let lists = separate
+            .chain(attached)
+            .chain(variables.into_iter().filter_map(|name| self.variable(name)));
+        let bind = |entry: &str| {
+            let mut parts = entry.split(':');
+            let source = parts.next().filter(|source| !source.is_empty())?;
+            Some((source.to_owned(), parts.next().unwrap_or(source).to_owned()))
+        };
+        lists.flat_map(|list| list.split(',')).filter_map(bind).collect()
+    }
+
+    /// Where a path that the server is given lies on the host.
+    pub fn host_path(&self, path: &str) -> PathBuf {
+        let path = env::path(path);
+        let bound = self.binds().into_iter().filter_map(|(source, target)| {
+            let rest = path.strip_prefix(env::path(&target)).ok()?;
+            Some((target.len(), env::path(&source).join(rest)))
+        });
+        self.cwd.join(bound.max().map_or(path.clone(), |(_, path)| path)).components().collect()
+    }
+
+    /// A command that runs where the server would: behind its runner, with its environment.
+    pub fn beside_server(&self, words: &[String]) -> std::process::Command {
+        let mut command = env::command(&[&self.server.runner[..], words].concat(), &self.env);
+        command.stdin(Stdio::null());
+        command
+    }
+
+    fn read(&self, path: &str) -> Result<Vec<u8>> {
+        let on_host = os::read_limited(&self.host_path(path), config::MAX_BYTES);
+        if on_host.is_err() && self.server.in_container() {
+            let limit = config::MAX_BYTES.to_string();
+            let output =
+                self.beside_server(&["head", "-c", &limit, path].map(String::from)).output()?;
+            if output.status.success() {
+                return Ok(output.stdout);
+            }
+        }
+        Ok(on_host?)
+    }
+}

@@ -1,0 +1,85 @@
+//! Where the hooks send a command that may start a server: it is taken over, or sent back.
+
+use crate::call::Call;
+use crate::os::env;
+use crate::supervisor;
+use anyhow::{Context, Result};
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::vllm::command::{self, ServerCommand};
+use slurm_vllm_plan::{names, text};
+use std::os::unix::process::CommandExt;
+use std::process::Stdio;
+
+/// `executable` is the file that was running, and `words` its command line.
+pub fn run(executable: &str, words: &[String]) -> Result<i32> {
+    let first = words.first().context("there is no command")?;
+    let in_container = command::is_container_runtime(first);
+    let mut shown = with_hidden_server_shown(words);
+    let same_file = |program: std::path::PathBuf| {
+        program.canonicalize().ok() == env::path(executable).canonicalize().ok()
+    };
+    if !env::which(first, env::get("PATH").as_deref()).is_some_and(same_file) {
+        shown[0] = executable.into();
+    }
+    // `conda run vllm serve` and `ray job submit -- vllm serve` are Python too, but only start it.
+    let server = ServerCommand::recognise(&shown).filter(|server| match in_container {
+        true => command::container_parts(&server.runner).is_some(),
+        false => server.runner.is_empty(),
+    });
+    if let (Some(server), Some(options)) = (server, env::get(names::OPTIONS)) {
+        let call = Call::new(server)?;
+        match call.flags.reason_to_pass() {
+            None => {
+                // So that `pkill -x vllm` and `killall vllm` find the service.
+                let _ = nix::sys::prctl::set_name(c"vllm");
+                return supervisor::serve(call, Options::decode(&options)?, None);
+            }
+            Some("help") => {}
+            Some(flag) => crate::wrapper::tell_job(&format!(
+                "this server has --{flag}, so it runs as written and the --vllm options only set variables"
+            )),
+        }
+    }
+
+    let mut environment = env::current();
+    if in_container {
+        // The hooks' files do not exist inside.
+        env::remove_hooks(&mut environment);
+    }
+    environment.insert(names::PASS.into(), format!("{}:{}", std::process::id(), words.len()));
+    let mut original =
+        env::command(&[&[executable.to_owned()], &words[1..]].concat(), &environment);
+    Err(original.arg0(text::to_os(first)).exec()).with_context(|| format!("cannot run {first}"))
+}
+
+/// `words` with the server spelled out, where an image's run script or a plain `bash -c` hides it.
+pub fn with_hidden_server_shown(words: &[String]) -> Vec<String> {
+    let Some((verb, image)) =
+        command::container_parts(words).filter(|_| ServerCommand::recognise(words).is_none())
+    else {
+        return words.to_vec();
+    };
+    let from_run_script = || {
+        let mut environment = env::current();
+        env::remove_hooks(&mut environment);
+        let inspect =
+            [words[0].as_str(), "inspect", "--runscript", &words[image]].map(String::from);
+        let output = env::command(&inspect, &environment).stdin(Stdio::null()).output().ok()?;
+        let entry = command::server_of_run_script(&text::from_bytes(&output.stdout))?;
+        Some(
+            [
+                &words[..verb],
+                &["exec".into()],
+                &words[verb + 1..=image],
+                &entry,
+                &words[image + 1..],
+            ]
+            .concat(),
+        )
+    };
+    // Inspecting a remote image would download it a second time.
+    let may_hide = words[verb] == "run" && !words[image].contains("://");
+    command::unwrap_plain_shell(words)
+        .or_else(|| may_hide.then(from_run_script).flatten())
+        .unwrap_or(words.to_vec())
+}

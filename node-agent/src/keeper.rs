@@ -1,0 +1,139 @@
+//! The parent of one launch. It adopts whatever the launch orphans, and ends all of it when the
+//! launch exits, when the agent asks, or when the agent dies.
+//!
+//! Its standard input is a socket to the agent: the command comes first, then at most one request
+//! to stop. It answers with the command's end.
+
+use crate::os::processes::Tree;
+use crate::os::{env, raw};
+use crate::wire::{self, End};
+use anyhow::Result;
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+/// Its name in `ps`. Without "vllm", it outlives a `pkill -9 -f vllm` and clears up after it.
+pub const NAME: &str = "slurm-keeper";
+/// For what is left when a launch has exited or the agent has died.
+const SHORT_GRACE: Duration = Duration::from_secs(1);
+/// A process may fork between a look at the tree and the signal.
+const KILL_AGAIN: Duration = Duration::from_millis(100);
+/// Slurm may send these to every process of the job; the agent decides what they mean.
+pub const LEFT_TO_THE_AGENT: &[Signal] = &[
+    Signal::SIGTERM,
+    Signal::SIGINT,
+    Signal::SIGHUP,
+    Signal::SIGQUIT,
+    Signal::SIGALRM,
+    Signal::SIGXCPU,
+];
+
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub argv: Vec<String>,
+    pub env: env::Environment,
+    pub cwd: String,
+    /// Empty for all.
+    pub cpus: Vec<usize>,
+}
+
+pub fn run() -> Result<i32> {
+    let _ = nix::sys::prctl::set_name(c"slurm-keeper");
+    nix::sys::prctl::set_child_subreaper(true)?;
+    raw::ignore(LEFT_TO_THE_AGENT);
+    let children = SigSet::from(Signal::SIGCHLD);
+    children.thread_block()?;
+    let exits = SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let agent = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let mut requests = BufReader::new(&agent);
+    let mut line = String::new();
+    requests.read_line(&mut line)?;
+    let report = |end: End| drop((&agent).write_all(&wire::encode(&end)));
+    let main = match start(&serde_json::from_str(&line)?) {
+        Ok(pid) => pid,
+        Err(error) => {
+            report(End::NotStarted(error));
+            return Ok(0);
+        }
+    };
+
+    let mut deadline: Option<Instant> = None;
+    let mut listening = true;
+    loop {
+        let wait = deadline.map(|deadline| {
+            deadline.saturating_duration_since(Instant::now()) + Duration::from_millis(1)
+        });
+        let timeout = wait.map_or(PollTimeout::NONE, |wait| {
+            PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX)
+        });
+        let mut watched = [
+            PollFd::new(exits.as_fd(), PollFlags::POLLIN),
+            PollFd::new(agent.as_fd(), PollFlags::POLLIN),
+        ];
+        let buffered = !requests.buffer().is_empty();
+        if !buffered {
+            let _ = poll(&mut watched[..1 + usize::from(listening)], timeout);
+        }
+        let mut hasten = |grace: Duration| {
+            let then = Instant::now() + grace;
+            deadline.replace(deadline.map_or(then, |before| before.min(then))).is_none()
+        };
+        if buffered || watched[1].any().unwrap_or(false) {
+            line.clear();
+            listening = requests.read_line(&mut line).is_ok_and(|length| length > 0);
+            if hasten(serde_json::from_str(&line).unwrap_or(SHORT_GRACE)) {
+                let _ = (kill(main, Signal::SIGTERM), kill(main, Signal::SIGCONT));
+            }
+        }
+        while let Ok(Some(_)) = exits.read_signal() {}
+        loop {
+            let end = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::Exited(pid, status)) if pid == main => End::Status(status),
+                Ok(WaitStatus::Signaled(pid, signal, _)) if pid == main => {
+                    End::Signal(signal as i32)
+                }
+                Ok(WaitStatus::StillAlive) => break,
+                Err(Errno::ECHILD) => return Ok(0),
+                _ => continue,
+            };
+            report(end);
+            hasten(SHORT_GRACE);
+            signal_all(Signal::SIGTERM);
+        }
+        if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            signal_all(Signal::SIGKILL);
+            deadline = Some(Instant::now() + KILL_AGAIN);
+        }
+    }
+}
+
+fn start(order: &Order) -> Result<Pid, String> {
+    let mut cpus = nix::sched::CpuSet::new();
+    if !order.cpus.is_empty() && order.cpus.iter().all(|cpu| cpus.set(*cpu).is_ok()) {
+        let _ = nix::sched::sched_setaffinity(Pid::from_raw(0), &cpus);
+    }
+    std::env::set_current_dir(env::path(&order.cwd))
+        .map_err(|error| format!("cannot enter {}: {error}", order.cwd))?;
+    let mut command = env::command(&order.argv, &order.env);
+    raw::start_with_signals(&mut command, LEFT_TO_THE_AGENT);
+    let child = command
+        .stdin(Stdio::null())
+        .spawn()
+        .map_err(|error| format!("cannot run {}: {error}", order.argv[0]))?;
+    Ok(Pid::from_raw(child.id() as i32))
+}
+
+fn signal_all(signal: Signal) {
+    for pid in Tree::now().descendants(Pid::this()) {
+        let _ = kill(pid, signal);
+    }
+}

@@ -1,0 +1,73 @@
+//! This host's addresses and listening sockets.
+
+use nix::net::if_::InterfaceFlags;
+use slurm_vllm_plan::network::Interface;
+use socket2::{Domain, Socket, Type};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+
+pub fn interfaces() -> Vec<Interface> {
+    let entries = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    let usable = entries
+        .filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING));
+    usable
+        .filter_map(|entry| {
+            let address = entry.address?;
+            let v4 = address.as_sockaddr_in().map(|address| IpAddr::from(address.ip()));
+            let address = v4.or(address.as_sockaddr_in6().map(|address| address.ip().into()))?;
+            Some(Interface { name: entry.interface_name, address })
+        })
+        .collect()
+}
+
+/// The addresses of `host` that mean the same on every machine, IPv4 first.
+pub fn resolve(host: &str) -> Vec<IpAddr> {
+    let addresses = (host, 0).to_socket_addrs().into_iter().flatten().map(|address| address.ip());
+    let mut addresses: Vec<IpAddr> = addresses.filter(|address| !address.is_loopback()).collect();
+    addresses.sort_by_key(IpAddr::is_ipv6);
+    addresses
+}
+
+/// The address from which this host would reach `peer`. No packet is sent.
+pub fn address_towards(peer: IpAddr) -> Option<IpAddr> {
+    let any = if peer.is_ipv4() {
+        IpAddr::from(Ipv4Addr::UNSPECIFIED)
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
+    let socket = UdpSocket::bind((any, 0)).ok()?;
+    socket.connect((peer, 9)).ok()?;
+    Some(socket.local_addr().ok()?.ip())
+}
+
+/// A socket bound to `port` on every address of both families.
+pub fn bind_everywhere(port: u16) -> io::Result<Socket> {
+    let (socket, any) = match Socket::new(Domain::IPV6, Type::STREAM, None) {
+        Ok(socket) if socket.set_only_v6(false).is_ok() => {
+            (socket, IpAddr::from(Ipv6Addr::UNSPECIFIED))
+        }
+        _ => (Socket::new(Domain::IPV4, Type::STREAM, None)?, Ipv4Addr::UNSPECIFIED.into()),
+    };
+    socket.bind(&SocketAddr::new(any, port).into())?;
+    Ok(socket)
+}
+
+pub fn listen(socket: Socket) -> io::Result<tokio::net::TcpListener> {
+    socket.listen(4096)?;
+    socket.set_nonblocking(true)?;
+    tokio::net::TcpListener::from_std(socket.into())
+}
+
+/// The address that vLLM listens on for `--host`.
+pub fn listening_address(host: Option<&str>, port: u16) -> io::Result<SocketAddr> {
+    let host = host.unwrap_or("0.0.0.0").trim_matches(['[', ']']);
+    let addresses = (host, port).to_socket_addrs()?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| io::Error::other("it has no address"))
+}
+
+/// Fails as vLLM's own `bind` would, had it not asked to share the port.
+pub fn check_free(address: SocketAddr) -> io::Result<()> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())
+}

@@ -1,0 +1,93 @@
+//! Other processes, as `/proc` shows them.
+
+use nix::unistd::Pid;
+use slurm_vllm_plan::text;
+use std::collections::HashMap;
+
+fn read(pid: Pid, file: &str) -> Vec<u8> {
+    std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()
+}
+
+pub fn all() -> impl Iterator<Item = Pid> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
+}
+
+/// The fields of `stat` after the name, which may itself hold spaces and parentheses.
+fn stat_field(pid: Pid, field: usize) -> Option<u64> {
+    let stat = text::from_bytes(&read(pid, "stat"));
+    stat.rsplit_once(") ")?.1.split(' ').nth(field - 3)?.parse().ok()
+}
+
+/// Every process by its parent, at one moment.
+pub struct Tree(HashMap<Pid, Vec<Pid>>);
+
+impl Tree {
+    pub fn now() -> Self {
+        let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
+        for pid in all() {
+            if let Some(parent) = stat_field(pid, 4) {
+                children.entry(Pid::from_raw(parent as i32)).or_default().push(pid);
+            }
+        }
+        Self(children)
+    }
+
+    pub fn children(&self, parent: Pid) -> &[Pid] {
+        self.0.get(&parent).map_or(&[], Vec::as_slice)
+    }
+
+    /// Parents come before their children.
+    pub fn descendants(&self, root: Pid) -> Vec<Pid> {
+        let mut found = self.children(root).to_vec();
+        let mut next = 0;
+        while let Some(pid) = found.get(next).filter(|pid| **pid != root) {
+            found.extend(self.children(*pid));
+            next += 1;
+        }
+        found
+    }
+}
+
+fn words(pid: Pid, file: &str) -> Vec<String> {
+    read(pid, file)
+        .split(|byte| *byte == 0)
+        .filter(|word| !word.is_empty())
+        .map(text::from_bytes)
+        .collect()
+}
+
+pub fn command_line(pid: Pid) -> Vec<String> {
+    words(pid, "cmdline")
+}
+
+pub fn name(pid: Pid) -> String {
+    text::from_bytes(read(pid, "comm").trim_ascii_end())
+}
+
+/// A variable as it was when the process started.
+pub fn variable(pid: Pid, name: &str) -> Option<String> {
+    words(pid, "environ")
+        .iter()
+        .find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+}
+
+/// Grows while the process reads, through calls or through mapped files.
+pub fn bytes_read(pid: Pid) -> u64 {
+    let io = text::from_bytes(&read(pid, "io"));
+    let counter = |name: &str| {
+        io.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok())
+    };
+    let major_faults = stat_field(pid, 12).unwrap_or(0);
+    // Pages that the kernel read ahead count as minor faults, and so only in the resident size.
+    let resident_pages = stat_field(pid, 24).unwrap_or(0);
+    counter("rchar:").unwrap_or(0)
+        + counter("read_bytes:").unwrap_or(0)
+        + (major_faults + resident_pages / 16) * 4096
+}
+
+/// How many processes the kernel has killed on this node for lack of memory.
+pub fn oom_kills() -> u64 {
+    let counters = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+}

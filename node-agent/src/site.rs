@@ -1,0 +1,239 @@
+//! The site's settings: one TOML file, read only for jobs that use our options.
+
+use crate::os;
+use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Deserializer, de::Error};
+use slurm_vllm_plan::network::Iface;
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::sizing::Policy;
+use slurm_vllm_plan::values::{self, Layout};
+use slurm_vllm_plan::{names, text};
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+pub const DEFAULT_PATH: &str = "/etc/slurm-vllm/site.toml";
+const FORMAT: i64 = 1;
+const MAX_BYTES: u64 = 256 * 1024;
+/// Below Linux's default ephemeral range, and above Ray's default worker ports.
+const DEFAULT_PORTS: RangeInclusive<u16> = 20_000..=29_999;
+/// Ray's sockets lie three folders below it, and a socket's path is limited to 107 bytes.
+const MAX_TMP: usize = 14;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "snake_case")]
+pub struct Site {
+    #[serde(deserialize_with = "format")]
+    format: Option<i64>,
+    #[serde(deserialize_with = "sizing")]
+    sizing: bool,
+    max_added_nodes: Option<u32>,
+    #[serde(deserialize_with = "iface")]
+    iface: Option<Iface>,
+    #[serde(deserialize_with = "ports")]
+    ports: Option<RangeInclusive<u16>>,
+    #[serde(deserialize_with = "short_folder")]
+    tmp_dir: Option<PathBuf>,
+    /// Node-local storage with room for a model.
+    #[serde(deserialize_with = "folder")]
+    pub scratch_dir: Option<PathBuf>,
+    /// Shared storage in which each user gets a folder for compile caches.
+    #[serde(deserialize_with = "folder")]
+    pub cache_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "words")]
+    command: Option<Vec<String>>,
+    #[serde(deserialize_with = "layout")]
+    pub layout: Option<Layout>,
+    pub env: BTreeMap<String, String>,
+    pub partitions: BTreeMap<String, PartitionSettings>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct PartitionSettings {
+    /// The most GPUs a node that sizing asks for.
+    pub gpus: Option<std::num::NonZeroU32>,
+    #[serde(deserialize_with = "memory")]
+    pub gpu_memory: Option<u64>,
+}
+
+impl Site {
+    pub fn path() -> Option<PathBuf> {
+        let default = Path::new(DEFAULT_PATH);
+        os::env::get(names::CONFIG)
+            .map(|path| os::env::path(&path))
+            .or(default.exists().then(|| default.into()))
+    }
+
+    pub fn load() -> Result<Self> {
+        let Some(path) = Self::path() else {
+            return Ok(Self::default());
+        };
+        let read = || Self::parse(&text::from_bytes(&os::read_limited(&path, MAX_BYTES)?));
+        read().with_context(|| {
+            format!("ask an administrator to correct the site settings {}", path.display())
+        })
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}');
+        let located = |error: toml::de::Error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or("");
+            anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())
+        };
+        // A later format may have keys that this release lacks; the format is the better message.
+        #[derive(Deserialize)]
+        struct Header {
+            #[serde(default, deserialize_with = "format")]
+            format: Option<i64>,
+        }
+        let header: Header = toml::from_str(text).map_err(located)?;
+        let site: Self = toml::from_str(text).map_err(located)?;
+        header.format.and(site.format).context("line 1: `format = 1` is missing; put it first")?;
+        Ok(site)
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy {
+            check_only: self.sizing,
+            max_added_nodes: self.max_added_nodes,
+            layout: self.layout,
+        }
+    }
+
+    pub fn ports(&self) -> RangeInclusive<u16> {
+        self.ports.clone().unwrap_or(DEFAULT_PORTS)
+    }
+
+    pub fn tmp_dir(&self) -> &Path {
+        self.tmp_dir.as_deref().unwrap_or(Path::new("/tmp"))
+    }
+
+    /// Fills in the options that the user left to the site.
+    pub fn complete(&self, options: &mut Options) {
+        options.iface = options.iface.take().or(self.iface.clone());
+        options.command = options.command.take().or(self.command.clone());
+    }
+}
+
+/// Reads a string and checks it here, so that an error carries its line.
+fn checked<'de, D: Deserializer<'de>, T, E: std::fmt::Display>(
+    from: D,
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Option<T>, D::Error> {
+    let text = String::deserialize(from)?;
+    parse(text.trim()).map(Some).map_err(|advice| {
+        D::Error::custom(format!("{} will not do: {advice}", text::quoted(&text)))
+    })
+}
+
+fn format<'de, D: Deserializer<'de>>(from: D) -> Result<Option<i64>, D::Error> {
+    match i64::deserialize(from)? {
+        FORMAT => Ok(Some(FORMAT)),
+        other => Err(D::Error::custom(format!(
+            "this release reads format {FORMAT}, not {other}; upgrade slurm-vllm"
+        ))),
+    }
+}
+
+fn sizing<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
+    let check_only = checked(from, |text| match text.to_ascii_lowercase().as_str() {
+        "raise" => Ok(false),
+        "check" => Ok(true),
+        _ => Err("give raise or check"),
+    })?;
+    Ok(check_only == Some(true))
+}
+
+fn iface<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Iface>, D::Error> {
+    checked(from, Iface::parse)
+}
+
+fn layout<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Layout>, D::Error> {
+    checked(from, values::layout)
+}
+
+fn memory<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
+    checked(from, slurm_vllm_model::parse_memory)
+}
+
+fn words<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<String>>, D::Error> {
+    Ok(checked(from, values::words)?.filter(|words| !words.is_empty()))
+}
+
+fn ports<'de, D: Deserializer<'de>>(from: D) -> Result<Option<RangeInclusive<u16>>, D::Error> {
+    checked(from, |text| {
+        let bound = |text: &str| text.trim().parse::<u16>().ok();
+        match text.split_once('-').map(|(first, last)| (bound(first), bound(last))) {
+            Some((Some(first @ 1024..), Some(last))) if last.saturating_sub(first) >= 99 => {
+                Ok(first..=last)
+            }
+            _ => Err("give at least 100 ports from 1024 up, such as \"20000-29999\""),
+        }
+    })
+}
+
+fn absolute(text: &str) -> Result<PathBuf, String> {
+    Some(PathBuf::from(text))
+        .filter(|path| path.is_absolute())
+        .ok_or("give an absolute path".into())
+}
+
+fn folder<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
+    checked(from, absolute)
+}
+
+fn short_folder<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
+    checked(from, |text| {
+        match text.trim_end_matches('/').len() <= MAX_TMP && !text.contains([' ', ':', ',']) {
+            true => absolute(text),
+            false => Err(format!(
+                "give a path of at most {MAX_TMP} bytes with no space, colon or comma, as it holds sockets"
+            )),
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn error(text: &str) -> String {
+        Site::parse(text).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn reads_a_file_saved_on_windows() {
+        let text = "\u{feff}format = 1\r\nsizing = \"Check\"\r\nports = \"21000 - 22000\"\r\n[partitions.gpu]\r\ngpu_memory = \"80 GB\"\r\n";
+        let site = Site::parse(text).unwrap();
+        assert!(site.policy().check_only);
+        assert_eq!(site.ports(), 21_000..=22_000);
+        assert_eq!(site.partitions["gpu"].gpu_memory, Some(80 << 30));
+    }
+
+    #[test]
+    fn errors_name_their_line() {
+        assert!(
+            error("format = 1\n\nsizeing = \"check\"\n")
+                .starts_with("line 3: unknown field `sizeing`")
+        );
+        assert!(error("format = 1\nports = \"9-10\"\n").starts_with("line 2: '9-10' will not do"));
+        assert!(error("format = 1\n[env]\nNCCL_DEBUG = 1\n").starts_with("line 3: "));
+        assert!(error("later_key = 1\nformat = 2\n").contains("reads format 1, not 2"));
+        assert!(error("sizing = \"check\"\n").contains("`format = 1` is missing"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn any_value_is_read_or_refused_with_its_line(
+            key in "(sizing|iface|ports|tmp_dir|scratch_dir|command|layout)",
+            value in "[ -!#-\\[\\]-~é]{0,20}",
+        ) {
+            if let Err(error) = Site::parse(&format!("format = 1\n{key} = \"{value}\"\n")) {
+                prop_assert!(error.to_string().starts_with("line 2: "), "{error}");
+            }
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Which Python, vLLM and Ray a server's command would run, found without importing them.
+
+use crate::call::Call;
+use crate::os::env;
+use anyhow::{Result, bail};
+use slurm_vllm_plan::service::Software;
+use slurm_vllm_plan::text;
+use slurm_vllm_plan::vllm::version::{NEWEST, Version};
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+const INSPECT: &str = include_str!("../python/inspect_environment.py");
+
+pub struct Installation {
+    pub software: Software,
+    /// The paths that must be the same on every node; none for a container, which is.
+    pub paths: Vec<String>,
+    /// The folder of vLLM's package, on the host.
+    pub package: Option<std::path::PathBuf>,
+    pub has_hub_client: bool,
+    pub note: Option<String>,
+}
+
+/// The Python that a `#!` line names, or else the one beside the script.
+fn python_of(script: &Path) -> Option<Vec<String>> {
+    let mut start = [0; 512];
+    let length = std::fs::File::open(script).ok()?.read(&mut start).ok()?;
+    let start = text::from_bytes(&start[..length]);
+    let named: Vec<String> = start
+        .strip_prefix("#!")
+        .and_then(|rest| rest.lines().next())
+        .unwrap_or("")
+        .split_whitespace()
+        .map(String::from)
+        .collect();
+    if named.iter().any(|word| text::base_name(word).starts_with("python")) {
+        return Some(named);
+    }
+    let beside = script.canonicalize().ok()?.with_file_name("python3");
+    beside.exists().then(|| vec![text::from_os(beside)])
+}
+
+/// `program` is the one that must exist: vLLM's, or none for a Ray cluster alone.
+pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
+    let server = &call.server;
+    let find = |program: &str| env::which(program, call.variable("PATH"));
+    let mut python = server.interpreter();
+    let mut paths = Vec::new();
+    let first_word = server
+        .runner
+        .iter()
+        .chain(&server.python)
+        .chain(&server.entry)
+        .next()
+        .map_or("", String::as_str);
+    let program = find(first_word).or_else(|| find("ray").filter(|_| !needs_vllm));
+    let Some(program) = program else {
+        bail!(
+            "{first_word} is not a program on PATH here; activate its environment first, or give its path (for a managed service or Ray, with the command option)"
+        );
+    };
+    if server.runner.is_empty() && server.python.is_empty() {
+        python = python_of(&program).unwrap_or(python);
+    }
+    paths.push(text::from_os(call.cwd.join(program)));
+
+    let mut command = tokio::process::Command::from(
+        call.beside_server(&[&python[..], &["-c".into(), INSPECT.into()]].concat()),
+    );
+    let output = command.kill_on_drop(true).output().await;
+    let printed =
+        output.as_ref().map(|output| text::from_bytes(&output.stdout)).unwrap_or_default();
+    let found: BTreeMap<&str, &str> = printed
+        .lines()
+        .filter_map(|line| line.strip_prefix("slurm-vllm ")?.split_once('='))
+        .collect();
+    let version = found.get("vllm_version").and_then(|version| Version::parse(version));
+    let note = (needs_vllm && version.is_none())
+        .then(|| "cannot tell which vLLM this is, so it is taken for the newest".to_owned());
+    if !found.contains_key("python") || note.is_some() {
+        return Ok(Installation {
+            software: Software::assumed(version, python),
+            paths,
+            package: None,
+            has_hub_client: false,
+            note,
+        });
+    }
+
+    let ray = found.contains_key("ray").then(|| match found.get("ray_program") {
+        Some(program) => [&python[..], &[program.to_string()]].concat(),
+        None => [&python[..], &["-m".into(), "ray.scripts.scripts".into()]].concat(),
+    });
+    let on_host = |name: &str| found.get(name).filter(|_| !server.in_container());
+    paths.extend(
+        ["python", "real_python", "vllm", "ray"]
+            .into_iter()
+            .filter_map(on_host)
+            .map(|path| path.to_string()),
+    );
+    Ok(Installation {
+        software: Software {
+            vllm: version.unwrap_or(NEWEST),
+            python,
+            ray,
+            ray_client: found.contains_key("grpcio"),
+        },
+        paths,
+        package: on_host("vllm").map(|metadata| env::path(metadata).with_file_name("vllm")),
+        has_hub_client: found.contains_key("huggingface_hub"),
+        note,
+    })
+}

@@ -1,0 +1,157 @@
+//! Where clients reach the service, and how the supervisor reaches each group's server.
+
+use super::Service;
+use super::arrange::Arranged;
+use crate::lease::Lease;
+use crate::os::{self, env};
+use crate::wire::Errand;
+use anyhow::{Context, Result};
+use slurm_vllm_gateway::probe::Target;
+use slurm_vllm_gateway::{ClientCerts, Config, Gateway, Keys, Limits, Listen, Tls, Upstream};
+use slurm_vllm_plan::network::{self, host_in_url};
+use slurm_vllm_plan::service::{Endpoint, Group, Listener};
+use std::io::Write;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+pub struct Front {
+    pub gateway: Option<Gateway>,
+    pub url: String,
+    _port: Option<Lease>,
+}
+
+pub async fn open(service: &Service, arranged: &Arranged) -> Result<Front> {
+    let (request, flags) = (&service.request, &service.request.flags);
+    if let Listener::Ray(address) = &arranged.plan.groups[0].listener {
+        return Ok(Front { gateway: None, url: address.clone(), _port: None });
+    }
+    let own_address = match service.script_node {
+        Some(node) => arranged.inventory.nodes[node].address,
+        None => {
+            let in_use = os::net::address_towards(arranged.inventory.nodes[0].address);
+            network::choose("this host", &os::net::interfaces(), None, in_use)?.address
+        }
+    };
+    let behind_gateway = arranged.plan.needs_gateway();
+    let (mut endpoint, mut lease) = (request.endpoint.clone(), None);
+    if let (Endpoint::Tcp { host, port }, true) = (&mut endpoint, behind_gateway) {
+        if request.managed && own_address.is_ipv6() {
+            host.get_or_insert("::".into());
+        }
+        if request.managed && request.options.port.is_none() && !flags.has("port") {
+            let (free, held) = service.tenant.take_ports(service.site.ports(), 1)?.remove(0);
+            (*port, lease) = (free, Some(held));
+        } else {
+            *port = request.options.port.unwrap_or(*port);
+            lease = Some(service.tenant.take_endpoint(host.as_deref(), *port).await?);
+        }
+    }
+    let tls = tls(service)?;
+    let (listen, url) = match endpoint {
+        Endpoint::Unix(path) => {
+            let path = service.call.host_path(&path);
+            (Listen::Unix(path.clone()), format!("unix:{}", path.display()))
+        }
+        Endpoint::Tcp { host, port } => {
+            let bound = os::net::listening_address(host.as_deref(), port)?.ip();
+            let shown = match bound {
+                IpAddr::V4(any) if any.is_unspecified() && own_address.is_ipv6() => {
+                    Ipv4Addr::LOCALHOST.into()
+                }
+                any if any.is_unspecified() => own_address,
+                address => address,
+            };
+            let scheme = if tls.is_some() { "https" } else { "http" };
+            (Listen::Tcp { host, port }, format!("{scheme}://{}:{port}/v1", host_in_url(shown)))
+        }
+    };
+    if !behind_gateway {
+        return Ok(Front { gateway: None, url, _port: None });
+    }
+    for flag in ["ssl-ciphers", "enable-ssl-refresh"].into_iter().filter(|flag| flags.has(flag)) {
+        service.console.say(&format!("warning: the gateway does not implement --{flag}"));
+    }
+    let keys = match (&service.managed_key, service.call.keys()) {
+        (Some(key), _) => Keys::EveryRoute(key.clone()),
+        (None, keys) if keys.is_empty() => Keys::Open,
+        (None, keys) => Keys::LikeVllm(keys),
+    };
+    let gateway = Gateway::bind(Config { listen, tls, keys, limits: Limits::default() })?;
+    Ok(Front { gateway: Some(gateway), url, _port: lease })
+}
+
+fn tls(service: &Service) -> Result<Option<Tls>> {
+    let flags = &service.request.flags;
+    let path = |name| flags.value(name).map(|path| service.call.host_path(path));
+    let client_certs = match flags.number::<u8>("ssl-cert-reqs")? {
+        None | Some(0) => ClientCerts::None,
+        Some(1) => ClientCerts::Optional,
+        Some(_) => ClientCerts::Required,
+    };
+    Ok(path("ssl-certfile").map(|cert_file| Tls {
+        cert_file,
+        key_file: path("ssl-keyfile"),
+        ca_file: path("ssl-ca-certs"),
+        client_certs,
+    }))
+}
+
+/// How to reach a group's API server; `None` for Ray alone.
+pub fn target(
+    service: &Service,
+    arranged: &Arranged,
+    index: usize,
+    group: &Group,
+) -> Result<Option<Target>> {
+    let head = group.instances[0][0].0;
+    let upstream = match (&group.listener, &service.request.endpoint) {
+        (Listener::Ray(_), _) => return Ok(None),
+        (Listener::Endpoint, Endpoint::Unix(path)) => Upstream::Unix(service.call.host_path(path)),
+        (Listener::Endpoint, Endpoint::Tcp { host, port }) => {
+            let address = match os::net::listening_address(host.as_deref(), *port)?.ip() {
+                IpAddr::V4(any) if any.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
+                any if any.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
+                address => address,
+            };
+            let connect = if service.request.flags.has("ssl-certfile") {
+                Upstream::Tls
+            } else {
+                Upstream::Tcp
+            };
+            connect(SocketAddr::new(address, *port))
+        }
+        (Listener::Unix(path), _) if Some(head) == service.script_node => {
+            Upstream::Unix(env::path(path))
+        }
+        (Listener::Loopback(port), _) if Some(head) == service.script_node => {
+            Upstream::Tcp((Ipv4Addr::LOCALHOST, *port).into())
+        }
+        _ => {
+            let token = service.door_token(&arranged.inventory.nodes[head].name);
+            Upstream::Tunnel {
+                address: arranged.doors[&head],
+                preamble: [&token[..], &Errand::Tunnel(index as u32).encode()].concat(),
+            }
+        }
+    };
+    Ok(Some(Target {
+        upstream,
+        key: service.managed_key.clone().or(service.call.keys().into_iter().next()),
+    }))
+}
+
+/// Writes a key to a new file that only its user can read.
+pub fn write_key(path: &Path, key: &str) -> Result<()> {
+    let write = || {
+        std::fs::create_dir_all(path.parent().unwrap_or(path))?;
+        let _ = std::fs::remove_file(path);
+        std::fs::OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(path)?
+            .write_all(key.as_bytes())
+    };
+    write().with_context(|| format!("cannot write the key to {}", path.display()))
+}

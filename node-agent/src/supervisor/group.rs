@@ -1,0 +1,233 @@
+//! The life of one group: its launches start stage by stage, serve, and end together.
+
+use super::failure::{Clues, Diagnosis, Trigger};
+use super::state::Action;
+use super::usage::Usage;
+use crate::wire::{LaunchId, ToAgent};
+use slurm_vllm_plan::service::{Group, Role};
+use slurm_vllm_plan::vllm::log::Stage;
+use std::time::Duration;
+
+/// For ranks that follow a failure or a stopped head: time to print their last words.
+const GRACE: Duration = Duration::from_secs(2);
+/// Beyond its grace, for a process that even `KILL` does not end.
+const STOP_SLACK: Duration = Duration::from_secs(8);
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Phase {
+    Starting,
+    Serving,
+    /// With what it failed of, and when, unless it was asked to stop.
+    Stopping {
+        failure: Option<(Trigger, Duration)>,
+        deadline: Duration,
+    },
+    Stopped,
+    Failed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub enum Step {
+    #[default]
+    Pending,
+    Running,
+    /// It has done what the next stage waits for.
+    Up,
+    /// It has been told to stop, or has exited.
+    Ending,
+    /// It gave up waiting for a slow head, and starts again once it is gone.
+    Retrying,
+    Gone,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Member {
+    pub step: Step,
+    pub stage: Stage,
+    pub gave_up_on_head: bool,
+    /// A rank that is started again prints and reads as before, which is no progress.
+    pub is_repeating: bool,
+}
+
+pub struct GroupState {
+    pub index: usize,
+    pub plan: Group,
+    pub phase: Phase,
+    pub run: u32,
+    pub members: Vec<Member>,
+    pub has_served: bool,
+    pub may_restart: bool,
+    pub progress_at: Duration,
+    pub clues: Clues,
+    /// The lines that say its server listens, kept back until the gateway does.
+    pub held_lines: Vec<String>,
+    pub usage: Vec<Usage>,
+    pub pin_cpus: bool,
+}
+
+impl GroupState {
+    pub fn new(index: usize, plan: Group, pin_cpus: bool) -> Self {
+        Self {
+            index,
+            phase: Phase::Starting,
+            run: 0,
+            members: vec![Member::default(); plan.launches.len()],
+            has_served: false,
+            may_restart: true,
+            progress_at: Duration::ZERO,
+            clues: Clues::default(),
+            held_lines: Vec::new(),
+            usage: vec![Usage::default(); plan.instances.len()],
+            pin_cpus,
+            plan,
+        }
+    }
+
+    fn id(&self, index: usize) -> LaunchId {
+        LaunchId { group: self.index, index, run: self.run }
+    }
+
+    pub fn head(&self) -> Option<usize> {
+        self.plan.launches.iter().position(|launch| launch.role == Role::Head)
+    }
+
+    pub fn is_live(&self) -> bool {
+        matches!(self.phase, Phase::Starting | Phase::Serving)
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Stopped | Phase::Failed)
+    }
+
+    pub fn start_member(&mut self, index: usize, actions: &mut Vec<Action>) {
+        let launch = Box::new(self.plan.launches[index].clone());
+        self.members[index].step = Step::Running;
+        actions.push(Action::Send(
+            launch.node,
+            ToAgent::Start { id: self.id(index), launch, pin_cpus: self.pin_cpus },
+        ));
+    }
+
+    /// Starts the next stage if all before it is up. True once nothing is left to wait for, which
+    /// only happens to a Ray cluster with no server.
+    pub fn advance(&mut self, actions: &mut Vec<Action>) -> bool {
+        if self.phase != Phase::Starting
+            || self
+                .members
+                .iter()
+                .any(|member| matches!(member.step, Step::Running | Step::Retrying))
+        {
+            return false;
+        }
+        let pending =
+            || (0..self.members.len()).filter(|index| self.members[*index].step == Step::Pending);
+        let Some(stage) = pending().map(|index| self.plan.launches[index].stage).min() else {
+            return true;
+        };
+        for index in
+            pending().filter(|index| self.plan.launches[*index].stage == stage).collect::<Vec<_>>()
+        {
+            self.start_member(index, actions);
+            if self.plan.launches[index].role == Role::Head {
+                actions.push(Action::Watch { group: self.index, run: self.run });
+            }
+        }
+        false
+    }
+
+    pub fn serve(&mut self, actions: &mut Vec<Action>) {
+        (self.phase, self.has_served) = (Phase::Serving, true);
+        actions.extend(
+            self.plan
+                .launches
+                .iter()
+                .enumerate()
+                .map(|(index, launch)| Action::Send(launch.node, ToAgent::Serving(self.id(index)))),
+        );
+    }
+
+    fn stop_members(
+        &mut self,
+        which: impl Fn(usize) -> bool,
+        grace: Duration,
+        actions: &mut Vec<Action>,
+    ) {
+        for index in (0..self.members.len()).filter(|index| which(*index)) {
+            match self.members[index].step {
+                Step::Pending | Step::Gone => self.members[index].step = Step::Gone,
+                Step::Ending => {}
+                Step::Running | Step::Up | Step::Retrying => {
+                    self.members[index].step = Step::Ending;
+                    actions.push(Action::Send(
+                        self.plan.launches[index].node,
+                        ToAgent::Stop { id: self.id(index), grace },
+                    ));
+                }
+            }
+        }
+    }
+
+    pub fn fail(&mut self, trigger: Trigger, now: Duration, actions: &mut Vec<Action>) {
+        if self.is_live() {
+            self.phase = Phase::Stopping {
+                failure: Some((trigger, now)),
+                deadline: now + GRACE + STOP_SLACK,
+            };
+            actions.push(Action::Withdraw(self.index));
+            self.stop_members(|_| true, GRACE, actions);
+        }
+    }
+
+    /// A serving head goes first, and may drain for `head_grace` while its ranks still work.
+    pub fn stop(&mut self, head_grace: Duration, now: Duration, actions: &mut Vec<Action>) {
+        if !self.is_live() {
+            return;
+        }
+        let head = self.head().filter(|_| self.phase == Phase::Serving);
+        self.phase =
+            Phase::Stopping { failure: None, deadline: now + head_grace + GRACE + STOP_SLACK };
+        actions.push(Action::Unwatch(self.index));
+        match head {
+            Some(head) => self.stop_members(|index| index == head, head_grace, actions),
+            None => self.stop_members(|_| true, GRACE, actions),
+        }
+    }
+
+    /// Notes that a launch has ended while the group stops; the rest follow its head.
+    pub fn ended(&mut self, index: usize, step: Step, actions: &mut Vec<Action>) {
+        self.members[index].step = step;
+        if matches!(self.phase, Phase::Stopping { .. }) && Some(index) == self.head() {
+            self.stop_members(|_| true, GRACE, actions);
+        }
+    }
+
+    /// Ends a stop that is complete or overdue, with the diagnosis if it was a failure.
+    pub fn settle(&mut self, now: Duration) -> Option<Diagnosis> {
+        let Phase::Stopping { failure, deadline } = &self.phase else {
+            return None;
+        };
+        let all_gone = self.members.iter().all(|member| member.step == Step::Gone);
+        if !all_gone && now < *deadline {
+            return None;
+        }
+        // What cannot be killed still holds its GPUs.
+        self.may_restart &= all_gone;
+        let diagnosis = failure.as_ref().map(|(trigger, at)| self.clues.diagnose(trigger, *at));
+        self.phase = if diagnosis.is_some() { Phase::Failed } else { Phase::Stopped };
+        diagnosis
+    }
+
+    pub fn restart(&mut self, now: Duration, actions: &mut Vec<Action>) {
+        self.run += 1;
+        (self.phase, self.progress_at, self.clues) = (Phase::Starting, now, Clues::default());
+        self.members.fill(Member::default());
+        self.advance(actions);
+    }
+
+    /// The launch that a start is waiting for, and how far it has come.
+    pub fn slowest(&self) -> Option<(usize, Stage)> {
+        let running =
+            self.members.iter().enumerate().filter(|(_, member)| member.step == Step::Running);
+        running.map(|(index, member)| (index, member.stage)).min_by_key(|(_, stage)| *stage)
+    }
+}

@@ -1,0 +1,194 @@
+//! Puts a service's state into words, and into its state file.
+
+use super::failure::Diagnosis;
+use super::group::{GroupState, Phase};
+use super::state::{Ending, State};
+use super::usage;
+use crate::agent::log_name;
+use crate::record::{Condition, Place, Rank, Record};
+use slurm_vllm_plan::service::{Plan, Request, Role};
+use slurm_vllm_plan::text::count;
+use slurm_vllm_plan::values::{Backend, Layout};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const BAR_WIDTH: usize = 20;
+
+/// What does not change while a service runs.
+#[derive(Debug, Clone, Default)]
+pub struct Facts {
+    pub job: u32,
+    pub service: String,
+    pub nodes: Vec<String>,
+    pub log_dir: PathBuf,
+    pub patience: Duration,
+    pub idle_timeout: Option<Duration>,
+    /// How old vLLM's counters can be.
+    pub sampling: Duration,
+    /// vLLM's `--shutdown-timeout`.
+    pub drain: Duration,
+}
+
+impl Facts {
+    fn log(&self, group: &GroupState, launch: usize) -> String {
+        let launch = &group.plan.launches[launch];
+        log_name(self.job, &self.service, &self.nodes[launch.node], &launch.label)
+    }
+
+    /// "ranks 4-7 on n2", "replica 3 on n2", "Ray on n2".
+    fn who(&self, group: &GroupState, launch: usize) -> String {
+        let launch = &group.plan.launches[launch];
+        let here =
+            |rank: &usize| group.plan.instances[*rank].iter().any(|(node, _)| *node == launch.node);
+        let ranks: Vec<usize> = (0..group.plan.instances.len()).filter(here).collect();
+        let what = match (launch.role, group.plan.seed, &ranks[..]) {
+            (Role::Ray | Role::RayCheck, None, _) => "Ray".into(),
+            (Role::Ray | Role::RayCheck, Some(_), _) => format!("the Ray of {}", group.plan.name),
+            (_, Some(_), _) => group.plan.name.clone(),
+            (_, None, [first, .., last]) if !launch.gpus.is_empty() => {
+                format!("the server of ranks {first}-{last}")
+            }
+            (_, None, [only]) if !launch.gpus.is_empty() => format!("rank {only}"),
+            _ => "the server".into(),
+        };
+        format!("{what} on {}", self.nodes[launch.node])
+    }
+
+    pub fn failure(&self, group: &GroupState, diagnosis: &Diagnosis) -> String {
+        let mut lines = vec![format!("{} {}", self.who(group, diagnosis.launch), diagnosis.what)];
+        lines.extend(diagnosis.error.as_ref().map(|error| format!("  it said: {error}")));
+        lines.extend(diagnosis.fix.map(|fix| format!("  fix: {fix}")));
+        lines.push(format!(
+            "  log: {}",
+            self.log_dir.join(self.log(group, diagnosis.launch)).display()
+        ));
+        lines.join("\n")
+    }
+}
+
+/// "8 instances of TP 2 on 2 nodes, data parallel".
+pub fn shape(request: &Request, plan: &Plan) -> String {
+    let nodes: BTreeSet<usize> = plan
+        .groups
+        .iter()
+        .flat_map(|group| group.instances.iter().flatten())
+        .map(|(node, _)| *node)
+        .collect();
+    if request.options.ray {
+        return format!("Ray on {}", count(nodes.len(), "node"));
+    }
+    let instances: usize = plan.groups.iter().map(|group| group.instances.len()).sum();
+    let pp = if request.pp > 1 { format!(" x PP {}", request.pp) } else { String::new() };
+    let mut words = vec![format!(
+        "{} of TP {}{pp} on {}",
+        count(instances, "instance"),
+        request.shape.tp,
+        count(nodes.len(), "node")
+    )];
+    words.extend(
+        (instances > 1)
+            .then(|| if plan.layout == Layout::Dp { "data parallel" } else { "replicas" }.into()),
+    );
+    words.extend(request.ep.then(|| "expert parallel".into()));
+    words.extend((plan.backend == Backend::Ray).then(|| "on Ray".into()));
+    words.join(", ")
+}
+
+impl State {
+    /// How far the start has come, with the slowest named, and a bar for it.
+    pub fn progress(&self) -> Option<(String, String)> {
+        let starting = self.groups.iter().filter(|group| group.phase == Phase::Starting);
+        let (group, (launch, stage)) = starting
+            .filter_map(|group| Some((group, group.slowest()?)))
+            .min_by_key(|(_, (_, stage))| *stage)?;
+        let doing = if group.plan.launches[launch].role == Role::Head
+            || group.plan.launches[launch].role == Role::Headless
+        {
+            stage.to_string()
+        } else {
+            "joining".into()
+        };
+        let several = self.groups.len() > 1 || group.members.len() > 1;
+        let line = match several {
+            true => format!("starting: {doing} (slowest: {})", self.facts.who(group, launch)),
+            false => format!("starting: {doing}"),
+        };
+        let filled = (stage.fraction() * BAR_WIDTH as f64) as usize;
+        Some((line, format!("[{}{}]", "#".repeat(filled), "-".repeat(BAR_WIDTH - filled))))
+    }
+
+    pub fn summary(&self) -> Vec<String> {
+        let instances =
+            self.groups.iter().flat_map(|group| group.plan.instances.iter().zip(&group.usage));
+        usage::summary(
+            &instances
+                .map(|(shares, usage)| (self.facts.nodes[shares[0].0].as_str(), usage))
+                .collect::<Vec<_>>(),
+        )
+    }
+
+    /// Brings the parts of `record` up to date that change while the service runs.
+    pub fn describe(&self, record: &mut Record) {
+        let any_serves = self.groups.iter().any(|group| group.phase == Phase::Serving);
+        record.state = match &self.ending {
+            Some(Ending::Failed(report, _)) => {
+                record.failure = Some(report.clone());
+                Condition::Failed
+            }
+            Some(_) if self.is_over() => Condition::Stopped,
+            Some(_) => Condition::Stopping,
+            None if any_serves => Condition::Serving,
+            None if self.opened => Condition::Restarting,
+            None => Condition::Starting,
+        };
+        record.ranks.clear();
+        for group in &self.groups {
+            let state = match group.phase {
+                Phase::Starting if group.has_served => Condition::Restarting,
+                Phase::Starting => Condition::Starting,
+                Phase::Serving => Condition::Serving,
+                Phase::Stopping { .. } => Condition::Stopping,
+                Phase::Stopped => Condition::Stopped,
+                Phase::Failed => Condition::Failed,
+            };
+            let mut by_node: std::collections::HashMap<usize, Vec<usize>> = Default::default();
+            group
+                .plan
+                .launches
+                .iter()
+                .enumerate()
+                .for_each(|(index, launch)| by_node.entry(launch.node).or_default().push(index));
+            let launches_on = |node: &usize| by_node.get(node).into_iter().flatten().copied();
+            for (shares, usage) in group.plan.instances.iter().zip(&group.usage) {
+                let stages = shares.iter().filter_map(|(node, _)| {
+                    launches_on(node).map(|launch| group.members[launch].stage).max()
+                });
+                let place = |(node, gpus): &(usize, Vec<String>)| Place {
+                    node: self.facts.nodes[*node].clone(),
+                    gpus: gpus.clone(),
+                    logs: launches_on(node).map(|launch| self.facts.log(group, launch)).collect(),
+                };
+                record.ranks.push(Rank {
+                    rank: record.ranks.len(),
+                    state,
+                    progress: stages
+                        .min()
+                        .filter(|_| group.phase == Phase::Starting)
+                        .map(|stage| stage.to_string()),
+                    nodes: shares.iter().map(place).collect(),
+                    seed: group.plan.seed,
+                    restarts: group.run,
+                    requests: usage.requests,
+                    prompt_tokens: usage.prompt_tokens,
+                    generated_tokens: usage.generated_tokens,
+                    tokens_per_second: if state == Condition::Serving {
+                        usage.tokens_per_second
+                    } else {
+                        0.0
+                    },
+                });
+            }
+        }
+    }
+}

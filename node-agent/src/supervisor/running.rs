@@ -1,0 +1,292 @@
+//! Runs an arranged service: feeds events to its state, and carries out what that decides.
+
+use super::arrange::Arranged;
+use super::endpoint::{self, Front};
+use super::links::Links;
+use super::report::{self, Facts};
+use super::state::{Action, Ending, State};
+use super::watch::{Verdict, Watch};
+use super::{Event, Service};
+use crate::record::{self, Record};
+use crate::wire::{FromAgent, ToAgent};
+use crate::wrapper::Note;
+use anyhow::Result;
+use slurm_vllm_gateway::probe::{self, Target};
+use slurm_vllm_plan::service::token_path;
+use slurm_vllm_plan::values::show_duration;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::Notify;
+use tokio::task::{JoinHandle, JoinSet};
+
+/// vLLM's own limit for one model step: a server with work and no token for longer has hung.
+const STALL_LIMIT: Duration = Duration::from_secs(300);
+const LAST_SAMPLE_TIME: Duration = Duration::from_millis(500);
+/// Progress lines in a log come ever more rarely, between these bounds.
+const PROGRESS_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(300));
+
+struct Running<'a> {
+    service: &'a Service,
+    links: &'a mut Links,
+    record: &'a mut Record,
+    state: State,
+    front: Front,
+    targets: Vec<Option<Target>>,
+    watches: HashMap<usize, (JoinHandle<()>, Arc<Notify>)>,
+    shape: String,
+    /// The variables for a script that waits for this service.
+    variables: Vec<(String, String)>,
+    requests_seen: u64,
+    recorded_at: Duration,
+    progress: (String, Duration, Duration),
+}
+
+/// Returns the status to exit with.
+pub async fn run(
+    service: &Service,
+    links: &mut Links,
+    arranged: Arranged,
+    record: &mut Record,
+) -> Result<i32> {
+    let (request, plan) = (&service.request, &arranged.plan);
+    let front = links.meanwhile(endpoint::open(service, &arranged)).await?;
+    let targets = plan
+        .groups
+        .iter()
+        .enumerate()
+        .map(|(index, group)| endpoint::target(service, &arranged, index, group));
+    let targets = targets.collect::<Result<_>>()?;
+    (record.url, record.layout, record.backend) =
+        (Some(front.url.clone()), Some(plan.layout), Some(plan.backend));
+    let shape = report::shape(request, plan);
+    service.console.say(&format!("starting {shape}; logs are in {}", service.log_dir.display()));
+
+    let limit = service.patience.min(STALL_LIMIT);
+    let facts = Facts {
+        job: service.job,
+        service: service.name.clone(),
+        nodes: links.hosts.iter().map(|host| host.name.clone()).collect(),
+        log_dir: service.log_dir.clone(),
+        patience: service.patience,
+        idle_timeout: request.options.idle_timeout,
+        sampling: (limit / 4).min(Duration::from_secs(2)),
+        drain: Duration::from_secs(
+            request.flags.number::<u32>("shutdown-timeout")?.unwrap_or(0).into(),
+        ),
+    };
+    let variables = variables(service, &arranged, &front.url);
+    let (state, actions) = State::start(arranged.plan, facts);
+    let progress = (String::new(), Duration::ZERO, PROGRESS_EVERY.0);
+    let mut running = Running {
+        service,
+        links,
+        record,
+        state,
+        front,
+        targets,
+        watches: HashMap::new(),
+        shape,
+        variables,
+        requests_seen: 0,
+        recorded_at: Duration::ZERO,
+        progress,
+    };
+    running.carry_out(actions);
+    running.write_record();
+    while !running.state.is_over() {
+        let event = running.links.next().await;
+        running.handle(event).await;
+    }
+    Ok(running.close().await)
+}
+
+fn variables(service: &Service, arranged: &Arranged, url: &str) -> Vec<(String, String)> {
+    let mut variables = Vec::new();
+    if service.request.options.ray {
+        let address = arranged.inventory.nodes[0].address.to_string();
+        variables.extend([
+            ("RAY_ADDRESS", url.into()),
+            ("RAY_HEAD_NODE_IP", url.into()),
+            ("RAY_AUTH_MODE", "token".into()),
+            ("RAY_AUTH_TOKEN_PATH", token_path(&service.scratch)),
+        ]);
+        // vLLM finds its own Ray node by this address.
+        variables.extend([
+            ("VLLM_HOST_IP", address.clone()),
+            (slurm_vllm_plan::names::DRIVER_IP, address),
+        ]);
+    }
+    if let Some(key) = &service.managed_key {
+        variables.extend([
+            ("OPENAI_BASE_URL", url.into()),
+            ("SLURM_VLLM_URL", url.into()),
+            ("OPENAI_API_KEY", key.clone()),
+        ]);
+    }
+    variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+}
+
+impl Running<'_> {
+    async fn handle(&mut self, event: Event) {
+        let is_tick = matches!(event, Event::Tick);
+        if matches!(event, Event::Signal(_) | Event::Agent(_, FromAgent::Terminated))
+            && self.state.ending.is_none()
+        {
+            self.announce_stop();
+            self.sample_once_more().await;
+        }
+        self.apply(event);
+        if is_tick {
+            self.tick();
+        }
+    }
+
+    fn apply(&mut self, event: Event) {
+        let actions = self.state.handle(event);
+        self.carry_out(actions);
+    }
+
+    fn announce_stop(&self) {
+        self.service.tenant.announce_stop();
+        self.links.send_to_all(&ToAgent::Stopping);
+    }
+
+    /// So that the closing summary holds the script's last requests.
+    async fn sample_once_more(&mut self) {
+        let mut samples = JoinSet::new();
+        for group in self.state.groups.iter().filter(|group| group.has_served && group.is_live()) {
+            let (index, run, target) = (group.index, group.run, self.targets[group.index].clone());
+            samples.spawn(async move {
+                let counters = tokio::time::timeout(LAST_SAMPLE_TIME, probe::counters(&target?))
+                    .await
+                    .ok()?
+                    .ok()?;
+                Some(Event::Watched { group: index, run, verdict: Verdict::Counters(counters) })
+            });
+        }
+        samples.join_all().await.into_iter().flatten().for_each(|event| self.apply(event));
+    }
+
+    fn carry_out(&mut self, actions: Vec<Action>) {
+        let console = &self.service.console;
+        for action in actions {
+            match action {
+                Action::Send(node, order) => self.links.send(node, order),
+                Action::Say(lines) => console.say(&lines),
+                Action::Output { is_stderr, text } => console.forward(is_stderr, &text),
+                Action::Watch { group, run } => self.watch(group, run),
+                Action::Wake(group) => {
+                    self.watches.get(&group).into_iter().for_each(|(_, wake)| wake.notify_one())
+                }
+                Action::Unwatch(group) => {
+                    self.watches.remove(&group).into_iter().for_each(|(task, _)| task.abort())
+                }
+                Action::Withdraw(group) => {
+                    self.carry_out(vec![Action::Unwatch(group)]);
+                    self.front.gateway.iter().for_each(|gateway| gateway.remove(group));
+                }
+                Action::Opened => self.opened(),
+            }
+        }
+    }
+
+    fn watch(&mut self, group: usize, run: u32) {
+        let Some(target) = self.targets[group].clone() else { return };
+        let wake = Arc::new(Notify::new());
+        let watch = Watch {
+            group,
+            run,
+            ranks: self.state.groups[group].plan.addressable_ranks,
+            target,
+            gateway: self.front.gateway.clone(),
+            limit: self.service.patience.min(STALL_LIMIT),
+            wake: wake.clone(),
+            events: self.service.events.clone(),
+        };
+        self.watches.insert(group, (tokio::spawn(watch.run()), wake));
+    }
+
+    fn opened(&mut self) {
+        let (console, took) = (&self.service.console, self.service.began.elapsed());
+        self.record.seconds_to_ready = Some((took.as_secs_f64() * 1000.0).round() / 1000.0);
+        self.write_record();
+        console.bar(String::new());
+        console.say(&format!(
+            "ready at {} after {}: {}",
+            self.front.url,
+            show_duration(took),
+            self.shape
+        ));
+        if self.state.facts.idle_timeout.is_some()
+            && !self.state.has_counters
+            && self.front.gateway.is_none()
+        {
+            console.say("warning: idle-timeout is off, as vLLM publishes no request counts; drop --disable-log-stats");
+        }
+        console.note(Note::Ready(std::mem::take(&mut self.variables)));
+    }
+
+    fn tick(&mut self) {
+        if let Some(gateway) = &self.front.gateway {
+            let loads = (0..self.state.groups.len()).map(|group| gateway.load(group));
+            let (in_flight, requests) =
+                loads.fold((0, 0), |sum, load| (sum.0 + load.in_flight, sum.1 + load.requests));
+            if std::mem::replace(&mut self.requests_seen, requests) != requests || in_flight > 0 {
+                self.apply(Event::Busy);
+            }
+        }
+        let (console, now) = (&self.service.console, self.state.clock);
+        let (last_line, said_at, every) = &mut self.progress;
+        match self.state.progress() {
+            progress if console.is_terminal => {
+                console.bar(progress.map_or(String::new(), |(line, bar)| format!("{bar} {line}")))
+            }
+            Some((line, _)) if line != *last_line && now - *said_at >= *every => {
+                console.say(&line);
+                (*last_line, *said_at, *every) = (line, now, (*every * 2).min(PROGRESS_EVERY.1));
+            }
+            _ => {}
+        }
+        let before = self.record.clone();
+        self.state.describe(self.record);
+        if *self.record != before || now - self.recorded_at >= record::REFRESH {
+            self.write_record();
+        }
+    }
+
+    fn write_record(&mut self) {
+        self.state.describe(self.record);
+        self.recorded_at = self.state.clock;
+        self.service.write_record(self.record);
+    }
+
+    async fn close(mut self) -> i32 {
+        self.announce_stop();
+        if let Some(gateway) = &self.front.gateway {
+            gateway.close(LAST_SAMPLE_TIME).await;
+        }
+        let console = &self.service.console;
+        console.bar(String::new());
+        if let (Some(seconds), false) =
+            (self.record.seconds_to_ready, self.service.request.options.ray)
+        {
+            let (ready, all) = (Duration::from_secs_f64(seconds), self.service.began.elapsed());
+            let mut lines = vec![format!(
+                "{} was ready after {} and up for {}",
+                self.service.name,
+                show_duration(ready),
+                show_duration(all.saturating_sub(ready))
+            )];
+            lines.extend(self.state.summary().into_iter().filter(|_| self.state.has_counters));
+            console.say(&lines.join("\n"));
+        }
+        match &self.state.ending {
+            Some(Ending::Failed(report, _)) => console.fail(report),
+            Some(Ending::Idle) => console.note(Note::Dismissed),
+            _ => {}
+        }
+        self.write_record();
+        self.state.exit_status()
+    }
+}

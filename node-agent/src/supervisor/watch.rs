@@ -1,0 +1,136 @@
+//! Follows one run of a group: waits for its first real token, then for the day they stop.
+
+use super::{Event, Events};
+use slurm_vllm_gateway::probe::{self, Counters, Target};
+use slurm_vllm_gateway::{Error, Gateway, health};
+use slurm_vllm_plan::values::show_duration;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::Notify;
+
+/// No event says that a port has opened. The server's own lines wake the probe; between them it
+/// knocks ever more slowly.
+const FIRST_KNOCK: Duration = Duration::from_millis(2);
+const SLOWEST_KNOCK: Duration = Duration::from_millis(500);
+const COUNTER_CHECK: Duration = Duration::from_secs(1);
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    /// With the counters at that moment, and why no token could be asked for, if so.
+    Ready {
+        counters: Vec<Counters>,
+        unverified: Option<String>,
+    },
+    Counters(Vec<Counters>),
+    Broken {
+        reason: String,
+        may_restart: bool,
+    },
+}
+
+pub struct Watch {
+    pub group: usize,
+    pub run: u32,
+    pub ranks: u32,
+    pub target: Target,
+    pub gateway: Option<Gateway>,
+    /// How long a server may go without a token.
+    pub limit: Duration,
+    pub wake: Arc<Notify>,
+    pub events: Events,
+}
+
+impl Watch {
+    pub async fn run(self) {
+        let (reason, may_restart) = self.until_broken().await;
+        self.tell(Verdict::Broken { reason, may_restart });
+    }
+
+    fn tell(&self, verdict: Verdict) {
+        let _ = self.events.send(Event::Watched { group: self.group, run: self.run, verdict });
+    }
+
+    async fn until_broken(&self) -> (String, bool) {
+        let unverified = match self.first_token().await {
+            Ok(()) => None,
+            Err(probe::Error::Unverifiable(why)) => Some(why),
+            Err(error) => return (format!("it answers, but makes no tokens: {error}"), true),
+        };
+        // Taken before any client can have been let in, so that only the probe is in them.
+        let counters = tokio::time::timeout(COUNTER_CHECK, probe::counters(&self.target)).await;
+        if let Some(gateway) = &self.gateway
+            && let Err(error) = gateway.admit(self.group, self.target.upstream.clone()).await
+        {
+            return (error.to_string(), !matches!(error, Error::CannotReplay { .. }));
+        }
+        let unreachable = unverified.is_some() && !matches!(counters, Ok(Ok(_)));
+        self.tell(Verdict::Ready {
+            counters: counters.ok().and_then(Result::ok).unwrap_or_default(),
+            unverified,
+        });
+        if unreachable {
+            return std::future::pending().await;
+        }
+
+        let in_flight =
+            || self.gateway.as_ref().map_or(0, |gateway| gateway.load(self.group).in_flight);
+        let report = |report| match (report, &self.gateway) {
+            (health::Report::Counters(counters), _) => self.tell(Verdict::Counters(counters)),
+            (report, Some(gateway)) => {
+                gateway.set_suspect(self.group, matches!(report, health::Report::Suspect))
+            }
+            (_, None) => {}
+        };
+        let stale = async {
+            match &self.gateway {
+                Some(gateway) => gateway.until_stale(self.group).await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            reason = health::until_stalled(self.target.clone(), self.limit, in_flight, report) => (reason, true),
+            reason = stale => (reason, true),
+        }
+    }
+
+    async fn first_token(&self) -> Result<(), probe::Error> {
+        let mut pause = FIRST_KNOCK;
+        loop {
+            let outcome = tokio::select! {
+                outcome = probe::first_token(&self.target, self.ranks) => outcome,
+                outcome = self.tokens_for_others() => outcome,
+            };
+            if !matches!(outcome, Err(probe::Error::NotListening(_))) {
+                return outcome;
+            }
+            pause = match tokio::time::timeout(pause, self.wake.notified()).await {
+                Ok(()) => FIRST_KNOCK,
+                Err(_) => (pause * 3 / 2).min(SLOWEST_KNOCK),
+            };
+        }
+    }
+
+    /// A script can fill the queue before the probe is in it; its tokens are as good as ours.
+    async fn tokens_for_others(&self) -> Result<(), probe::Error> {
+        let mut idle = Duration::ZERO;
+        let mut before = 0;
+        while idle < self.limit {
+            tokio::time::sleep(COUNTER_CHECK).await;
+            let sampled = tokio::time::timeout(COUNTER_CHECK, probe::counters(&self.target)).await;
+            let counters = sampled.ok().and_then(Result::ok).unwrap_or_default();
+            if !counters.is_empty() && counters.iter().all(|rank| rank.generated_tokens > 0) {
+                return Ok(());
+            }
+            let work = counters.iter().map(|rank| rank.prompt_tokens + rank.generated_tokens).sum();
+            idle = if std::mem::replace(&mut before, work) == work {
+                idle + COUNTER_CHECK
+            } else {
+                Duration::ZERO
+            };
+        }
+        Err(probe::Error::NoToken(format!(
+            "a request has waited for {}",
+            show_duration(self.limit)
+        )))
+    }
+}

@@ -1,0 +1,204 @@
+//! The messages, in the order of a service's life.
+
+use crate::os::env::Environment;
+use serde::{Deserialize, Serialize};
+use slurm_vllm_plan::network::Interface;
+use slurm_vllm_plan::service::{Launch, Listener};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+/// Raised whenever a message changes, since a package can be upgraded node by node.
+pub const PROTOCOL: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub protocol: u32,
+    pub node: String,
+}
+
+/// One launch of one run of a group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct LaunchId {
+    pub group: usize,
+    pub index: usize,
+    pub run: u32,
+}
+
+/// The first message to an agent.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Setup {
+    pub job: u32,
+    pub service: String,
+    /// The script's environment and directory at the call.
+    pub env: Environment,
+    pub cwd: String,
+    pub scratch: String,
+    pub log_dir: String,
+    pub ports: RangeInclusive<u16>,
+    /// Values to blank out of all output.
+    pub secrets: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToAgent {
+    /// Lets go of any claim, and asks for a [`Report`].
+    Survey,
+    Claim(Box<Claim>),
+    /// Checks that these agents' doors can be reached.
+    Reach(Vec<SocketAddr>),
+    Warm(Box<Warm>),
+    /// Where the server of a group listens, for the tunnels to it.
+    Tunnel(usize, Listener),
+    Start {
+        id: LaunchId,
+        launch: Box<Launch>,
+        pin_cpus: bool,
+    },
+    /// The launch serves: its start need no longer be watched.
+    Serving(LaunchId),
+    Stop {
+        id: LaunchId,
+        grace: Duration,
+    },
+    /// The service is ending: the next one should wait for its leases.
+    Stopping,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum FromAgent {
+    Report(Box<Report>),
+    /// `missing` are positions in [`Claim::files`].
+    Claimed {
+        ports: Vec<u16>,
+        door: Option<u16>,
+        missing: Vec<usize>,
+    },
+    Reached,
+    /// `contested`: another service took something since the report, so a new plan may work.
+    Refused {
+        reason: String,
+        contested: bool,
+    },
+    /// A head's output, in whole lines.
+    Output {
+        id: LaunchId,
+        is_stderr: bool,
+        text: String,
+    },
+    /// A line of any launch that has a meaning.
+    Notice {
+        id: LaunchId,
+        line: String,
+    },
+    /// The launch's own process has ended; `last_line` is the last that it printed.
+    Exited {
+        id: LaunchId,
+        end: End,
+        last_line: String,
+    },
+    /// Nothing of the launch is left.
+    Gone(LaunchId),
+    /// With the launches that have printed or read something since the last one.
+    Heartbeat(Vec<LaunchId>),
+    /// A line for the job's output.
+    Remark(String),
+    /// Slurm or the user told the agent to end.
+    Terminated,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum End {
+    Status(i32),
+    Signal(i32),
+    /// The kernel killed something on the node for lack of memory meanwhile.
+    OutOfMemory,
+    NotStarted(String),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub interfaces: Vec<Interface>,
+    pub gpus: Vec<String>,
+    /// The same GPUs by their node-wide numbers.
+    pub gpus_wide: Vec<String>,
+    /// Who holds which of them.
+    pub holders: BTreeMap<String, String>,
+    /// What the vendor's tool says, where there is one.
+    pub devices: Option<Vec<Device>>,
+    pub cpus: u32,
+    pub shared_memory_mb: u64,
+    pub open_files: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    pub index: String,
+    pub uuid: String,
+    pub memory_mb: u64,
+    /// The processes on it, as "pid 12 (python, 70000 MiB)".
+    pub users: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Claim {
+    pub gpus: Vec<String>,
+    pub ports: u16,
+    /// The script's own host and port, where vLLM will listen on them here.
+    pub endpoint: Option<(Option<String>, u16)>,
+    /// Whether the gateway or other agents will connect to this one.
+    pub needs_door: bool,
+    /// What makes up the script's Python environment, which has to be the same here.
+    pub software: Vec<String>,
+    pub folders: Vec<String>,
+    pub files: Vec<StagedFile>,
+}
+
+/// A file on the script's node that the server's command names.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StagedFile {
+    pub path: String,
+    pub size: u64,
+    pub mode: u32,
+    /// Only for small files.
+    pub digest: Option<String>,
+}
+
+/// Weights to read while Python is still importing.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Warm {
+    pub files: Vec<(String, u64)>,
+    pub stages: std::ops::Range<u32>,
+    pub pp: u32,
+    pub memory_bytes: u64,
+    pub vllm_prefetches: bool,
+}
+
+/// What a connection to an agent's door is for. It follows the door's token.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Errand {
+    /// Join the API server of this group.
+    Tunnel(u32),
+    /// The bytes of this file of the claim follow.
+    File(u32),
+}
+
+impl Errand {
+    pub fn encode(self) -> [u8; 5] {
+        let (kind, number) = match self {
+            Self::Tunnel(number) => (b'T', number),
+            Self::File(number) => (b'F', number),
+        };
+        let [a, b, c, d] = number.to_be_bytes();
+        [kind, a, b, c, d]
+    }
+
+    pub fn decode([kind, number @ ..]: [u8; 5]) -> Option<Self> {
+        match kind {
+            b'T' => Some(Self::Tunnel(u32::from_be_bytes(number))),
+            b'F' => Some(Self::File(u32::from_be_bytes(number))),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Looks over the script's processes for GPUs that are paid for and wasted. No event tells an
+//! unprivileged process what its descendants run, so it looks every second.
+
+use crate::os::processes::{self, Tree};
+use nix::unistd::Pid;
+use slurm_vllm_plan::names;
+use slurm_vllm_plan::vllm::command::{self, ServerCommand};
+use slurm_vllm_plan::vllm::flags::Flags;
+use std::collections::HashSet;
+
+/// The programs that a script runs while it waits for a server, or for nothing.
+const WAITING: &[&str] = &[
+    "sleep",
+    "curl",
+    "wget",
+    "nc",
+    "ncat",
+    "grep",
+    "tail",
+    "tee",
+    "cat",
+    "seq",
+    "date",
+    "timeout",
+    "sh",
+    "bash",
+    "dash",
+    "zsh",
+    "slurm_script",
+];
+
+#[derive(Default)]
+pub struct Lookout {
+    /// A server runs as itself for an instant before the hook takes it, so it must be seen twice.
+    seen_once: HashSet<Pid>,
+    warned: HashSet<&'static str>,
+}
+
+impl Lookout {
+    /// A warning about a server that was not caught, and whether the script only waits.
+    pub fn look(&mut self, script: Pid) -> (Option<String>, bool) {
+        let tree = Tree::now();
+        let (mut suspects, mut warning, mut only_waits) = (HashSet::new(), None, true);
+        for pid in tree.descendants(Pid::this()) {
+            let (name, words) = (processes::name(pid), processes::command_line(pid));
+            let runs_the_script = || {
+                words.first().is_some_and(|program| {
+                    slurm_vllm_plan::text::base_name(program).ends_with("sh")
+                })
+            };
+            only_waits &= WAITING.contains(&name.as_str()) || words.is_empty() || runs_the_script();
+            let Some(kind) = uncaught(&words) else { continue };
+            suspects.insert(pid);
+            let explained = kind == OFFLINE
+                && (!self.warned.is_empty() || is_under_a_server(pid, script, &tree));
+            if self.seen_once.contains(&pid) && !explained && self.warned.insert(kind) {
+                warning = Some(explain(kind, pid));
+            }
+        }
+        self.seen_once = suspects;
+        (warning, only_waits)
+    }
+}
+
+const SERVER: &str = "server";
+const CONTAINER: &str = "container";
+const OFFLINE: &str = "offline";
+
+fn uncaught(words: &[String]) -> Option<&'static str> {
+    let program = slurm_vllm_plan::text::base_name(words.first()?);
+    if program.starts_with("VLLM::EngineCore")
+        || command::is_offline_engine(words) && program.starts_with("python")
+    {
+        return Some(OFFLINE);
+    }
+    if ["docker", "podman", "enroot", "ch-run", "shifter"].contains(&program)
+        && words.iter().any(|word| word.contains("vllm"))
+    {
+        return Some(CONTAINER);
+    }
+    let server = ServerCommand::recognise(words)
+        .filter(|server| server.runner.is_empty() && !server.python.is_empty())?;
+    Flags::parse(&server.args).reason_to_pass().is_none().then_some(SERVER)
+}
+
+/// Whether an engine belongs to a server that was left alone, or to a program on our Ray.
+fn is_under_a_server(engine: Pid, script: Pid, tree: &Tree) -> bool {
+    let serves = |pid: &Pid| {
+        ServerCommand::recognise(&processes::command_line(*pid))
+            .is_some_and(|server| server.runner.is_empty())
+    };
+    processes::variable(script, names::DRIVER_IP).is_some()
+        || tree
+            .descendants(Pid::this())
+            .into_iter()
+            .filter(serves)
+            .any(|server| tree.descendants(server).contains(&engine))
+}
+
+fn explain(kind: &str, pid: Pid) -> String {
+    let is_contained = ["APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"]
+        .iter()
+        .any(|name| processes::variable(pid, name).is_some());
+    let (what, fix) = match kind {
+        OFFLINE => (
+            "an offline vLLM engine is no server",
+            "submit with --vllm-ray, and give it distributed_executor_backend=\"ray\"",
+        ),
+        CONTAINER => (
+            "a server in this container runtime cannot be taken over",
+            "run the image as `apptainer exec --nv IMAGE vllm serve …`",
+        ),
+        _ if is_contained => (
+            "a server that a script inside its container starts cannot be taken over",
+            "name it on the host, as `apptainer exec IMAGE vllm serve …`",
+        ),
+        _ if processes::variable(pid, "SLURM_JOB_ID").is_none() => (
+            "a server was started with a cleared environment, and was not taken over",
+            "start it with the job's environment (no `env -i`, and no env= of your own)",
+        ),
+        _ => (
+            "a server was started without both PYTHONPATH and LD_PRELOAD, and was not taken over",
+            "write `slurm-vllm serve -- vllm serve …`",
+        ),
+    };
+    format!(
+        "WARNING: {what}: it runs on this node alone, and the job's other GPUs sit idle.\n  fix: {fix}"
+    )
+}
