@@ -36,6 +36,10 @@ pub use error::Error;
 pub use gateway::{Gateway, Load};
 pub use upstream::Upstream;
 
+/// The query on each `GET` of [`probe`] and [`health`], by which a server's access log tells them
+/// from the user's. vLLM ignores it.
+pub const WATCH_MARK: &str = "?slurm-vllm-watch";
+
 /// Our critical sections leave their data whole, so one request's panic need not end the others.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

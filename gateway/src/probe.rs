@@ -73,7 +73,9 @@ impl Target {
         post: Option<(&str, Bytes)>,
         rank: Option<u32>,
     ) -> Result<Response<Bytes>, Error> {
-        let mut request = Request::get(path);
+        // A test request does real work, so it stays in the log.
+        let mark = if post.is_some() { "" } else { crate::WATCH_MARK };
+        let mut request = Request::get(format!("{path}{mark}"));
         let mut body = Bytes::new();
         if let Some((content_type, content)) = post {
             request = request.method("POST").header(CONTENT_TYPE, content_type);

@@ -20,7 +20,7 @@ fn page(running: u64, tokens: u64) -> Reply {
 
 /// Watches for three times the limit, and returns whether a test request was sent.
 async fn left_alone(mock: Mock, in_flight: u64) -> bool {
-    let samples = || mock.uris().iter().filter(|uri| *uri == "/metrics").count();
+    let samples = || mock.uris().iter().filter(|uri| *uri == "/metrics?slurm-vllm-watch").count();
     tokio::select! {
         reason = until_stalled(target(&mock), LIMIT, || in_flight, drop) => panic!("{reason}"),
         () = until(|| samples() > 12) => mock.uris().iter().any(|uri| uri.starts_with("/v1/")),
@@ -60,7 +60,8 @@ async fn a_hung_engine_is_suspected_cleared_when_it_moves_and_at_last_given_up()
     let shown = tokens.clone();
     let mock = Mock::with(move |request| {
         let page = page(1, shown.load(Relaxed));
-        async move { if request.uri() == "/metrics" { page } else { std::future::pending().await } }
+        let is_metrics = request.uri().path() == "/metrics";
+        async move { if is_metrics { page } else { std::future::pending().await } }
     })
     .await;
     let (mut marks, mut latest) = (Vec::new(), Vec::new());
