@@ -96,7 +96,7 @@ impl Agent {
                 Vec::new()
             },
         };
-        let cache_seeded = self.warm.seed_cache(id, &launch, &order.env);
+        let cache_seeded = self.warm.seed_cache(id, &launch);
 
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;

@@ -94,7 +94,7 @@ async fn serve(node: &str) -> Result<()> {
         tenant: Tenant::new(&format!("service {} of job {}", setup.service, setup.job)),
         logs: logs::Logs::start(outbox.clone()),
         progress: progress::Progress::start(outbox.clone()),
-        warm: warm::Warmth::default(),
+        warm: warm::Warmth::new(setup.cache_dir.as_deref()),
         running: HashMap::new(),
         tunnels: door::Tunnels::default(),
         held: None,
@@ -196,6 +196,14 @@ impl Agent {
             ToAgent::Tunnel(group, listener) => {
                 drop(self.tunnels.lock().map(|mut tunnels| tunnels.insert(group, listener)))
             }
+            ToAgent::Share(share) => {
+                let port = self.seed(*share).await.map_err(|error| format!("{error:#}"));
+                self.tell(FromAgent::Seeding(port));
+            }
+            ToAgent::Fetch { peers, patience } => {
+                self.warm.fetch(peers, patience, self.outbox.clone());
+            }
+            ToAgent::EndShare { keep } => self.warm.end_share(keep),
             ToAgent::Warm(weights) => self.warm.read_ahead(*weights),
             ToAgent::Start { id, launch, pin_cpus } => self.start(id, *launch, pin_cpus),
             ToAgent::Serving(id) => {

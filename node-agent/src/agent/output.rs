@@ -101,6 +101,12 @@ impl Pump {
     }
 
     fn pass_on(&self, lines: String, is_stderr: bool, budget: &mut (Instant, u32)) {
+        // vLLM logs every request, and our own watch would fill a day's log.
+        let is_theirs = |line: &&str| !line.contains(slurm_vllm_gateway::WATCH_MARK);
+        let lines: String = lines.split_inclusive('\n').filter(is_theirs).collect();
+        if lines.is_empty() {
+            return;
+        }
         self.logs.write(&self.log, text::to_bytes(&lines));
         if budget.0.elapsed() > Duration::from_secs(1) {
             *budget = (Instant::now(), 0);

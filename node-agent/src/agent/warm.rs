@@ -1,17 +1,60 @@
 //! Shortens a start on this node. Nothing here can fail one.
 
 use super::survey::Hardware;
-use crate::os::env::{self, Environment};
-use crate::wire::{LaunchId, Warm};
+use super::{Agent, Outbox};
+use crate::os::env;
+use crate::os::private_dir::PrivateDir;
+use crate::wire::{FromAgent, LaunchId, Share, Warm};
+use anyhow::Result;
 use slurm_vllm_plan::service::Launch;
-use slurm_vllm_warmup::{cpus, read_ahead};
+use slurm_vllm_warmup::cache::{self, Store};
+use slurm_vllm_warmup::{cpus, read_ahead, share};
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::timeout;
 
-#[derive(Default)]
+const MAX_COMPILE_CACHES: u64 = 20 << 30;
+const MAX_BYTECODE: u64 = 2 << 30;
+/// Compiling afresh takes minutes, but a start must not hang on the cache's file system.
+const SEED_TIME: Duration = Duration::from_secs(60);
+const PUBLISH_TIME_AT_END: Duration = Duration::from_secs(3);
+
 pub struct Warmth {
+    /// The user's folder for what later jobs reuse.
+    cache_dir: Option<PathBuf>,
     reading: Option<read_ahead::Handle>,
+    /// The key and the folder of each launch that compiles in one of its own.
+    caches: HashMap<LaunchId, (String, PathBuf)>,
+    published: HashSet<String>,
+    publishing: JoinSet<()>,
+    seeder: Option<(Arc<share::Seeder>, crate::lease::Lease)>,
+    copy: Option<PrivateDir>,
 }
 
 impl Warmth {
+    pub fn new(cache_dir: Option<&str>) -> Self {
+        Self {
+            cache_dir: cache_dir.map(env::path),
+            reading: None,
+            caches: HashMap::new(),
+            published: HashSet::new(),
+            publishing: JoinSet::new(),
+            seeder: None,
+            copy: None,
+        }
+    }
+
+    fn store(&self) -> Option<Store> {
+        Some(Store {
+            root: self.cache_dir.as_ref()?.join("compiled"),
+            max_bytes: MAX_COMPILE_CACHES,
+        })
+    }
+
     pub fn read_ahead(&mut self, weights: Warm) {
         let Warm { files, stages, pp, memory_bytes, vllm_prefetches } = weights;
         let files = files.into_iter().map(|(path, size)| (env::path(&path), size)).collect();
@@ -24,20 +67,84 @@ impl Warmth {
         }));
     }
 
+    /// Fills the launch's own compile cache from the last good one; the launch waits for that.
     pub fn seed_cache(
         &mut self,
-        _: LaunchId,
-        _: &Launch,
-        _: &Environment,
+        id: LaunchId,
+        launch: &Launch,
     ) -> impl Future<Output = ()> + use<> {
-        async {}
+        let seeding = launch.cache.as_ref().zip(self.store()).map(|(own, store)| {
+            let (key, folder) = (cache::key(&[&own.key]), env::path(&own.folder));
+            self.caches.insert(id, (key.clone(), folder.clone()));
+            spawn_blocking(move || store.seed(&key, &folder))
+        });
+        async move {
+            if let Some(seeding) = seeding {
+                let _ = timeout(SEED_TIME, seeding).await;
+            }
+        }
     }
 
-    pub fn serving(&mut self, _: LaunchId) {
+    /// What a launch has compiled on its way to a token is good for the next start.
+    pub fn serving(&mut self, id: LaunchId) {
         self.reading = None;
+        let own = self.caches.remove(&id).filter(|(key, _)| self.published.insert(key.clone()));
+        if let Some(((key, folder), store)) = own.zip(self.store()) {
+            self.publishing.spawn_blocking(move || drop(store.publish(&key, &folder)));
+        }
+        if let (Some(folder), 0, 0) = (self.cache_dir.clone(), id.group, id.index) {
+            spawn_blocking(move || cache::trim(&folder.join("bytecode"), MAX_BYTECODE));
+        }
     }
 
-    pub async fn finish(&mut self) {}
+    pub fn fetch(&self, peers: Vec<SocketAddr>, patience: Duration, outbox: Outbox) {
+        let Some((seeder, _)) = &self.seeder else { return };
+        let (seeder, fetcher) = (seeder.clone(), seeder.clone());
+        let mut fetching = spawn_blocking(move || fetcher.fetch(&peers));
+        tokio::spawn(async move {
+            let mut copied = 0;
+            let outcome = loop {
+                match timeout(patience, &mut fetching).await {
+                    Ok(Ok(outcome)) => break outcome.map(drop).map_err(|error| error.to_string()),
+                    Ok(Err(error)) => break Err(error.to_string()),
+                    Err(_) if seeder.bytes_copied() > copied => copied = seeder.bytes_copied(),
+                    Err(_) => break Err("the copy has stopped growing".into()),
+                }
+            };
+            let _ = outbox.send(FromAgent::Fetched(outcome));
+        });
+    }
+
+    pub fn end_share(&mut self, keep: bool) {
+        self.seeder.take().inspect(|(seeder, _)| seeder.cancel());
+        self.copy = self.copy.take().filter(|_| keep);
+    }
+
+    pub async fn finish(&mut self) {
+        self.end_share(false);
+        let _ = timeout(PUBLISH_TIME_AT_END, std::mem::take(&mut self.publishing).join_all()).await;
+    }
+}
+
+impl Agent {
+    /// Starts reading and serving this node's share of the model, and returns the port.
+    pub(super) async fn seed(&mut self, share: Share) -> Result<u16> {
+        let (listener, port, lease) = self.tenant.listen(self.setup.ports.clone())?;
+        let job = share::Job {
+            model: env::path(&share.model),
+            files: share.files.iter().map(|(name, size)| (env::path(name), *size)).collect(),
+            folder: env::path(&share.folder),
+            own_index: share.own_index,
+            node_count: share.node_count,
+            token: self.secret.token("share", &[]),
+            patience: share::PATIENCE,
+        };
+        self.warm.copy = Some(PrivateDir::open(&job.folder)?);
+        let listener = listener.into_std()?;
+        let seeder = spawn_blocking(move || share::Seeder::start(job, listener)).await??;
+        self.warm.seeder = Some((Arc::new(seeder), lease));
+        Ok(port)
+    }
 }
 
 /// The CPUs for an engine with `gpus`, out of the job's on this node.

@@ -156,6 +156,8 @@ pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
         site_env: site.env.clone(),
         site_layout: site.layout,
         scratch: format!("{}/slurm-XXXXXXXXXXXX", site.tmp_dir().display()),
+        local_model: None,
+        own_caches: site.cache_dir.is_some(),
         own_ray: false,
         kept_from_ray_workers: Vec::new(),
     };

@@ -2,15 +2,14 @@
 
 use super::inventory::{self, Seen};
 use super::links::Links;
-use super::{Service, download, files, own_ray};
+use super::{Service, files, own_ray, weights};
 use crate::lease::{self, Tenant};
 use crate::software::Installation;
-use crate::wire::{Claim, FromAgent, Report, ToAgent, Warm};
+use crate::wire::{Claim, FromAgent, Report, ToAgent};
 use anyhow::{Context, Result, bail};
-use slurm_vllm_model::Location;
+use slurm_vllm_model::{Location, Model};
 use slurm_vllm_plan::service::{Endpoint, Inventory, Listener, Plan, Role};
-use slurm_vllm_plan::text::{self, count};
-use slurm_vllm_plan::vllm::version::Feature;
+use slurm_vllm_plan::text::count;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
@@ -28,6 +27,7 @@ pub struct Arranged {
 pub struct Homework {
     pub installation: Installation,
     pub location: Location,
+    pub model: Option<Model>,
     pub files: files::Named,
     pub own_ray: bool,
 }
@@ -35,8 +35,10 @@ pub struct Homework {
 pub async fn homework(service: &Service) -> Result<Homework> {
     let (call, job, ray_only) = (service.call.clone(), service.job, service.request.options.ray);
     let looking = tokio::task::spawn_blocking(move || {
+        let location = crate::model::locate(&call);
         (
-            crate::model::locate(&call),
+            crate::model::read(&call, &location),
+            location,
             files::named_by(&call, Vec::new()),
             !ray_only && own_ray::exists(job, &call),
         )
@@ -48,14 +50,14 @@ pub async fn homework(service: &Service) -> Result<Homework> {
             service.request.options.flag("command")
         );
     }
-    let (location, files, own_ray) = looking.await?;
+    let (model, location, files, own_ray) = looking.await?;
     if let Location::Missing(reason) = &location
         && (installation.has_hub_client
             || service.call.flags.model().is_some_and(crate::model::is_path))
     {
         bail!("{reason}");
     }
-    Ok(Homework { installation, location, files, own_ray })
+    Ok(Homework { installation, location, model, files, own_ray })
 }
 
 pub async fn arrange(
@@ -63,89 +65,7 @@ pub async fn arrange(
     links: &mut Links,
     mut homework: Homework,
 ) -> Result<Arranged> {
-    let (console, patience) = (&service.console, service.patience);
-    let is_online = service.call.variable("HF_HUB_OFFLINE").is_none();
-    let several_readers = links.hosts.len() > 1 || service.request.shape.least() > 1;
-    let mut offline = false;
-    if homework.installation.has_hub_client
-        && several_readers
-        && matches!(homework.location, Location::Download)
-    {
-        offline = links
-            .meanwhile(download::once(
-                &service.call,
-                &homework.installation.software.python,
-                patience,
-                console,
-            ))
-            .await?;
-        homework.location = crate::model::locate(&service.call);
-    }
-    // A hub cache on the script's node alone would leave offline ranks with nothing to load.
-    if let (Location::Folder(snapshot), true) = (&homework.location, offline || !is_online)
-        && let Some(repository) = snapshot
-            .parent()
-            .filter(|parent| parent.ends_with("snapshots"))
-            .and_then(|parent| parent.parent())
-    {
-        homework.files =
-            files::named_by(&service.call, vec![snapshot.clone(), repository.join("refs")]);
-    }
-
-    // Services of one script plan one at a time, so that each sees what the others have taken.
-    let queue = Tenant::new("another service that is starting");
-    queue.announce_stop();
-    let turn = links
-        .meanwhile(async { Ok(queue.take(&lease::job_name(service.job, "planning")).await) })
-        .await?;
-    let mut contested = String::new();
-    for _ in 0..ATTEMPTS {
-        links.send_to_all(&ToAgent::Survey);
-        let as_report =
-            |message| if let FromAgent::Report(report) = message { Some(*report) } else { None };
-        let reports = links.gather(0..links.hosts.len(), patience, console, as_report).await?;
-        match attempt(service, links, &homework, &reports, offline).await? {
-            Ok((arranged, missing)) => {
-                drop(turn);
-                send_files(service, links, &arranged, &homework.files, missing).await?;
-                check_reach(service, links, &arranged).await?;
-                read_ahead(service, links, &arranged, &homework.location);
-                return Ok(arranged);
-            }
-            Err(reason) => contested = reason,
-        }
-    }
-    bail!("{contested}; start the services one after the other")
-}
-
-/// The files that each node lacks.
-type Missing = BTreeMap<usize, Vec<usize>>;
-
-/// The inner error is a claim that another service got to first.
-async fn attempt(
-    service: &Service,
-    links: &mut Links,
-    homework: &Homework,
-    reports: &BTreeMap<usize, Report>,
-    offline: bool,
-) -> Result<Result<(Arranged, Missing), String>> {
-    let (request, console) = (&service.request, &service.console);
-    let hosts = links.hosts.clone();
-    let remote = (0..hosts.len())
-        .filter(|node| Some(*node) != service.script_node)
-        .find_map(|node| links.get(node));
-    let address_in_use = |node| match Some(node) == service.script_node {
-        true => remote.map(|link| link.our_address),
-        false => links.get(node).map(|link| link.agent_address),
-    };
-    let seen: Vec<Seen> = reports
-        .iter()
-        .map(|(node, report)| Seen {
-            host: &hosts[*node],
-            report,
-            address_in_use: address_in_use(*node),
-        })
-        .collect();
+    let offline = weights::download(service, links, &mut homework).await?;
     let mut inventory = Inventory {
         nodes: Vec::new(),
         script_node: service.script_node,
@@ -154,61 +74,134 @@ async fn attempt(
         site_env: service.engine_variables(&homework.installation, offline),
         site_layout: service.site.layout,
         scratch: service.scratch.clone(),
+        local_model: None,
+        own_caches: service.site.cache_dir.is_some(),
         own_ray: homework.own_ray,
         kept_from_ray_workers: own_ray::kept_from_workers(&service.call),
     };
-    let draft = inventory::plan(request, &seen, &mut inventory)?;
+    let Taken { seen, nodes, doors, missing } =
+        take_in_turn(service, links, &homework, &mut inventory).await?;
+    (0..links.hosts.len())
+        .filter(|node| nodes.binary_search(node).is_err())
+        .for_each(|node| links.dismiss(node));
+    // A model that had to be sent is already on each node's own storage.
+    if missing.is_empty() {
+        inventory.local_model =
+            weights::share(service, links, &inventory, &nodes, &homework.location).await?;
+    }
+
+    let mut plan = match service.request.options.ray {
+        true => slurm_vllm_plan::service::plan_ray(&service.request, &inventory),
+        false => slurm_vllm_plan::service::plan(&service.request, &inventory)?,
+    };
+    inventory::number_gpus(&mut plan, &seen, &inventory);
+    for (index, group) in plan.groups.iter().enumerate() {
+        links.send(group.instances[0][0].0, ToAgent::Tunnel(index, group.listener.clone()));
+    }
+    let arranged = Arranged { plan, inventory, doors };
+    send_files(service, links, &arranged, &homework.files, missing).await?;
+    weights::read_ahead(service, links, &arranged.plan, &arranged.inventory, &homework.location);
+    check_reach(service, links, &arranged).await?;
+    Ok(arranged)
+}
+
+/// The files that each node lacks.
+type Missing = BTreeMap<usize, Vec<usize>>;
+
+/// What the agents have taken for the service.
+struct Taken {
+    seen: Vec<Seen>,
+    /// The nodes that have a part in it, in order.
+    nodes: Vec<usize>,
+    doors: BTreeMap<usize, SocketAddr>,
+    missing: Missing,
+}
+
+/// Services of one script plan one at a time, so that each sees what the others have taken.
+async fn take_in_turn(
+    service: &Service,
+    links: &mut Links,
+    homework: &Homework,
+    inventory: &mut Inventory,
+) -> Result<Taken> {
+    let queue = Tenant::new("another service that is starting");
+    queue.announce_stop();
+    let name = lease::job_name(service.job, "planning");
+    let _turn = links.meanwhile(async { Ok(queue.take(&name).await) }).await?;
+    let mut contested = String::new();
+    for _ in 0..ATTEMPTS {
+        match take(service, links, homework, inventory).await? {
+            Ok(taken) => return Ok(taken),
+            Err(reason) => contested = reason,
+        }
+    }
+    bail!("{contested}; start the services one after the other")
+}
+
+async fn survey(service: &Service, links: &mut Links) -> Result<Vec<Seen>> {
+    links.send_to_all(&ToAgent::Survey);
+    let all = 0..links.hosts.len();
+    let as_report =
+        |message| if let FromAgent::Report(report) = message { Some(*report) } else { None };
+    let reports = links.gather(all.clone(), service.patience, &service.console, as_report).await?;
+    let remote =
+        all.filter(|node| Some(*node) != service.script_node).find_map(|node| links.get(node));
+    let address_in_use = |node| match Some(node) == service.script_node {
+        true => remote.map(|link| link.our_address),
+        false => links.get(node).map(|link| link.agent_address),
+    };
+    let seen = |(node, report): (usize, Report)| Seen {
+        host: links.hosts[node].clone(),
+        report,
+        address_in_use: address_in_use(node),
+    };
+    Ok(reports.into_iter().map(seen).collect())
+}
+
+/// Plans on what is free, and claims it. The inner error is a claim that another service won.
+async fn take(
+    service: &Service,
+    links: &mut Links,
+    homework: &Homework,
+    inventory: &mut Inventory,
+) -> Result<Result<Taken, String>> {
+    let seen = survey(service, links).await?;
+    let draft = inventory::plan(&service.request, &seen, inventory)?;
     let mut warnings = inventory::check_nodes(&draft, &seen)?;
-    if let Some(model) = crate::model::read(&service.call, &homework.location) {
-        let group = draft.groups[0].instances.len() as u32;
-        warnings.extend(crate::model::check(
-            &model,
-            request,
-            group,
-            inventory::gpu_memory_bytes(&draft, &seen),
-        )?);
+    if let Some(model) = &homework.model {
+        let (group, memory) =
+            (draft.groups[0].instances.len() as u32, inventory::gpu_memory_bytes(&draft, &seen));
+        warnings.extend(crate::model::check(model, &service.request, group, memory)?);
     }
 
     let claims = claims(service, &draft, homework);
-    let nodes: Vec<usize> = claims.keys().copied().collect();
+    let mut taken = Taken {
+        seen,
+        nodes: claims.keys().copied().collect(),
+        doors: BTreeMap::new(),
+        missing: Missing::new(),
+    };
     claims.into_iter().for_each(|(node, claim)| links.send(node, ToAgent::Claim(Box::new(claim))));
     let as_answer = |message| match message {
         FromAgent::Claimed { ports, door, missing } => Some(Ok((ports, door, missing))),
         FromAgent::Refused { reason, .. } => Some(Err(reason)),
         _ => None,
     };
-    let (mut doors, mut lacking) = (BTreeMap::new(), Missing::new());
-    for (node, answer) in
-        links.gather(nodes.iter().copied(), service.patience, console, as_answer).await?
+    for (index, answer) in
+        links.gather(taken.nodes.clone(), service.patience, &service.console, as_answer).await?
     {
+        let node = &mut inventory.nodes[index];
         let (ports, door, missing) = match answer {
             Ok(answer) => answer,
-            Err(reason) => return Ok(Err(format!("{}: {reason}", hosts[node].name))),
+            Err(reason) => return Ok(Err(format!("{}: {reason}", node.name))),
         };
-        inventory.nodes[node].ports = ports;
-        doors.extend(door.map(|port| (node, SocketAddr::new(inventory.nodes[node].address, port))));
-        lacking.extend((!missing.is_empty()).then_some((node, missing)));
+        node.ports = ports;
+        taken.doors.extend(door.map(|port| (index, SocketAddr::new(node.address, port))));
+        taken.missing.extend((!missing.is_empty()).then_some((index, missing)));
     }
-    (0..hosts.len())
-        .filter(|node| nodes.binary_search(node).is_err())
-        .for_each(|node| links.dismiss(node));
-
-    let mut plan = match request.options.ray {
-        true => slurm_vllm_plan::service::plan_ray(request, &inventory),
-        false => slurm_vllm_plan::service::plan(request, &inventory)?,
-    };
-    inventory::number_gpus(&mut plan, &seen, &inventory);
-    for (index, group) in plan.groups.iter().enumerate() {
-        links.send(group.instances[0][0].0, ToAgent::Tunnel(index, group.listener.clone()));
-    }
-    homework
-        .installation
-        .note
-        .iter()
-        .chain(&draft.notes)
-        .chain(&warnings)
-        .for_each(|line| console.say(line));
-    Ok(Ok((Arranged { plan, inventory, doors }, lacking)))
+    let lines = homework.installation.note.iter().chain(&draft.notes).chain(&warnings);
+    lines.for_each(|line| service.console.say(line));
+    Ok(Ok(taken))
 }
 
 fn claims(service: &Service, plan: &Plan, homework: &Homework) -> BTreeMap<usize, Claim> {
@@ -304,46 +297,4 @@ async fn check_reach(service: &Service, links: &mut Links, arranged: &Arranged) 
     });
     let reached = |message| (message == FromAgent::Reached).then_some(());
     links.gather(to_reach.into_keys(), service.patience, &service.console, reached).await.map(drop)
-}
-
-fn read_ahead(service: &Service, links: &Links, arranged: &Arranged, location: &Location) {
-    let (request, flags) = (&service.request, &service.request.flags);
-    let plain_load = flags
-        .value("load-format")
-        .is_none_or(|format| ["auto", "safetensors", "hf"].contains(&format));
-    let Location::Folder(folder) = location else { return };
-    if !plain_load || flags.has("safetensors-load-strategy") {
-        return;
-    }
-    let files: Vec<_> = slurm_vllm_model::weight_files(folder)
-        .into_iter()
-        .map(|(path, size)| (text::from_os(path), size))
-        .collect();
-    let stage_width = (request.shape.width / request.pp) as usize;
-    let mut stages: BTreeMap<usize, std::ops::Range<u32>> = BTreeMap::new();
-    for instance in arranged.plan.groups.iter().flat_map(|group| &group.instances) {
-        let mut rank = 0;
-        for (node, gpus) in instance {
-            let own = (rank / stage_width) as u32..(rank + gpus.len()).div_ceil(stage_width) as u32;
-            stages
-                .entry(*node)
-                .and_modify(|all| *all = all.start.min(own.start)..all.end.max(own.end))
-                .or_insert(own);
-            rank += gpus.len();
-        }
-    }
-    let vllm_prefetches = arranged.inventory.software.vllm.has(Feature::Prefetch);
-    for (node, stages) in stages {
-        let memory_bytes = links.hosts[node].memory_mb << 20;
-        links.send(
-            node,
-            ToAgent::Warm(Box::new(Warm {
-                files: files.clone(),
-                stages,
-                pp: request.pp,
-                memory_bytes,
-                vllm_prefetches,
-            })),
-        );
-    }
 }

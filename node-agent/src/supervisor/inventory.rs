@@ -16,9 +16,9 @@ const LEAST_SHARED_MEMORY_MB: u64 = 512;
 const LEAST_OPEN_FILES: u64 = 4096;
 
 /// One node as its agent sees it.
-pub struct Seen<'a> {
-    pub host: &'a Host,
-    pub report: &'a Report,
+pub struct Seen {
+    pub host: Host,
+    pub report: Report,
     /// The address by which it talks to other nodes, if it has had to.
     pub address_in_use: Option<IpAddr>,
 }
@@ -35,7 +35,7 @@ pub fn plan(request: &Request, seen: &[Seen], inventory: &mut Inventory) -> Resu
         false => anyhow!(refusal),
     };
     let narrowed =
-        inventory.script_node.and_then(|own| Some((own, narrowed(inventory, seen[own].report)?)));
+        inventory.script_node.and_then(|own| Some((own, narrowed(inventory, &seen[own].report)?)));
     let Some((own, narrowed)) = narrowed else {
         return service::plan(request, inventory).map_err(with_holders);
     };
@@ -135,7 +135,7 @@ pub fn number_gpus(plan: &mut Plan, seen: &[Seen], inventory: &Inventory) {
         return;
     }
     for launch in plan.groups.iter_mut().flat_map(|group| &mut group.launches) {
-        let report = seen[launch.node].report;
+        let report = &seen[launch.node].report;
         let Some(Some(list)) = launch
             .env
             .get("CUDA_VISIBLE_DEVICES")
@@ -215,6 +215,6 @@ pub fn check_nodes(plan: &Plan, seen: &[Seen]) -> Result<Vec<String>> {
 pub fn gpu_memory_bytes(plan: &Plan, seen: &[Seen]) -> Option<u64> {
     let gpus = plan
         .launches()
-        .flat_map(|launch| launch.gpus.iter().map(|gpu| device(seen[launch.node].report, gpu)));
+        .flat_map(|launch| launch.gpus.iter().map(|gpu| device(&seen[launch.node].report, gpu)));
     gpus.map(|device| Some(device?.memory_mb << 20).filter(|bytes| *bytes > 0)).min()?
 }

@@ -17,6 +17,7 @@ mod state;
 mod step;
 mod usage;
 mod watch;
+mod weights;
 
 pub use report::shape;
 pub use service::{DISMISS, name_lease};

@@ -146,6 +146,7 @@ impl Service {
             cwd: text::from_os(&self.call.cwd),
             scratch: self.scratch.clone(),
             log_dir: text::from_os(&self.log_dir),
+            cache_dir: self.cache_dir().map(text::from_os),
             ports: self.site.ports(),
             secrets: self.secrets(),
         }
@@ -176,7 +177,7 @@ impl Service {
     }
 
     /// This user's folder for what later jobs can reuse.
-    pub fn cache_dir(&self) -> Option<PathBuf> {
+    fn cache_dir(&self) -> Option<PathBuf> {
         let site =
             self.site.cache_dir.as_ref().map(|root| root.join(nix::unistd::getuid().to_string()));
         let under = |name, tail| self.call.variable(name).map(|root| env::path(root).join(tail));

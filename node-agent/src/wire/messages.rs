@@ -36,6 +36,8 @@ pub struct Setup {
     pub cwd: String,
     pub scratch: String,
     pub log_dir: String,
+    /// The user's folder for what later jobs reuse.
+    pub cache_dir: Option<String>,
     pub ports: RangeInclusive<u16>,
     /// Values to blank out of all output.
     pub secrets: Vec<String>,
@@ -48,6 +50,15 @@ pub enum ToAgent {
     Claim(Box<Claim>),
     /// Checks that these agents' doors can be reached.
     Reach(Vec<SocketAddr>),
+    Share(Box<Share>),
+    /// Completes the copy of the model from these nodes, this one among them.
+    Fetch {
+        peers: Vec<SocketAddr>,
+        patience: Duration,
+    },
+    EndShare {
+        keep: bool,
+    },
     Warm(Box<Warm>),
     /// Where the server of a group listens, for the tunnels to it.
     Tunnel(usize, Listener),
@@ -76,6 +87,9 @@ pub enum FromAgent {
         missing: Vec<usize>,
     },
     Reached,
+    /// The port on which the node serves its share of the model.
+    Seeding(Result<u16, String>),
+    Fetched(Result<(), String>),
     /// `contested`: another service took something since the report, so a new plan may work.
     Refused {
         reason: String,
@@ -163,6 +177,17 @@ pub struct StagedFile {
     pub mode: u32,
     /// Only for small files.
     pub digest: Option<String>,
+}
+
+/// A model to copy to each node's scratch storage, of which this node reads one share.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Share {
+    pub model: String,
+    /// Names in the model's folder, with their sizes.
+    pub files: Vec<(String, u64)>,
+    pub folder: String,
+    pub own_index: usize,
+    pub node_count: usize,
 }
 
 /// Weights to read while Python is still importing.

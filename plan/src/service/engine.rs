@@ -1,6 +1,6 @@
 //! vLLM's command line on each node of a group.
 
-use super::environment::Env;
+use super::environment::{Env, set};
 use super::layout::by_node;
 use super::{Group, Launch, Listener, Planner, Role};
 use crate::placement::Instance;
@@ -97,12 +97,13 @@ impl Planner<'_> {
         let stage = launches.iter().map(|launch| launch.stage + 1).max().unwrap_or(0);
         for (position, mut server) in servers.into_iter().enumerate() {
             server.added.splice(0..0, self.common_flags(instances, seed));
-            if let Some(index) = replica {
-                self.own_caches(&mut server.env, index);
+            if let Some(folder) = self.own_cache(&shared) {
+                set(&mut server.env, "VLLM_CACHE_ROOT", folder);
             }
             let role = if position == 0 { Role::Head } else { Role::Headless };
             launches.push(self.server_launch(server, role, stage, &listener));
         }
+        self.give_own_caches(&mut launches, &shared);
         let gpus = |share: &crate::placement::Share| {
             (share.node, self.gpus(share.node, share.gpus.clone()))
         };
@@ -249,7 +250,18 @@ impl Planner<'_> {
         dropped.extend(added.iter().map(|(name, _)| *name));
 
         let copy = format!("{}/{label}.yaml", self.inventory.scratch);
-        let (args, config) = request.flags.without(&dropped, &copy);
+        let (mut args, config) = request.flags.without(&dropped, &copy);
+        if let (Some(local), Some(model)) = (&self.inventory.local_model, request.flags.model()) {
+            // A positional model also beats one in the configuration file.
+            args.splice(
+                ..usize::from(args.first().is_some_and(|first| first == model)),
+                [local.clone()],
+            );
+            added.extend(
+                (!request.flags.has("served-model-name"))
+                    .then(|| ("served-model-name", model.into())),
+            );
+        }
         let mut files: BTreeMap<String, String> =
             config.map(|text| (copy, text)).into_iter().collect();
         if stage > 0 && !self.inventory.own_ray {
@@ -271,6 +283,7 @@ impl Planner<'_> {
             gpus,
             files,
             stale,
+            cache: None,
         }
     }
 

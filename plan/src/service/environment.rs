@@ -1,7 +1,7 @@
 //! The variables of a launch, and how they get past a container's walls.
 
-use super::Planner;
-use super::engine::PATIENCE_SECONDS;
+use super::engine::{PATIENCE_SECONDS, Shared};
+use super::{Cache, Launch, Planner};
 use crate::vllm::command::container_parts;
 use crate::vllm::version::Feature;
 use std::collections::{BTreeMap, BTreeSet};
@@ -103,17 +103,31 @@ impl Planner<'_> {
         env
     }
 
-    /// Replicas would all compile into the same folder, at the same time.
-    pub(super) fn own_caches(&self, env: &mut Env, replica: usize) {
-        let under =
-            |name, tail: &str| self.script_variable(name).map(|root| format!("{root}{tail}"));
-        let site = self.inventory.site_env.get("VLLM_CACHE_ROOT").cloned();
-        let root = under("VLLM_CACHE_ROOT", "")
-            .or(site)
-            .or_else(|| under("XDG_CACHE_HOME", "/vllm"))
-            .or_else(|| under("HOME", "/.cache/vllm"))
-            .unwrap_or_else(|| self.inventory.scratch.clone());
-        set(env, "VLLM_CACHE_ROOT", format!("{root}/replica-{replica}"));
+    /// Replicas would all compile into the same folder, at the same time. Each node of the group
+    /// gets a folder with the same path, since vLLM hands its own to Ray's workers.
+    pub(super) fn give_own_caches(&self, launches: &mut [Launch], shared: &Shared) {
+        let Some(folder) = self.own_cache(shared) else { return };
+        let request = self.request;
+        let model = request.flags.model().unwrap_or("");
+        let shape =
+            [request.shape.tp, request.pp, shared.instances.len() as u32, request.ep.into()];
+        for (position, launch) in
+            launches.iter_mut().filter(|launch| !launch.gpus.is_empty()).enumerate()
+        {
+            // Nodes hold different ranks' graphs, so each position in the group has its own key.
+            let key = format!("{model} {} {shape:?} {position}", self.inventory.software.vllm);
+            launch.stale.push(folder.clone());
+            launch.cache = Some(Cache { folder: folder.clone(), key });
+        }
+    }
+
+    pub(super) fn own_cache(&self, shared: &Shared) -> Option<String> {
+        let is_replica = !shared.prefix.is_empty();
+        let by_site =
+            self.inventory.own_caches && self.script_variable("VLLM_CACHE_ROOT").is_none();
+        let applies =
+            (is_replica || by_site) && !shared.instances.is_empty() && !self.inventory.own_ray;
+        applies.then(|| format!("{}/cache-{}", self.inventory.scratch, shared.index))
     }
 
     /// vLLM copies its own variables to Ray's workers, unless a file in its configuration folder

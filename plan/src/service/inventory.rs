@@ -19,6 +19,10 @@ pub struct Inventory {
     pub site_layout: Option<Layout>,
     /// A private folder with the same short path on every node.
     pub scratch: String,
+    /// A copy of the model's folder with the same path on every node, to load instead.
+    pub local_model: Option<String>,
+    /// Whether every group compiles in a folder of its own, as replicas always do.
+    pub own_caches: bool,
     /// Whether the script has a Ray cluster of its own.
     pub own_ray: bool,
     /// What the user's `ray_non_carry_over_env_vars.json` lists.

@@ -10,7 +10,7 @@ mod request;
 
 pub use environment::is_secret;
 pub use inventory::{Inventory, Node, Software, narrowed_gpus};
-pub use plan::{Group, Launch, Listener, Plan, Role};
+pub use plan::{Cache, Group, Launch, Listener, Plan, Role};
 pub use ray::token_path;
 pub use request::{Endpoint, Request};
 

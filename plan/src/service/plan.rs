@@ -69,6 +69,14 @@ pub struct Launch {
     pub files: BTreeMap<String, String>,
     /// What an earlier run may have left in the scratch folder.
     pub stale: Vec<String>,
+    pub cache: Option<Cache>,
+}
+
+/// A compile cache that one launch alone writes, seeded from the last good one with its key.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cache {
+    pub folder: String,
+    pub key: String,
 }
 
 impl Plan {

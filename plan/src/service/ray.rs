@@ -51,8 +51,7 @@ impl Planner<'_> {
             let check = self.check_launch(shared, head, 0, &members, env.clone());
             return (vec![check], vec![Server { label, node: head, gpus: Vec::new(), added, env }]);
         }
-        let replica = (!shared.prefix.is_empty()).then_some(shared.index);
-        let (mut launches, _) = self.cluster(shared, &members, SERVER_STORE_MB, replica, &extra);
+        let (mut launches, _) = self.cluster(shared, &members, SERVER_STORE_MB, &extra);
         let env = launches[0].env.clone();
         // vLLM waits for the GPUs of one instance, but counts those for data parallel only once.
         if shared.instances.len() > 1 {
@@ -66,7 +65,7 @@ impl Planner<'_> {
         let members: Members = nodes.map(|(index, node)| (index, node.gpus.clone())).collect();
         self.list_addresses(0..members.len());
         let shared = Shared { instances: &[], prefix: String::new(), index: 0 };
-        let (mut launches, address) = self.cluster(&shared, &members, u64::MAX, None, &Env::new());
+        let (mut launches, address) = self.cluster(&shared, &members, u64::MAX, &Env::new());
         launches.push(self.check_launch(&shared, 0, 1, &members, launches[0].env.clone()));
         Group {
             name: "ray".into(),
@@ -123,7 +122,6 @@ impl Planner<'_> {
         shared: &Shared,
         members: &Members,
         most_store_mb: u64,
-        replica: Option<usize>,
         extra: &Env,
     ) -> (Vec<Launch>, String) {
         let inventory = self.inventory;
@@ -178,8 +176,8 @@ impl Planner<'_> {
             set(&mut env, "RAY_AUTH_MODE", "token");
             set(&mut env, "RAY_AUTH_TOKEN_PATH", token_path(&inventory.scratch));
             env.insert("RAY_AUTH_TOKEN".into(), None);
-            if let Some(replica) = replica {
-                self.own_caches(&mut env, replica);
+            if let Some(folder) = self.own_cache(shared) {
+                set(&mut env, "VLLM_CACHE_ROOT", folder);
             }
             launches.push(Launch {
                 label: format!("{}ray", shared.prefix),
@@ -191,6 +189,7 @@ impl Planner<'_> {
                 gpus: gpus.clone(),
                 files: BTreeMap::new(),
                 stale: vec![temp],
+                cache: None,
             });
         }
         (launches, address)
@@ -219,6 +218,7 @@ impl Planner<'_> {
             gpus: Vec::new(),
             files: BTreeMap::from([(script, CHECK.into())]),
             stale: Vec::new(),
+            cache: None,
         }
     }
 }

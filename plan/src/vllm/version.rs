@@ -51,7 +51,7 @@ impl Feature {
             Self::EngineReadyTimeout => (Version(0, 14, 0), None),
             Self::DistributedTimeout => (Version(0, 18, 0), None),
             Self::CpuDistributedTimeout => (Version(0, 22, 0), None),
-            Self::Prefetch => (Version(0, 20, 0), None),
+            Self::Prefetch => (Version(0, 19, 0), None),
             Self::GpuUuids => (Version(0, 24, 0), None),
             Self::CoordinatorTimeout => (Version(0, 35, 0), None),
             Self::DenseDpOverMp => (Version(0, 11, 1), Some(Version(0, 14, 0))),
