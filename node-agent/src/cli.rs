@@ -99,7 +99,8 @@ pub fn command() -> Command {
                 )
                 .num_args(0..=1)
                 .default_missing_value(""),
-                valued("partition", "NAME", "the partition for --nodes (default: the default one)"),
+                valued("partition", "NAME", "the partition for --nodes (default: the default one)")
+                    .requires("nodes"),
                 switch("json", "print JSON"),
                 switch("in-job", "").hide(true),
             ]),

@@ -19,6 +19,19 @@ const MAX_BYTES: u64 = 256 * 1024;
 const DEFAULT_PORTS: RangeInclusive<u16> = 20_000..=29_999;
 /// Ray's sockets lie three folders below it, and a socket's path is limited to 107 bytes.
 const MAX_TMP: usize = 14;
+/// A setting added at the end of a file lands in its last section, where it would pass for a variable.
+const KEYS: [&str; 10] = [
+    "format",
+    "sizing",
+    "max_added_nodes",
+    "iface",
+    "ports",
+    "tmp_dir",
+    "scratch_dir",
+    "cache_dir",
+    "command",
+    "layout",
+];
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "snake_case")]
@@ -44,6 +57,7 @@ pub struct Site {
     command: Option<Vec<String>>,
     #[serde(deserialize_with = "layout")]
     pub layout: Option<Layout>,
+    #[serde(deserialize_with = "variables")]
     pub env: BTreeMap<String, String>,
     pub partitions: BTreeMap<String, PartitionSettings>,
 }
@@ -69,10 +83,13 @@ impl Site {
         let Some(path) = Self::path() else {
             return Ok(Self::default());
         };
-        let read = || Self::parse(&text::from_bytes(&os::read_limited(&path, MAX_BYTES)?));
-        read().with_context(|| {
+        Self::read(&path).with_context(|| {
             format!("ask an administrator to correct the site settings {}", path.display())
         })
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::parse(&decode(&os::read_limited(path, MAX_BYTES)?)?)
     }
 
     fn parse(text: &str) -> Result<Self> {
@@ -113,6 +130,16 @@ impl Site {
     pub fn complete(&self, options: &mut Options) {
         options.iface = options.iface.take().or(self.iface.clone());
         options.command = options.command.take().or(self.command.clone());
+    }
+}
+
+/// TOML is UTF-8. Other bytes do no harm in a comment, so they are kept as they are.
+fn decode(bytes: &[u8]) -> Result<String> {
+    match bytes {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..] => {
+            Err(anyhow!("line 1: the file is UTF-16; save it as UTF-8"))
+        }
+        _ => Ok(text::from_bytes(bytes)),
     }
 }
 
@@ -173,6 +200,42 @@ fn ports<'de, D: Deserializer<'de>>(from: D) -> Result<Option<RangeInclusive<u16
     })
 }
 
+/// `NCCL_IB_DISABLE = 1` is what people write, so a whole number counts as its digits.
+fn variables<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, String>, D::Error> {
+    #[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+    struct Name(#[serde(deserialize_with = "variable_name")] Option<String>);
+    #[derive(Deserialize)]
+    struct Value(#[serde(deserialize_with = "variable_value")] String);
+    let variables = BTreeMap::<Name, Value>::deserialize(from)?;
+    Ok(variables.into_iter().filter_map(|(name, value)| Some((name.0?, value.0))).collect())
+}
+
+fn variable_name<'de, D: Deserializer<'de>>(from: D) -> Result<Option<String>, D::Error> {
+    checked(from, |name| {
+        if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+            Err("a variable's name has only letters, digits and _")
+        } else if KEYS.contains(&name) {
+            Err("it is a setting, so it must stand above the first [section]")
+        } else {
+            Ok(name.to_owned())
+        }
+    })
+}
+
+fn variable_value<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Written {
+        Text(String),
+        Number(i64),
+    }
+    match Written::deserialize(from) {
+        Ok(Written::Text(text)) if !text.contains('\0') => Ok(text),
+        Ok(Written::Number(number)) => Ok(number.to_string()),
+        _ => Err(D::Error::custom("give the variable a whole number, or text in quotes")),
+    }
+}
+
 fn absolute(text: &str) -> Result<PathBuf, String> {
     Some(PathBuf::from(text))
         .filter(|path| path.is_absolute())
@@ -212,6 +275,36 @@ mod tests {
         assert_eq!(site.partitions["gpu"].gpu_memory, Some(80 << 30));
     }
 
+    /// Never edit this fixture: sites have such files.
+    #[test]
+    fn reads_format_1() {
+        let site = Site::parse(include_str!("../tests/site-format-1.toml")).unwrap();
+        let (policy, mut options) = (site.policy(), Options::default());
+        site.complete(&mut options);
+        assert!(policy.check_only);
+        assert_eq!((policy.max_added_nodes, policy.layout), (Some(15), Some(Layout::Replicas)));
+        assert_eq!(options.iface.unwrap().to_string(), "10.1.0.0/16");
+        assert_eq!(options.command.unwrap(), ["apptainer", "exec", "/my images/v.sif", "vllm"]);
+        assert_eq!((site.ports(), site.tmp_dir()), (21_000..=21_999, Path::new("/local")));
+        assert_eq!(site.scratch_dir, Some("/nvme".into()));
+        assert_eq!(site.cache_dir, Some("/shared/cache".into()));
+        assert_eq!([&site.env["NCCL_IB_HCA"], &site.env["NCCL_CROSS_NIC"]], ["mlx5", "1"]);
+        let h100 = &site.partitions["h100"];
+        assert_eq!((h100.gpus.map(u32::from), h100.gpu_memory), (Some(4), Some(80 << 30)));
+    }
+
+    #[test]
+    fn the_sample_changes_nothing_and_shows_every_key() {
+        let sample = include_str!("../../packaging/site.toml");
+        let unchanged = Site { format: Some(FORMAT), ..Site::default() };
+        assert_eq!(format!("{:?}", Site::parse(sample).unwrap()), format!("{unchanged:?}"));
+        let lines = sample.lines().filter(|line| !line.starts_with("# "));
+        let all: Vec<&str> = lines.map(|line| line.trim_start_matches('#')).collect();
+        let shown = format!("{:?}", Site::parse(&all.join("\n")).unwrap());
+        assert!(!shown.contains("None") && !shown.contains("{}"), "{shown}");
+        assert!(KEYS.iter().all(|key| all.iter().any(|line| line.starts_with(key))));
+    }
+
     #[test]
     fn errors_name_their_line() {
         assert!(
@@ -219,7 +312,10 @@ mod tests {
                 .starts_with("line 3: unknown field `sizeing`")
         );
         assert!(error("format = 1\nports = \"9-10\"\n").starts_with("line 2: '9-10' will not do"));
-        assert!(error("format = 1\n[env]\nNCCL_DEBUG = 1\n").starts_with("line 3: "));
+        assert!(error("format = 1\n[env]\nA = 1\nB = true\n").starts_with("line 4: "));
+        assert!(error("format = 1\n[env]\nA = 1\n\"B=\" = 1\n").starts_with("line 4: "));
+        assert!(error("format = 1\n[env]\nsizing = \"check\"\n").contains("above the first"));
+        assert!(decode(b"\xff\xfef\0").unwrap_err().to_string().contains("UTF-16"));
         assert!(error("later_key = 1\nformat = 2\n").contains("reads format 1, not 2"));
         assert!(error("sizing = \"check\"\n").contains("`format = 1` is missing"));
     }
