@@ -1,24 +1,23 @@
 //! Starts a launch under a keeper, and follows it until nothing of it is left.
 
+use super::kept::{KEEPER_SLACK, Keeper};
 use super::output::{Pump, Redactor};
-use super::{Agent, log_name};
-use crate::keeper::{self, Order};
+use super::{Agent, log_name, orphan};
+use crate::keeper::Order;
 use crate::os::processes::{self, Tree};
 use crate::os::{self, env};
-use crate::wire::{self, End, FromAgent, LaunchId};
+use crate::wire::{End, FromAgent, LaunchId};
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use slurm_vllm_plan::service::{Launch, Role};
 use slurm_vllm_plan::text;
-use std::os::fd::OwnedFd;
-use std::process::Stdio;
 use std::sync::PoisonError;
 use std::time::Duration;
-use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::UnixStream;
 use tokio::sync::{mpsc, watch};
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
 
 /// Slurm's variables that describe a node: the script's values would be wrong here.
 const OF_THIS_NODE: [&str; 6] = [
@@ -31,8 +30,6 @@ const OF_THIS_NODE: [&str; 6] = [
 ];
 /// For output that is still in the pipes when a launch has exited.
 const LAST_WORDS: Duration = Duration::from_millis(100);
-/// A keeper that outlives its grace by this much is stuck, and is killed.
-const KEEPER_SLACK: Duration = Duration::from_secs(3);
 
 pub struct Running {
     keeper: watch::Receiver<Option<Pid>>,
@@ -53,6 +50,50 @@ pub fn write_file(path: &str, content: &str) -> Result<()> {
         .and_then(|()| std::fs::write(&draft, text::to_bytes(content)))
         .and_then(|()| std::fs::rename(&draft, &target))
         .with_context(|| format!("cannot write {path}"))
+}
+
+fn prepare_files(launch: &Launch) -> Result<()> {
+    for path in launch.stale.iter().map(|path| env::path(path)) {
+        let _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
+    }
+    launch.files.iter().try_for_each(|(path, content)| write_file(path, content))
+}
+
+/// The other end of a [`Running`].
+struct Life {
+    pump: Pump,
+    reading: JoinHandle<()>,
+    stop_requests: mpsc::UnboundedReceiver<Duration>,
+    keeper_pid: watch::Sender<Option<Pid>>,
+    /// Whether the launch is meant to exit.
+    is_check: bool,
+}
+
+impl Life {
+    /// Tells the supervisor when the launch has exited, and again when nothing of it is left.
+    async fn follow(mut self, keeper: Keeper, order: impl Future<Output = Order>) {
+        let Keeper { mut process, requests, answers, .. } = keeper;
+        let (pump, id) = (&self.pump, self.pump.id);
+        let until_keeper_ends = async {
+            let end = answers.end(self.is_check).await;
+            let _ = timeout(LAST_WORDS, &mut self.reading).await;
+            let last_line = pump.last_line.lock().unwrap_or_else(PoisonError::into_inner).clone();
+            let _ = pump.outbox.send(FromAgent::Exited { id, end, last_line });
+            let _ = process.wait().await;
+        };
+        tokio::select! {
+            () = until_keeper_ends => {}
+            never = requests.direct(order, &mut self.stop_requests) => match never {},
+        }
+        let _ = self.keeper_pid.send(None);
+        // What a killed keeper has left holds the pipes until the agent has ended it.
+        if !self.reading.is_finished() {
+            let _ = timeout(KEEPER_SLACK, self.reading).await;
+        }
+        pump.progress.forget(id);
+        pump.logs.flush().await;
+        let _ = pump.outbox.send(FromAgent::Gone(id));
+    }
 }
 
 impl Agent {
@@ -81,42 +122,23 @@ impl Agent {
         environment
     }
 
-    fn spawn(&mut self, id: LaunchId, launch: Launch, pin_cpus: bool) -> Result<()> {
-        for path in launch.stale.iter().map(|path| env::path(path)) {
-            let _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
-        }
-        launch.files.iter().try_for_each(|(path, content)| write_file(path, content))?;
-        let order = Order {
+    fn order(&self, launch: &Launch, pin_cpus: bool) -> Order {
+        let cpus = pin_cpus.then(|| super::warm::cpus_for(&launch.gpus, &self.hardware));
+        Order {
             argv: launch.argv.clone(),
-            env: self.environment(&launch),
+            env: self.environment(launch),
             cwd: self.setup.cwd.clone(),
-            cpus: if pin_cpus {
-                super::warm::cpus_for(&launch.gpus, &self.hardware)
-            } else {
-                Vec::new()
-            },
-        };
-        let cache_seeded = self.warm.seed_cache(id, &launch);
+            cpus: cpus.unwrap_or_default(),
+        }
+    }
 
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        // Through /proc, the keeper is this very program even after a package upgrade.
-        let mut command = tokio::process::Command::new("/proc/self/exe");
-        command.arg0(keeper::NAME).arg("keep").env_clear();
-        let mut child = command
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()?;
-        let pid = Pid::from_raw(child.id().context("the keeper has no id")? as i32);
-        let (answers, mut requests) = UnixStream::from_std(ours)?.into_split();
-
+    /// Opens the launch's log, with its command as the first line.
+    fn pump(&self, id: LaunchId, launch: &Launch) -> Pump {
+        let name = log_name(self.setup.job, &self.setup.service, &self.node, &launch.label);
         let pump = Pump {
             id,
             forwarded: launch.role == Role::Head && id.group == 0,
-            log: env::path(&self.setup.log_dir)
-                .join(log_name(self.setup.job, &self.setup.service, &self.node, &launch.label))
-                .into(),
+            log: env::path(&self.setup.log_dir).join(name).into(),
             logs: self.logs.clone(),
             redactor: Redactor::new(&self.setup.secrets),
             progress: self.progress.clone(),
@@ -128,77 +150,33 @@ impl Agent {
         } else {
             format!(" with GPUs {}", launch.gpus.join(","))
         };
-        let header = format!(
-            "slurm-vllm: {} on {}{gpus}: {}\n",
-            launch.label,
-            self.node,
-            shell_words::join(pump.redactor.words(&launch.argv))
-        );
+        let command = shell_words::join(pump.redactor.words(&launch.argv));
+        let header = format!("slurm-vllm: {} on {}{gpus}: {command}\n", launch.label, self.node);
         pump.logs.write(&pump.log, text::to_bytes(&header));
-        self.progress.watch(id, pid, launch.role == Role::Ray);
-        let (stdout, stderr) =
-            child.stdout.take().zip(child.stderr.take()).context("the keeper has no pipes")?;
-        let (reading_out, reading_err) =
-            (pump.clone().run(stdout, false), pump.clone().run(stderr, true));
-        let mut reading = tokio::spawn(async { tokio::join!(reading_out, reading_err) });
+        pump
+    }
 
-        let (stops, mut stop_requests) = mpsc::unbounded_channel::<Duration>();
-        let (alive, keeper) = watch::channel(Some(pid));
-        self.running.insert(id, Running { keeper, stops });
-        let oom_kills = processes::oom_kills();
-        tokio::spawn(async move {
-            let directing = async {
-                let mut first_stop = None;
-                tokio::select! {
-                    () = cache_seeded => drop(requests.write_all(&wire::encode(&order)).await),
-                    grace = stop_requests.recv() => first_stop = grace,
-                }
-                let mut deadline = None;
-                if first_stop.is_none() {
-                    loop {
-                        let overdue = async {
-                            tokio::time::sleep_until(deadline?).await;
-                            Some(())
-                        };
-                        tokio::select! {
-                            Some(grace) = stop_requests.recv() => {
-                                let _ = requests.write_all(&wire::encode(&grace)).await;
-                                deadline = Some(tokio::time::Instant::now() + grace + KEEPER_SLACK);
-                            }
-                            Some(()) = overdue => break,
-                            else => std::future::pending().await,
-                        }
-                    }
-                }
-                let _ = kill(pid, Signal::SIGKILL);
-                std::future::pending().await
-            };
-            let following = async {
-                let end = match wire::receive(&mut BufReader::new(answers)).await.ok().flatten() {
-                    Some(End::Status(_) | End::Signal(_)) | None
-                        if processes::oom_kills() > oom_kills =>
-                    {
-                        End::OutOfMemory
-                    }
-                    end => end.unwrap_or(End::Signal(Signal::SIGKILL as i32)),
-                };
-                let drained = tokio::time::timeout(LAST_WORDS, &mut reading).await.is_ok();
-                let last_line =
-                    pump.last_line.lock().unwrap_or_else(PoisonError::into_inner).clone();
-                let _ = pump.outbox.send(FromAgent::Exited { id, end, last_line });
-                let _ = child.wait().await;
-                drained
-            };
-            let drained: bool =
-                tokio::select! { drained = following => drained, never = directing => never };
-            let _ = alive.send(None);
-            if !drained {
-                let _ = tokio::time::timeout(KEEPER_SLACK, reading).await;
-            }
-            pump.progress.forget(id);
-            pump.logs.flush().await;
-            let _ = pump.outbox.send(FromAgent::Gone(id));
+    fn spawn(&mut self, id: LaunchId, launch: Launch, pin_cpus: bool) -> Result<()> {
+        prepare_files(&launch)?;
+        let order = self.order(&launch, pin_cpus);
+        let cache_seeded = self.warm.seed_cache(id, &launch);
+        let (keeper, stdout, stderr) = Keeper::start()?;
+        self.progress.watch(id, keeper.pid, launch.role == Role::Ray);
+
+        let pump = self.pump(id, &launch);
+        let (out, err) = (pump.clone().run(stdout, false), pump.clone().run(stderr, true));
+        let reading = tokio::spawn(async {
+            tokio::join!(out, err);
         });
+        let (stops, stop_requests) = mpsc::unbounded_channel();
+        let (keeper_pid, watched_pid) = watch::channel(Some(keeper.pid));
+        self.running.insert(id, Running { keeper: watched_pid, stops });
+        let is_check = launch.role == Role::RayCheck;
+        let life = Life { pump, reading, stop_requests, keeper_pid, is_check };
+        tokio::spawn(life.follow(keeper, async {
+            cache_seeded.await;
+            order
+        }));
         Ok(())
     }
 
@@ -206,8 +184,9 @@ impl Agent {
     fn strays(&self) -> (Vec<Pid>, Tree) {
         let tree = Tree::now();
         let is_ours = |pid: &Pid| {
+            let is_tool = |name: &str| name == "nvidia-smi" || orphan::COMMANDS.contains(&name);
             self.running.values().any(|running| *running.keeper.borrow() == Some(*pid))
-                || processes::name(*pid) == "nvidia-smi"
+                || is_tool(&processes::name(*pid))
         };
         (tree.children(Pid::this()).iter().copied().filter(|pid| !is_ours(pid)).collect(), tree)
     }

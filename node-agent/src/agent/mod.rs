@@ -3,37 +3,46 @@
 
 mod claim;
 mod door;
+mod kept;
 mod launch;
 mod logs;
+mod orphan;
 mod output;
 mod progress;
 mod staging;
 mod survey;
+mod uplink;
 mod warm;
 
 pub use logs::log_name;
 pub use output::Redactor;
 pub use staging::digest;
+pub use uplink::{PULSE, PULSE_EVERY};
 
 use crate::lease::Tenant;
 use crate::os::private_dir::PrivateDir;
 use crate::os::{self, env, raw};
-use crate::wire::auth::{PROOF_TIME, Secret};
-use crate::wire::{self, FromAgent, Hello, LaunchId, Setup, ToAgent};
-use anyhow::{Context, Result, anyhow};
+use crate::wire::auth::Secret;
+use crate::wire::{self, FromAgent, LaunchId, Setup, ToAgent};
+use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
+use std::os::unix::process::CommandExt;
 use std::time::Duration;
-use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{self, SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use uplink::{LINK_TIMEOUT, News, Uplink};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
-/// How long heartbeats may go unacknowledged before the supervisor's node counts as gone.
-const LINK_TIMEOUT: Duration = Duration::from_secs(20);
-const CONNECT_TIME: Duration = Duration::from_secs(5);
+/// Its name in `ps`. Without "vllm", it outlives a `pkill -9 -f vllm` and clears up after it.
+const NAME: &str = "slurm-agent";
+/// An agent that waited for Slurm's KILL would leave its files. Its step would also have too little
+/// time to report to a frozen srun, and Slurm would drain this node for that.
+const SILENCE_AFTER_TERM: Duration = Duration::from_secs(6);
+/// Three times what Slurm takes by default to give a node up.
+const LONGEST_VIGIL: Duration = Duration::from_secs(900);
 /// For a process that even `KILL` does not end at once, such as one stuck in a driver.
 const LAST_WAIT: Duration = Duration::from_secs(10);
 
@@ -56,6 +65,11 @@ struct Agent {
 }
 
 pub fn run() -> Result<i32> {
+    if std::env::args_os().next().is_none_or(|name| name != NAME) {
+        return Err(std::process::Command::new("/proc/self/exe").arg0(NAME).arg("agent").exec())
+            .context("cannot start the agent");
+    }
+    let _ = nix::sys::prctl::set_name(c"slurm-agent");
     // The job's own warnings are for its script. Engines inherit these two.
     raw::ignore(&[Signal::SIGUSR1, Signal::SIGUSR2]);
     raw::ignore(&crate::keeper::LEFT_TO_THE_AGENT[1..]);
@@ -74,21 +88,10 @@ async fn serve(node: &str) -> Result<()> {
     let secret = Secret::from_text(
         env::get(wire::SECRET).context("an agent is started by `slurm-vllm serve` alone")?,
     );
-    let (reader, mut writer) = connect(&secret).await?.into_split();
-    writer.write_all(&wire::encode(&Hello { protocol: wire::PROTOCOL, node: node.into() })).await?;
-    let mut reader = BufReader::new(reader);
-    let Some(setup) = wire::receive::<Setup>(&mut reader).await? else {
+    let Some((mut uplink, setup, outbox)) = Uplink::open(node, &secret).await? else {
         return Ok(());
     };
-
-    let (outbox, outgoing) = mpsc::unbounded_channel();
-    let (inbox, mut orders) = mpsc::unbounded_channel();
-    let sending = tokio::spawn(wire::send_all(writer, outgoing));
-    tokio::spawn(async move {
-        while let Ok(Some(order)) = wire::receive::<ToAgent>(&mut reader).await {
-            let _ = inbox.send(order);
-        }
-    });
+    let job = setup.job;
     let mut agent = Agent {
         node: node.into(),
         tenant: Tenant::new(&format!("service {} of job {}", setup.service, setup.job)),
@@ -104,71 +107,81 @@ async fn serve(node: &str) -> Result<()> {
         outbox,
         hardware,
     };
-    loop {
+    let is_orphan = agent.attend(&mut uplink, &mut terminate, &mut child_exits).await;
+    agent.clear_up(&mut child_exits).await;
+    if is_orphan {
         tokio::select! {
-            // The supervisor must hear of a TERM before it hears of the exits that it causes.
-            biased;
-            _ = terminate.recv() => {
-                agent.tenant.announce_stop();
-                agent.tell(FromAgent::Terminated);
-            }
-            order = orders.recv() => match order {
-                Some(order) => agent.obey(order).await,
-                None => break,
-            },
-            _ = child_exits.recv() => agent.end_strays(),
+            _ = timeout(LONGEST_VIGIL, orphan::cancel_once_script_is_lost(job)) => {}
+            _ = terminate.recv() => {}
         }
     }
-
-    agent.tenant.announce_stop();
-    let _ = tokio::time::timeout(LAST_WAIT, async {
-        agent.running.values().for_each(|running| running.stop(Duration::from_secs(1)));
-        while agent.has_children() {
-            tokio::select! {
-                _ = child_exits.recv() => agent.end_strays(),
-                () = agent.any_finished() => {}
-            }
-        }
-    })
-    .await;
-    agent.warm.finish().await;
-    agent.logs.flush().await;
-    drop(agent);
-    sending.abort();
     Ok(())
 }
 
-/// Tries the address from which Slurm saw `srun` come, then the supervisor's other ones.
-async fn connect(secret: &Secret) -> Result<TcpStream> {
-    let list = env::get(wire::SUPERVISOR).unwrap_or_default();
-    let listed: Vec<SocketAddr> =
-        list.split(',').filter_map(|address| address.parse().ok()).collect();
-    let seen: Option<IpAddr> =
-        env::get("SLURM_LAUNCH_NODE_IPADDR").and_then(|address| address.parse().ok());
-    let mut addresses = listed;
-    addresses.sort_by_key(|address| Some(address.ip()) != seen || address.ip().is_loopback());
-    let mut failures = Vec::new();
-    for address in addresses {
-        let attempt = async {
-            let mut stream =
-                tokio::time::timeout(CONNECT_TIME, TcpStream::connect(address)).await??;
-            stream.set_nodelay(true)?;
-            socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(LINK_TIMEOUT))?;
-            tokio::time::timeout(PROOF_TIME, secret.greet_supervisor(&mut stream)).await??;
-            std::io::Result::Ok(stream)
-        };
-        match attempt.await {
-            Ok(stream) => return Ok(stream),
-            Err(error) => failures.push(format!("{address}: {error}")),
+impl Agent {
+    /// Obeys the supervisor until the end. True if its node was lost while the job goes on.
+    async fn attend(
+        &mut self,
+        uplink: &mut Uplink,
+        terminate: &mut unix::Signal,
+        child_exits: &mut unix::Signal,
+    ) -> bool {
+        let mut is_terminated = false;
+        let mut inquiry = JoinSet::new();
+        loop {
+            let news = tokio::select! {
+                // The supervisor must hear of a TERM before it hears of the exits that it causes.
+                biased;
+                _ = terminate.recv() => {
+                    is_terminated = true;
+                    self.tenant.announce_stop();
+                    self.tell(FromAgent::Terminated);
+                    continue;
+                }
+                news = uplink.next() => news,
+                _ = child_exits.recv() => {
+                    self.end_strays();
+                    continue;
+                }
+            };
+            match news {
+                News::Order(order) => self.obey(order).await,
+                News::Pulse => inquiry = JoinSet::new(),
+                News::Silence(time) if is_terminated && time >= SILENCE_AFTER_TERM => return false,
+                // A supervisor that is only stopped may go on, so the engines do too.
+                News::Silence(time) if time >= LINK_TIMEOUT && inquiry.is_empty() => {
+                    let job = self.setup.job;
+                    inquiry.spawn(async move {
+                        loop {
+                            orphan::cancel_once_script_is_lost(job).await;
+                            tokio::time::sleep(orphan::LONGEST_PAUSE).await;
+                        }
+                    });
+                }
+                News::Silence(_) => {}
+                News::Closed => return false,
+                News::Unreachable => return !is_terminated,
+            }
         }
     }
-    Err(anyhow!(
-        "cannot reach the script's node ({}); nodes must be able to open TCP connections to each other",
-        failures.join("; ")
-    ))
-}
 
-impl Agent {
+    /// Ends every launch, and lets go of the node's files, ports and GPUs.
+    async fn clear_up(mut self, child_exits: &mut unix::Signal) {
+        self.tenant.announce_stop();
+        let _ = timeout(LAST_WAIT, async {
+            self.running.values().for_each(|running| running.stop(Duration::from_secs(1)));
+            while self.has_children() {
+                tokio::select! {
+                    _ = child_exits.recv() => self.end_strays(),
+                    () = self.any_finished() => {}
+                }
+            }
+        })
+        .await;
+        self.warm.finish().await;
+        self.logs.flush().await;
+    }
+
     fn tell(&self, message: FromAgent) {
         let _ = self.outbox.send(message);
     }

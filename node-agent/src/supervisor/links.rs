@@ -3,6 +3,7 @@
 use super::console::Console;
 use super::step::Host;
 use super::{Event, Events, Interrupted};
+use crate::agent::{PULSE, PULSE_EVERY};
 use crate::wire::auth::{PROOF_TIME, Secret};
 use crate::wire::{self, FromAgent, Hello, Setup, ToAgent};
 use anyhow::{Result, anyhow, bail};
@@ -13,6 +14,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::net::tcp::OwnedWriteHalf;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::{Interval, MissedTickBehavior};
@@ -95,7 +97,7 @@ async fn attend(
     }
     writer.write_all(&wire::encode(&*setup)).await?;
     let (orders, outgoing) = mpsc::unbounded_channel();
-    tokio::spawn(wire::send_all(writer, outgoing));
+    tokio::spawn(send_orders(writer, outgoing));
     let _ = events.send(Event::Joined(node, Link { orders, agent_address, our_address }));
     let reason = loop {
         match wire::receive(&mut reader).await {
@@ -106,6 +108,20 @@ async fn attend(
     };
     let _ = events.send(Event::Lost(node, reason));
     Ok(())
+}
+
+/// Writes orders until their sender is dropped, and a pulse whenever there has been none.
+async fn send_orders(
+    mut writer: OwnedWriteHalf,
+    mut orders: mpsc::UnboundedReceiver<ToAgent>,
+) -> std::io::Result<()> {
+    loop {
+        match tokio::time::timeout(PULSE_EVERY, orders.recv()).await {
+            Ok(Some(order)) => writer.write_all(&wire::encode(&order)).await?,
+            Ok(None) => return writer.shutdown().await,
+            Err(_) => writer.write_all(&[PULSE]).await?,
+        }
+    }
 }
 
 impl Links {

@@ -104,18 +104,17 @@ impl Steps {
     /// Waits for the steps, whose agents have been dismissed; one that lingers is cancelled.
     pub async fn finish(mut self, patience: Duration) {
         let rounds = [
-            (patience, &[Signal::SIGCONT, Signal::SIGTERM][..]),
-            (END_TIME, &[Signal::SIGKILL][..]),
+            (Duration::ZERO, Signal::SIGCONT),
+            (patience, Signal::SIGTERM),
+            (END_TIME, Signal::SIGKILL),
         ];
-        for (wait, signals) in rounds {
+        for (wait, signal) in rounds {
             let deadline = tokio::time::Instant::now() + wait;
             for (pid, following) in
                 self.0.iter_mut().filter(|(_, following)| !following.is_finished())
             {
                 if tokio::time::timeout_at(deadline, following).await.is_err() {
-                    for signal in signals {
-                        let _ = kill(*pid, *signal);
-                    }
+                    let _ = kill(*pid, signal);
                 }
             }
         }

@@ -1,0 +1,142 @@
+//! The agent's connection to its supervisor, and how long that has been silent.
+
+use super::{HEARTBEAT, Outbox};
+use crate::os::env;
+use crate::wire::auth::{PROOF_TIME, Secret};
+use crate::wire::{self, Hello, Setup, ToAgent};
+use anyhow::{Result, anyhow};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::time::{Interval, MissedTickBehavior};
+
+/// What the supervisor writes between messages to show that it runs. JSON allows it there.
+pub const PULSE: u8 = b' ';
+pub const PULSE_EVERY: Duration = Duration::from_secs(2);
+/// How long heartbeats may go unacknowledged before the supervisor's node counts as gone.
+pub const LINK_TIMEOUT: Duration = Duration::from_secs(20);
+const CONNECT_TIME: Duration = Duration::from_secs(5);
+
+#[derive(Debug, PartialEq)]
+pub enum News {
+    Order(ToAgent),
+    Pulse,
+    /// Nothing has come for this long, though the supervisor's kernel may still answer.
+    Silence(Duration),
+    /// The supervisor has ended, or has dismissed this agent.
+    Closed,
+    /// Its node no longer answers.
+    Unreachable,
+}
+
+pub struct Uplink {
+    news: mpsc::UnboundedReceiver<News>,
+    ticks: Interval,
+    /// Counted in ticks, so that it stands still while the job is suspended.
+    silence: Duration,
+}
+
+impl Uplink {
+    /// Gives nothing if the supervisor no longer wants this agent.
+    pub async fn open(node: &str, secret: &Secret) -> Result<Option<(Self, Setup, Outbox)>> {
+        let (reader, mut writer) = connect(secret).await?.into_split();
+        let hello = Hello { protocol: wire::PROTOCOL, node: node.into() };
+        writer.write_all(&wire::encode(&hello)).await?;
+        let mut reader = BufReader::new(reader);
+        let Some(setup) = wire::receive::<Setup>(&mut reader).await? else {
+            return Ok(None);
+        };
+        let (outbox, outgoing) = mpsc::unbounded_channel();
+        tokio::spawn(wire::send_all(writer, outgoing));
+        let (inbox, news) = mpsc::unbounded_channel();
+        tokio::spawn(async move {
+            loop {
+                let news = read(&mut reader).await.unwrap_or_else(|error| match error.kind() {
+                    ErrorKind::ConnectionReset | ErrorKind::Other => News::Closed,
+                    _ => News::Unreachable,
+                });
+                let is_last = matches!(news, News::Closed | News::Unreachable);
+                if inbox.send(news).is_err() || is_last {
+                    return;
+                }
+            }
+        });
+        let mut ticks = tokio::time::interval(HEARTBEAT);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Ok(Some((Self { news, ticks, silence: Duration::ZERO }, setup, outbox)))
+    }
+
+    pub async fn next(&mut self) -> News {
+        tokio::select! {
+            biased;
+            news = self.news.recv() => match news.unwrap_or(News::Closed) {
+                // The kernel reports a time-out once, and the writer may have taken that report.
+                News::Closed if self.silence >= LINK_TIMEOUT / 2 => News::Unreachable,
+                news => {
+                    self.silence = Duration::ZERO;
+                    news
+                }
+            },
+            _ = self.ticks.tick() => {
+                self.silence += HEARTBEAT;
+                News::Silence(self.silence)
+            }
+        }
+    }
+}
+
+async fn read(reader: &mut (impl AsyncBufRead + Unpin)) -> io::Result<News> {
+    if reader.fill_buf().await?.first() == Some(&PULSE) {
+        reader.consume(1);
+        return Ok(News::Pulse);
+    }
+    Ok(wire::receive(reader).await?.map_or(News::Closed, News::Order))
+}
+
+/// Tries the address from which Slurm saw `srun` come, then the supervisor's other ones.
+async fn connect(secret: &Secret) -> Result<TcpStream> {
+    let list = env::get(wire::SUPERVISOR).unwrap_or_default();
+    let listed: Vec<SocketAddr> =
+        list.split(',').filter_map(|address| address.parse().ok()).collect();
+    let seen: Option<IpAddr> =
+        env::get("SLURM_LAUNCH_NODE_IPADDR").and_then(|address| address.parse().ok());
+    let mut addresses = listed;
+    addresses.sort_by_key(|address| Some(address.ip()) != seen || address.ip().is_loopback());
+    let mut failures = Vec::new();
+    for address in addresses {
+        let attempt = async {
+            let mut stream =
+                tokio::time::timeout(CONNECT_TIME, TcpStream::connect(address)).await??;
+            stream.set_nodelay(true)?;
+            socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(LINK_TIMEOUT))?;
+            tokio::time::timeout(PROOF_TIME, secret.greet_supervisor(&mut stream)).await??;
+            std::io::Result::Ok(stream)
+        };
+        match attempt.await {
+            Ok(stream) => return Ok(stream),
+            Err(error) => failures.push(format!("{address}: {error}")),
+        }
+    }
+    Err(anyhow!(
+        "cannot reach the script's node ({}); nodes must be able to open TCP connections to each other",
+        failures.join("; ")
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn pulses_come_between_orders_and_before_the_end() {
+        let stopping = wire::encode(&ToAgent::Stopping);
+        let bytes = [&[PULSE][..], &stopping, &[PULSE]].concat();
+        let mut reader = &bytes[..];
+        for expected in [News::Pulse, News::Order(ToAgent::Stopping), News::Pulse, News::Closed] {
+            assert_eq!(read(&mut reader).await.unwrap(), expected);
+        }
+    }
+}
