@@ -47,7 +47,11 @@ fn may_start_a_server<'a>(mut words: impl Iterator<Item = &'a [u8]>) -> bool {
 
 /// Whether `mark` is `PID:WORDS` for this very command, which `slurm-vllm` has sent back.
 fn is_passed(mark: &[u8], pid: usize, words: usize) -> bool {
-    let number = |digits: &[u8]| digits.iter().fold(0usize, |n, digit| n.wrapping_mul(10).wrapping_add(usize::from(digit & 15)));
+    let number = |digits: &[u8]| {
+        digits
+            .iter()
+            .fold(0usize, |n, digit| n.wrapping_mul(10).wrapping_add(usize::from(digit & 15)))
+    };
     mark.split(|byte| *byte == b':').map(number).eq([pid, words])
 }
 
@@ -65,9 +69,13 @@ unsafe extern "C" fn on_load(count: c_int, words: Words, environment: Words) {
         }
         let program = getenv(c"SLURM_VLLM_PROGRAM".as_ptr());
         let mark = getenv(c"SLURM_VLLM_PASS".as_ptr());
-        let passed = !mark.is_null() && is_passed(CStr::from_ptr(mark).to_bytes(), getpid() as usize, count);
+        let passed =
+            !mark.is_null() && is_passed(CStr::from_ptr(mark).to_bytes(), getpid() as usize, count);
         let mut executable = [0u8; 4096];
-        if program.is_null() || passed || readlink(c"/proc/self/exe".as_ptr(), executable.as_mut_ptr(), 4095) <= 0 {
+        if program.is_null()
+            || passed
+            || readlink(c"/proc/self/exe".as_ptr(), executable.as_mut_ptr(), 4095) <= 0
+        {
             return;
         }
         let ours = [program, c"catch".as_ptr(), executable.as_ptr().cast()];

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::service::Request;
 use slurm_vllm_plan::text;
-use slurm_vllm_plan::vllm::command::{ServerCommand, container_parts};
+use slurm_vllm_plan::vllm::command::{ServerCommand, container_options, container_parts};
 use slurm_vllm_plan::vllm::config::{self, Config};
 use slurm_vllm_plan::vllm::flags::Flags;
 use std::path::PathBuf;
@@ -18,6 +18,8 @@ pub struct Call {
     /// Without the hooks, and without the variables through which our own parts talk.
     pub env: env::Environment,
     pub cwd: PathBuf,
+    /// The text of the container's `--env-file`s.
+    env_files: String,
 }
 
 impl Call {
@@ -31,7 +33,13 @@ impl Call {
         environment.retain(|name, _| !is_private(name));
         let cwd = std::env::current_dir()
             .context("the working directory is gone; change to one that exists")?;
-        let mut call = Self { flags: Flags::parse(&server.args), server, env: environment, cwd };
+        let env_files = container_options(&server.runner, &["--env-file"])
+            .into_iter()
+            .filter_map(|path| os::read_limited(&env::path(path), config::MAX_BYTES).ok())
+            .map(|bytes| text::from_bytes(&bytes) + "\n")
+            .collect();
+        let flags = Flags::parse(&server.args);
+        let mut call = Self { flags, server, env: environment, cwd, env_files };
         if let Some(path) = call.flags.config_path().map(String::from) {
             let text = call
                 .read(&path)
@@ -91,18 +99,20 @@ impl Call {
     /// A variable as the server will see it, inside its container if it has one.
     pub fn server_variable(&self, name: &str) -> Option<&str> {
         let runner = &self.server.runner;
-        let assignments = runner
-            .iter()
-            .map(|word| word.strip_prefix("--env=").unwrap_or(word))
-            .flat_map(|word| word.split(','));
-        let assigned =
-            assignments.filter_map(|word| word.strip_prefix(name)?.strip_prefix('=')).next_back();
+        let by_option = container_options(runner, &["--env"]);
+        let in_files = self.env_files.lines().map(|line| line.trim().trim_start_matches("export "));
+        let assignments = in_files
+            .chain(by_option.into_iter().flat_map(|list| list.split(',')))
+            .filter_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+            .map(|value| value.trim_matches(['"', '\'']));
+        let command = container_parts(runner).map_or(&runner[..], |(_, image)| &runner[image..]);
+        let by_env = command.iter().filter_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+        let assigned = assignments.chain(by_env).last();
         let for_container = ["APPTAINERENV_", "SINGULARITYENV_"]
             .iter()
             .find_map(|prefix| self.variable(&format!("{prefix}{name}")));
-        let is_clean = runner.iter().any(|word| {
-            ["--cleanenv", "-e", "--containall", "-C", "--compat"].contains(&word.as_str())
-        });
+        let cleaning = ["--cleanenv", "-e", "--containall", "-C", "--compat"];
+        let is_clean = !container_options(runner, &cleaning).is_empty();
         match self.server.in_container() {
             true => assigned.or(for_container).or(self.variable(name).filter(|_| !is_clean)),
             false => assigned.or(self.variable(name)),
@@ -128,28 +138,35 @@ impl Call {
 
     /// The container's binds, as the host's path and the container's.
     pub fn binds(&self) -> Vec<(String, String)> {
-        let Some((verb, image)) = container_parts(&self.server.runner) else {
+        let runner = &self.server.runner;
+        if !self.server.in_container() {
             return Vec::new();
-        };
-        let options = &self.server.runner[verb..image];
-        let separate = options
-            .windows(2)
-            .filter(|pair| ["-B", "--bind"].contains(&pair[0].as_str()))
-            .map(|pair| pair[1].as_str());
-        let attached = options
-            .iter()
-            .filter_map(|word| word.strip_prefix("--bind=").or(word.strip_prefix("-B")));
+        }
         let variables =
             ["APPTAINER_BIND", "APPTAINER_BINDPATH", "SINGULARITY_BIND", "SINGULARITY_BINDPATH"];
-        let lists = separate
-            .chain(attached)
+        let lists = container_options(runner, &["-B", "--bind"])
+            .into_iter()
             .chain(variables.into_iter().filter_map(|name| self.variable(name)));
         let bind = |entry: &str| {
             let mut parts = entry.split(':');
             let source = parts.next().filter(|source| !source.is_empty())?;
             Some((source.to_owned(), parts.next().unwrap_or(source).to_owned()))
         };
-        lists.flat_map(|list| list.split(',')).filter_map(bind).collect()
+        let mount = |entry: &str| {
+            let field = |names: &[&str]| {
+                let mut fields = entry.split(',').filter_map(|field| field.split_once('='));
+                fields.find(|(name, _)| names.contains(name)).map(|(_, path)| path.to_owned())
+            };
+            field(&["source", "src"]).zip(field(&["destination", "dst", "target"]))
+        };
+        let mounts = container_options(runner, &["--mount"]).into_iter().filter_map(mount);
+        lists.flat_map(|list| list.split(',')).filter_map(bind).chain(mounts).collect()
+    }
+
+    /// The container's image, if it is a file or a folder on this node.
+    pub fn image(&self) -> Option<PathBuf> {
+        let (_, image) = container_parts(&self.server.runner)?;
+        Some(self.cwd.join(env::path(&self.server.runner[image]))).filter(|path| path.exists())
     }
 
     /// Where a path that the server is given lies on the host.

@@ -27,7 +27,13 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
         false => server.runner.is_empty(),
     });
     if let (Some(server), Some(options)) = (server, env::get(names::OPTIONS)) {
-        let call = Call::new(server)?;
+        let call = match Call::new(server) {
+            Ok(call) => call,
+            Err(error) => {
+                crate::wrapper::fail_before_start(&format!("error: {error:#}"));
+                return Ok(1);
+            }
+        };
         match call.flags.reason_to_pass() {
             None => {
                 // So that `pkill -x vllm` and `killall vllm` find the service.

@@ -14,7 +14,7 @@ const INSPECT: &str = include_str!("../python/inspect_environment.py");
 
 pub struct Installation {
     pub software: Software,
-    /// The paths that must be the same on every node; none for a container, which is.
+    /// The paths that must exist on every node.
     pub paths: Vec<String>,
     /// The folder of vLLM's package, on the host.
     pub package: Option<std::path::PathBuf>,
@@ -41,7 +41,7 @@ fn python_of(script: &Path) -> Option<Vec<String>> {
     beside.exists().then(|| vec![text::from_os(beside)])
 }
 
-/// `program` is the one that must exist: vLLM's, or none for a Ray cluster alone.
+/// A Ray cluster alone does not need vLLM.
 pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
     let server = &call.server;
     let find = |program: &str| env::which(program, call.variable("PATH"));
@@ -64,6 +64,8 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
         python = python_of(&program).unwrap_or(python);
     }
     paths.push(text::from_os(call.cwd.join(program)));
+    // An image file is copied to a node that lacks it; a root folder cannot be.
+    paths.extend(call.image().filter(|image| image.is_dir()).map(text::from_os));
 
     let mut command = tokio::process::Command::from(
         call.beside_server(&[&python[..], &["-c".into(), INSPECT.into()]].concat()),

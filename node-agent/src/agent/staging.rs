@@ -3,19 +3,44 @@
 
 use crate::os::{self, env};
 use crate::wire::StagedFile;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::statvfs::statvfs;
 use sha2::{Digest, Sha256};
+use std::collections::HashMap;
 use std::fs::{DirBuilder, File, OpenOptions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
+/// Copies leave one part in this many of a disk's free space.
+const KEPT_FREE: u64 = 10;
 const MAX_DIGESTED: u64 = 256 * 1024;
 
 /// The checksum of a small file.
 pub fn digest(path: &Path) -> Option<String> {
     os::read_limited(path, MAX_DIGESTED).ok().map(|bytes| os::hex(&Sha256::digest(bytes)))
+}
+
+/// A model on storage that this node has not mounted must not fill the disk below the mount point.
+fn check_room<'a>(files: impl Iterator<Item = &'a StagedFile>) -> Result<()> {
+    let mut needed: HashMap<u64, u64> = HashMap::new();
+    for file in files {
+        let path = env::path(&file.path);
+        let folder = path.parent().unwrap_or(&path);
+        let (Ok(metadata), Ok(disk)) = (folder.metadata(), statvfs(folder)) else { continue };
+        let total = needed.entry(metadata.dev()).or_default();
+        *total = total.saturating_add(file.size);
+        let free = disk.blocks_available().saturating_mul(disk.fragment_size());
+        ensure!(
+            *total <= free - free / KEPT_FREE,
+            "{} is missing here, and a copy needs over {} MB where {} MB are free; put it on storage that every node has mounted",
+            file.path,
+            *total / 1_000_000,
+            free / 1_000_000
+        );
+    }
+    Ok(())
 }
 
 pub struct Staging {
@@ -61,6 +86,7 @@ impl Staging {
                 ),
             }
         }
+        check_room(missing.iter().map(|position| &self.files[*position]))?;
         Ok(missing)
     }
 

@@ -7,6 +7,7 @@ use crate::wire::auth::Token;
 use crate::wire::{Errand, StagedFile};
 use anyhow::{Context, Result, ensure};
 use slurm_vllm_plan::text;
+use slurm_vllm_plan::vllm::command::container_options;
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
@@ -16,6 +17,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 /// The flags whose folder the server reads. Others, such as `--download-dir`, may be huge.
 const FOLDER_FLAGS: [&str; 4] =
     ["tokenizer", "generation-config", "hf-config-path", "lora-modules"];
+/// These mark a folder as a model wherever it is named, as a draft model is inside JSON.
+const MODEL_FILES: [&str; 2] = ["config.json", "adapter_config.json"];
 const NEVER_SENT: [&str; 3] = ["ssl-keyfile", "ssl-certfile", "ssl-ca-certs"];
 /// A folder with more is taken for shared storage, and is not looked into.
 const MAX_FILES: usize = 10_000;
@@ -52,17 +55,15 @@ pub fn named_by(call: &Call, more: Vec<PathBuf>) -> Named {
     };
     let mut paths: BTreeSet<PathBuf> =
         call.flags.all_values().flat_map(candidates).filter(|path| path.is_file()).collect();
-    // An image that the script has copied to its node.
-    paths.extend(
-        call.server
-            .runner
-            .iter()
-            .skip(1)
-            .filter(|word| word.ends_with(".sif"))
-            .map(|image| call.cwd.join(env::path(image))),
-    );
+    paths.extend(call.image());
+    let env_files = container_options(&call.server.runner, &["--env-file"]);
+    paths.extend(env_files.into_iter().map(|path| call.cwd.join(env::path(path))));
     let model = call.flags.model().map(|model| call.host_path(model));
-    for root in of_flags(&FOLDER_FLAGS).into_iter().chain(model).chain(more) {
+    let is_model = |path: &PathBuf| MODEL_FILES.iter().any(|name| path.join(name).is_file());
+    let other_models = call.flags.all_values().flat_map(candidates).filter(is_model);
+    let roots: BTreeSet<PathBuf> =
+        of_flags(&FOLDER_FLAGS).into_iter().chain(model).chain(other_models).chain(more).collect();
+    for root in roots {
         let mut inside = Vec::new();
         if walk(&root, MAX_DEPTH, &mut inside) {
             paths.extend(inside);

@@ -111,8 +111,8 @@ fn explain(kind: &str, pid: Pid) -> String {
             "run the image as `apptainer exec --nv IMAGE vllm serve …`",
         ),
         _ if is_contained => (
-            "a server that a script inside its container starts cannot be taken over",
-            "name it on the host, as `apptainer exec IMAGE vllm serve …`",
+            "a server was started inside a container, where it cannot be taken over",
+            "name it on the host, as `slurm-vllm serve -- apptainer exec --nv IMAGE vllm serve …`",
         ),
         _ if processes::variable(pid, "SLURM_JOB_ID").is_none() => (
             "a server was started with a cleared environment, and was not taken over",

@@ -8,7 +8,7 @@ mod notes;
 mod waiting;
 
 pub use hooks::Hooks;
-pub use notes::{Note, Notifier, tell_job};
+pub use notes::{Note, Notifier, fail_before_start, tell_job};
 
 use crate::os::env::{self, Environment};
 use crate::os::{self, raw};
@@ -155,7 +155,9 @@ impl Script<'_> {
             .chain(self.name.clone())
             .collect();
         let mut command = env::command(&words, &environment);
-        raw::start_with_signals(command.arg0("slurm-vllm").stdin(std::process::Stdio::null()), &[]);
+        // A script's `pkill -f vllm` is meant for servers, and not for their Ray.
+        let name = if self.options.ray { "slurm-ray" } else { "slurm-vllm" };
+        raw::start_with_signals(command.arg0(name).stdin(std::process::Stdio::null()), &[]);
         Ok(Pid::from_raw(command.spawn().context("cannot start the service")?.id() as i32))
     }
 
@@ -165,9 +167,18 @@ impl Script<'_> {
         if self.options.ray {
             environment.remove("RAY_AUTH_TOKEN");
         }
-        let Some(model) = self.options.model.clone() else {
+        // What has started must not start again in place of a server of the script's own. Beside a
+        // managed service, that server runs as written.
+        if environment.contains_key(names::OPTIONS) {
+            let mut options = Options::default().over(&self.options)?;
+            if let Some(model) = &self.options.model {
+                options.set("only", model)?;
+            }
+            environment.insert(names::OPTIONS.into(), options.encode());
+        }
+        if self.options.model.is_none() {
             return Ok(());
-        };
+        }
         // A client would send its requests, and the key, to the site's proxy.
         let host = environment["OPENAI_BASE_URL"]
             .split('/')
@@ -183,12 +194,6 @@ impl Script<'_> {
                 .map_or("localhost", String::as_str);
             let direct = if own == "*" { own.into() } else { format!("{own},{host}") };
             environment.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), direct.clone())));
-        }
-        // The options were for the managed service; a server of the script's own runs as written.
-        if environment.contains_key(names::OPTIONS) {
-            self.options.set("only", &model)?;
-            environment
-                .insert(names::OPTIONS.into(), Options::default().over(&self.options)?.encode());
         }
         Ok(())
     }

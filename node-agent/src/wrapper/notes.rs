@@ -73,3 +73,12 @@ pub fn tell_job(lines: &str) {
     crate::say(lines);
     Notifier::connect().iter_mut().for_each(|notifier| notifier.send(&Note::line(lines)));
 }
+
+/// Reports a server that was caught, but that no supervisor could start for.
+pub fn fail_before_start(report: &str) {
+    crate::say(report);
+    if let Some(mut notifier) = Notifier::connect() {
+        notifier.send(&Note::Caught);
+        notifier.send(&Note::failure(report));
+    }
+}

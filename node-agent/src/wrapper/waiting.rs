@@ -7,7 +7,7 @@ use crate::say;
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal, kill};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
@@ -38,6 +38,7 @@ const NOT_FORWARDED: [Signal; 9] = [
     Signal::SIGILL,
     Signal::SIGTRAP,
 ];
+const CONT_TO_TERM: Duration = Duration::from_secs(2);
 const FAILED: i32 = 1 << 8;
 
 struct Connection {
@@ -53,6 +54,8 @@ pub struct Waiting {
     connections: Vec<Connection>,
     /// The statuses of the children that are asked after, once they have ended.
     children: HashMap<Pid, Option<ExitStatus>>,
+    /// When Slurm last sent CONT.
+    continued_at: Option<Instant>,
     caught: bool,
     ready: Option<Vec<(String, String)>>,
     /// Whether the last service to end did so without the script's asking.
@@ -78,6 +81,7 @@ impl Waiting {
             listener: None,
             connections: Vec::new(),
             children: HashMap::new(),
+            continued_at: None,
             caught: false,
             ready: None,
             ended_by_itself: false,
@@ -91,15 +95,15 @@ impl Waiting {
 
     /// The service's variables, or the status to end with.
     pub fn until_ready(&mut self, service: Pid) -> Result<Vec<(String, String)>, ExitStatus> {
-        self.children.insert(service, None);
+        self.adopt(service);
         loop {
-            self.wait(Some(service), None);
             if let Some(status) = self.children[&service] {
                 return Err(if status.success() { ExitStatus::from_raw(FAILED) } else { status });
             }
             if let Some(variables) = self.ready.take() {
                 return Ok(variables);
             }
+            self.wait(Some(service), None);
         }
     }
 
@@ -111,11 +115,13 @@ impl Waiting {
         service: Option<Pid>,
         patience: Option<Duration>,
     ) -> ExitStatus {
-        self.children.insert(script, None);
+        self.adopt(script);
         let mut lookout = Lookout::default();
         let (mut look_at, mut waited) = (Instant::now() + LOOK_EVERY, Duration::ZERO);
         loop {
-            self.wait(Some(script), Some(look_at));
+            if self.children[&script].is_none() {
+                self.wait(Some(script), Some(look_at));
+            }
             if let Some(status) = self.children[&script] {
                 return status;
             }
@@ -219,15 +225,49 @@ impl Waiting {
             left.and_then(|left| PollTimeout::try_from(left).ok()).unwrap_or(PollTimeout::NONE),
         );
 
-        while let Ok(Some(received)) = self.signals.read_signal() {
-            // The terminal has already sent its own to the script.
-            let is_for_heir = received.ssi_signo != Signal::SIGCHLD as u32
-                && (received.ssi_code != libc::SI_KERNEL
-                    || received.ssi_signo == Signal::SIGHUP as u32);
-            if let Some(heir) = heir.filter(|heir| is_for_heir && self.children[heir].is_none()) {
-                crate::os::raw::send_signal(heir, received.ssi_signo as i32);
+        self.pass_signals_on(heir.filter(|heir| self.children[heir].is_none()));
+        self.reap();
+        self.read_notes();
+    }
+
+    /// Passes on the signals that `heir` has not had from their sender.
+    fn pass_signals_on(&mut self, heir: Option<Pid>) {
+        let received: Vec<_> =
+            std::iter::from_fn(|| self.signals.read_signal().ok().flatten()).collect();
+        let is_continue = |info: &siginfo| info.ssi_signo == Signal::SIGCONT as u32;
+        if received.iter().any(|info| is_continue(info) && info.ssi_uid == 0) {
+            self.continued_at = Some(Instant::now());
+        }
+        for info in received {
+            let has_it = match Signal::try_from(info.ssi_signo as i32) {
+                Ok(Signal::SIGCHLD) => true,
+                // Slurm ends a step with CONT and then TERM, to all of its processes.
+                Ok(Signal::SIGTERM) => {
+                    info.ssi_uid == 0
+                        && self.continued_at.is_some_and(|at| at.elapsed() < CONT_TO_TERM)
+                }
+                Ok(Signal::SIGHUP) => false,
+                // The terminal signals its whole group.
+                _ => info.ssi_code == libc::SI_KERNEL,
+            };
+            if let Some(heir) = heir.filter(|_| !has_it) {
+                crate::os::raw::send_signal(heir, info.ssi_signo as i32);
             }
         }
+    }
+
+    /// Follows a new child, which has missed the signals that came before it.
+    fn adopt(&mut self, child: Pid) {
+        self.children.insert(child, None);
+        while let Ok(Some(info)) = self.signals.read_signal() {
+            match info.ssi_signo == Signal::SIGCHLD as u32 {
+                true => self.reap(),
+                false => crate::os::raw::send_signal(child, info.ssi_signo as i32),
+            }
+        }
+    }
+
+    fn reap(&mut self) {
         loop {
             let (pid, raw) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
                 Ok(WaitStatus::Exited(pid, code)) => (pid, code << 8),
@@ -236,7 +276,6 @@ impl Waiting {
             };
             self.children.entry(pid).and_modify(|status| *status = Some(ExitStatus::from_raw(raw)));
         }
-        self.read_notes();
     }
 
     fn read_notes(&mut self) {

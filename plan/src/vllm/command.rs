@@ -1,5 +1,6 @@
 //! Recognises a command line that starts a vLLM server, and takes it apart.
 
+use crate::service::is_secret;
 use crate::text::base_name;
 
 const CLI_MODULE: &str = "vllm.entrypoints.cli.main";
@@ -144,6 +145,11 @@ const CONTAINER_OPTIONS_WITH_VALUE: &[&str] = &[
     "--device",
     "--cdi-dirs",
     "--netns-path",
+    "--docker-host",
+    "--memory-reservation",
+    "--blkio-weight",
+    "--blkio-weight-device",
+    "--runscript-timeout",
 ];
 
 /// `apptainer [flags] exec|run [options] IMAGE …`: the positions of the verb and of the image.
@@ -153,9 +159,43 @@ pub fn container_parts(words: &[String]) -> Option<(usize, usize)> {
         runtime + words[runtime..].iter().position(|word| word == "exec" || word == "run")?;
     let mut at = verb + 1;
     while words.get(at)?.starts_with('-') {
-        at += 1 + usize::from(CONTAINER_OPTIONS_WITH_VALUE.contains(&words[at].as_str()));
+        at += 1 + usize::from(matches!(container_option(&words[at]).last(), Some((_, None))));
     }
     Some((verb, at))
+}
+
+/// The options in one word, with their values: `""` for a switch, `None` if it is the next word.
+fn container_option(word: &str) -> Vec<(String, Option<&str>)> {
+    let takes_value = |name: &str| CONTAINER_OPTIONS_WITH_VALUE.contains(&name);
+    if word.starts_with("--") {
+        return vec![match word.split_once('=') {
+            Some((name, value)) => (name.into(), Some(value)),
+            None => (word.into(), (!takes_value(word)).then_some("")),
+        }];
+    }
+    let mut options = Vec::new();
+    for (at, letter) in word.char_indices().skip(1) {
+        let (name, rest) = (format!("-{letter}"), &word[at + letter.len_utf8()..]);
+        if takes_value(&name) {
+            options.push((name, (!rest.is_empty()).then(|| rest.trim_start_matches('='))));
+            break;
+        }
+        options.push((name, Some("")));
+    }
+    options
+}
+
+/// The values of Apptainer's options that have one of `names`; a switch gives an empty one.
+pub fn container_options<'a>(words: &'a [String], names: &[&str]) -> Vec<&'a str> {
+    let options = container_parts(words).map_or(&[][..], |(verb, image)| &words[verb + 1..image]);
+    let (mut options, mut values) = (options.iter(), Vec::new());
+    while let Some(word) = options.next() {
+        for (name, value) in container_option(word) {
+            let value = value.or_else(|| options.next().map(String::as_str));
+            values.extend(value.filter(|_| names.contains(&name.as_str())));
+        }
+    }
+    values
 }
 
 /// The server that an image's run script starts with the arguments of `apptainer run`, if that is
@@ -180,20 +220,98 @@ pub fn server_of_run_script(script: &str) -> Option<Vec<String>> {
         .map(|_| words)
 }
 
-/// The words of `bash -c 'vllm serve …'`, where the shell would do nothing but split them.
+/// Commands that only prepare a shell, and so may run again before each of our launches.
+const SET_UP: [&str; 12] = [
+    "export", "unset", "set", "source", ".", "cd", "ulimit", "umask", "module", "conda", "echo",
+    ":",
+];
+
+/// The words of `… bash -c 'SET-UP; vllm serve …'` with the server outside the quotes, where the
+/// shell would do nothing to the server's words but split them.
 pub fn unwrap_plain_shell(words: &[String]) -> Option<Vec<String>> {
     let [before @ .., shell, flag, line] = words else {
         return None;
     };
-    let is_shell = ["sh", "bash"].contains(&base_name(shell)) && flag == "-c";
-    let line = line.replace("\\\n", "");
-    if !is_shell
-        || line.trim().contains(['$', '`', ';', '|', '&', '<', '>', '(', '*', '?', '~', '\n'])
-    {
-        return None;
+    let is_shell = ["sh", "bash"].contains(&base_name(shell))
+        && flag.strip_prefix('-').is_some_and(|letters| {
+            letters.contains('c') && letters.chars().all(|letter| "clexu".contains(letter))
+        });
+    let commands = shell::commands(line).filter(|_| is_shell)?;
+    let (last, set_up) = commands.split_last().filter(|(last, _)| last.is_literal)?;
+    let server = last.words.strip_prefix(&["exec".to_owned()]).unwrap_or(&last.words);
+    let (own, server) = server.split_at(server.iter().position(|word| !word.contains('='))?);
+    let found = ServerCommand::recognise(server).filter(|found| found.runner.is_empty())?;
+
+    let mut assigned = Vec::new();
+    for command in set_up {
+        let (verb, rest) = command.words.split_first()?;
+        let secrets: Vec<&String> = rest
+            .iter()
+            .filter(|word| word.split_once('=').is_some_and(|(name, _)| is_secret(name)))
+            .collect();
+        let hides_key = secrets.iter().any(|word| word.starts_with("VLLM_API_KEY="));
+        if !SET_UP.contains(&verb.as_str())
+            || (verb == "conda" && rest.first().is_none_or(|action| action != "activate"))
+            || (verb == "cd" && found.args.iter().any(|word| word == "--config"))
+            || (hides_key && !command.is_literal)
+        {
+            return None;
+        }
+        // Repeated where they can be seen, to be used by our probes and kept out of the logs.
+        assigned.extend(secrets.into_iter().filter(|_| command.is_literal).cloned());
     }
-    let inner = shell_words::split(&line).ok()?;
-    let inner = inner.strip_prefix(&["exec".to_owned()]).unwrap_or(&inner);
-    ServerCommand::recognise(inner).filter(|server| server.runner.is_empty())?;
-    Some([before, inner].concat())
+    assigned.extend_from_slice(own);
+
+    let mut shown = before.to_vec();
+    if !set_up.is_empty() || flag.contains('l') {
+        let line = format!("{}exec \"$@\"", &line[..last.start]);
+        shown.extend([shell.clone(), flag.clone(), line, shell.clone()]);
+    }
+    shown.extend((!assigned.is_empty()).then(|| "env".into()));
+    Some([&shown, &assigned, server].concat())
+}
+
+/// Just enough of the shell's syntax to find the commands of a line.
+mod shell {
+    pub struct Command {
+        pub start: usize,
+        pub words: Vec<String>,
+        /// Whether the shell expands nothing in it.
+        pub is_literal: bool,
+    }
+
+    /// `None` unless the commands simply follow one another, with no pipe, job or subshell.
+    pub fn commands(line: &str) -> Option<Vec<Command>> {
+        let mut commands = Vec::new();
+        let (mut start, mut is_literal, mut quote, mut previous) = (0, true, None, ' ');
+        let mut characters = line.char_indices().chain([(line.len(), '\n')]).peekable();
+        while let Some((at, character)) = characters.next() {
+            match (quote, character) {
+                (Some(open), _) if open == character => quote = None,
+                (Some('\''), _) => {}
+                (_, '\\') => drop(characters.next().filter(|(at, _)| *at < line.len())?),
+                (_, '$' | '`') | (None, '*' | '?' | '~' | '[' | '{') => is_literal = false,
+                (Some(_), _) => {}
+                (None, '\'' | '"') => quote = Some(character),
+                (None, '#') if " \t\n;&".contains(previous) => {
+                    while characters.next_if(|(_, next)| *next != '\n').is_some() {}
+                }
+                (None, '|' | '<' | '>' | '(' | ')') => return None,
+                (None, ';' | '\n' | '&') => {
+                    let width = 1 + usize::from(character == '&');
+                    if character == '&' {
+                        characters.next_if(|(_, next)| *next == '&')?;
+                    }
+                    let words = shell_words::split(&line[start..at]).ok()?;
+                    if !words.is_empty() {
+                        commands.push(Command { start, words, is_literal });
+                    }
+                    (start, is_literal) = (at + width, true);
+                }
+                _ => {}
+            }
+            previous = character;
+        }
+        quote.is_none().then_some(commands)
+    }
 }

@@ -26,7 +26,7 @@ struct Entry {
 
 impl Config {
     pub fn parse(path: &str, text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         match entries(&text) {
             Ok(entries) => Ok(Self { text, entries }),
             Err(cause) => {
@@ -40,7 +40,7 @@ impl Config {
     }
 
     pub(super) fn all_values(&self) -> impl Iterator<Item = &str> {
-        self.entries.iter().flat_map(|entry| entry.words.iter().flatten()).map(String::as_str)
+        self.entries.iter().flat_map(|entry| strings(&entry.value))
     }
 
     /// The file without the flags in `dropped`; `None` if it sets none of them.
@@ -93,6 +93,9 @@ fn entries(text: &str) -> std::result::Result<Vec<Entry>, String> {
         }
         Err(error) => return Err(error.to_string()),
     };
+    if documents.iter().all(|document| matches!(document, Yaml::Null | Yaml::BadValue)) {
+        return Err("it is empty".into());
+    }
     let mut entries = Vec::new();
     for document in documents {
         match document {
@@ -119,6 +122,15 @@ fn check_size(text: &str) -> std::result::Result<(), String> {
         }
     }
     Err(format!("it nests more than {MAX_DEPTH} deep or has more than {MAX_ALIASES} aliases"))
+}
+
+fn strings(value: &Yaml) -> Vec<&str> {
+    match value {
+        Yaml::String(text) => vec![text],
+        Yaml::Array(items) => items.iter().flat_map(strings).collect(),
+        Yaml::Hash(map) => map.values().flat_map(strings).collect(),
+        _ => Vec::new(),
+    }
 }
 
 fn words(value: &Yaml) -> Option<Vec<String>> {

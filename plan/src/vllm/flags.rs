@@ -98,6 +98,17 @@ pub(super) fn long_name(name: &str) -> Option<&'static str> {
     })
 }
 
+/// `--name=value`, or a one-letter flag with its value attached, as in `-n2`.
+fn name_and_value(word: &str) -> (&str, Option<&str>) {
+    if let Some((name, value)) = word.split_once('=') {
+        return (name, Some(value));
+    }
+    match word.split_at_checked(2) {
+        Some((name @ ("-n" | "-r" | "-q"), value)) if !value.is_empty() => (name, Some(value)),
+        _ => (word, None),
+    }
+}
+
 fn is_value(word: &str) -> bool {
     !word.starts_with('-')
         || word.parse::<f64>().is_ok()
@@ -111,8 +122,7 @@ impl Flags {
         // A word that no flag can take is the model.
         let mut free = true;
         while let Some(word) = words.next() {
-            let (name, attached) =
-                word.split_once('=').map_or((word.as_str(), None), |(n, v)| (n, Some(v)));
+            let (name, attached) = name_and_value(word);
             let long = name.strip_prefix("--").filter(|long| !long.is_empty()).and_then(long_name);
             let known =
                 KNOWN.iter().find(|(known, short, _)| Some(*known) == long || *short == Some(name));
@@ -177,7 +187,7 @@ impl Flags {
         let Some(value) = values.first().filter(|value| !value.is_empty()) else {
             refuse!("vLLM's --{name} has no value; is the variable after it unset?");
         };
-        match value.trim().parse() {
+        match value.trim().replace('_', "").parse() {
             Ok(number) => Ok(Some(number)),
             Err(_) => refuse!(
                 "vLLM's --{name} cannot be {}; give a whole number in its range",
@@ -197,7 +207,19 @@ impl Flags {
     }
 
     pub fn model(&self) -> Option<&str> {
-        self.model.as_deref().or(self.value("model"))
+        self.model.as_deref().or(self.value("model")).or_else(|| self.likely_model())
+    }
+
+    /// A model behind flags that are none of ours. Being a guess, it keeps its place.
+    fn likely_model(&self) -> Option<&str> {
+        let takes_no_more = |word: &str| {
+            let switches = ["--enable", "--disable", "--no", "--enforce", "--trust", "--async"];
+            is_value(word) || switches.iter().any(|start| word.starts_with(start))
+        };
+        self.items.windows(2).rev().find_map(|pair| {
+            let (before, word) = (&pair[0].words[0], &pair[1].words[0]);
+            (is_value(word) && takes_no_more(before)).then_some(word.as_str())
+        })
     }
 
     /// Every argument and configured value, any of which may name a file.
