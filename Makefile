@@ -1,48 +1,29 @@
-# build (default), test, test-quick, lint, demo, bench, test-slurm, install, uninstall.
-# All but the last two first install what they need and lack; see scripts/setup.
+# build (default), install, uninstall, rpm, srpm, deb; and the checks in docs/testing.md.
+# On Debian, most of them first install what they need and lack; see scripts/setup.
 
 PREFIX ?= /usr/local
+PLUGIN_DIR ?= $(PREFIX)/lib/slurm
 export SLURM_VLLM_CACHE ?= /var/tmp/slurm-vllm
 export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin
 BUILD := $(or $(SLURM_VLLM_BUILD),target/release)
+BUILT := $(if $(SLURM_VLLM_BUILD),,build)
 # More than the cores: a cluster test mostly waits for Slurm's scheduler.
 WORKERS ?= 4
 
 AGENT := $(PREFIX)/bin/slurm-vllm
-PLUGIN := $(PREFIX)/lib/slurm/spank_vllm.so
-SNIPPET := $(PREFIX)/share/slurm-vllm/10-vllm.conf
+PLUGIN := $(PLUGIN_DIR)/spank_vllm.so
+SHARE := $(PREFIX)/share
+SNIPPET := $(SHARE)/slurm-vllm/10-vllm.conf
+# A site with its own Slurm headers, or another distribution, gets no Debian packages.
+SETUP := $(if $(and $(wildcard /etc/debian_version),$(if $(SLURM_INCLUDE_DIR),,yes)),scripts/setup,:)
 
-.PHONY: build test test-quick lint demo bench test-slurm install uninstall
+.PHONY: build install uninstall rpm srpm deb lint demo bench
+.PHONY: test test-quick test-slurm test-packages test-all
 .NOTPARALLEL:
 
-# A site with its own Slurm headers, or another distribution, gets no Debian packages.
 build:
-	@if [ -e /etc/debian_version ] && [ -z "$(SLURM_INCLUDE_DIR)" ]; then scripts/setup build; fi
+	@$(SETUP) build
 	cargo build --release --locked
-
-test: test-quick
-	@scripts/setup real
-	scripts/pytest -m real
-
-test-quick: build
-	@scripts/setup tools apptainer
-	cargo test --workspace --locked
-	scripts/pytest -m "not real" -n $(WORKERS)
-
-lint:
-	@scripts/setup build tools
-	scripts/lint
-
-demo: build
-	@scripts/setup real
-	scripts/demo
-
-bench: build
-	@scripts/setup tools
-	scripts/python tests/bench/run.py
-
-test-slurm:
-	scripts/test-slurm "$(RELEASE)" -n $(WORKERS)
 
 # It builds nothing, so that `sudo make install` needs no Rust for root.
 install:
@@ -50,9 +31,61 @@ install:
 		{ echo "Nothing is built in $(BUILD); run make first." >&2; exit 1; }
 	install -D -m 755 "$(BUILD)/slurm-vllm" "$(DESTDIR)$(AGENT)"
 	install -D -m 755 "$(BUILD)/libspank_vllm.so" "$(DESTDIR)$(PLUGIN)"
-	echo "optional $(PLUGIN) agent=$(AGENT)" | install -D -m 644 /dev/stdin "$(DESTDIR)$(SNIPPET)"
+	install -D -m 644 packaging/site.toml "$(DESTDIR)$(SHARE)/slurm-vllm/site.toml"
+	umask 022 && echo "optional $(PLUGIN) agent=$(AGENT)" >"$(DESTDIR)$(SNIPPET)"
+	umask 022 && "$(BUILD)/slurm-vllm" generate --into "$(DESTDIR)$(SHARE)"
 	@echo "To activate it, add this to plugstack.conf on every host: include $(SNIPPET)"
 
 uninstall:
-	rm -f "$(DESTDIR)$(AGENT)" "$(DESTDIR)$(PLUGIN)" "$(DESTDIR)$(SNIPPET)"
-	rmdir "$(DESTDIR)$(dir $(SNIPPET))" 2>/dev/null || true
+	rm -f "$(DESTDIR)$(AGENT)" "$(DESTDIR)$(PLUGIN)"
+	! cd "$(DESTDIR)$(SHARE)" || rm -rf slurm-vllm man/man[17]/slurm-vllm*.[17] \
+		bash-completion/completions/slurm-vllm zsh/site-functions/_slurm-vllm \
+		fish/vendor_completions.d/slurm-vllm.fish
+
+rpm:
+	@$(SETUP) build rpm
+	packaging/make-rpm
+
+srpm:
+	@$(SETUP) build rpm
+	packaging/make-rpm source
+
+deb: $(BUILT)
+	@$(SETUP) deb
+	packaging/make-deb
+
+test: test-quick
+	@scripts/setup real
+	scripts/pytest -m real
+
+test-quick: $(BUILT)
+	@scripts/setup tools apptainer
+	cargo test --workspace --locked
+	scripts/pytest -m "not real and not packages" -n $(WORKERS)
+
+test-slurm: $(BUILT)
+	scripts/test-slurm "$(RELEASE)" -n $(WORKERS)
+
+test-packages: $(BUILT)
+	@scripts/setup packages
+	scripts/test-slurm 24.11 --prepare
+	scripts/pytest -m packages -n 2 --dist loadfile
+	scripts/test-source quick
+
+# Every test, and the cluster tests on every Slurm release.
+test-all: lint test test-packages
+	scripts/test-slurm 24.11 -n $(WORKERS)
+	scripts/test-slurm 26.05 -n $(WORKERS)
+	scripts/test-source install rpm
+
+lint:
+	@scripts/setup build tools
+	scripts/lint
+
+demo: $(BUILT)
+	@scripts/setup real
+	scripts/demo
+
+bench: $(BUILT)
+	@scripts/setup tools
+	scripts/python tests/bench/run.py

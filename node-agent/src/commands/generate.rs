@@ -22,7 +22,9 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
     for (shell, path) in COMPLETIONS {
         let mut script = Vec::new();
         clap_complete::generate(shell, &mut public(&cli::command()), "slurm-vllm", &mut script);
-        write(&folder.join(path), &script)?;
+        // For bash, clap_complete spells a name with a hyphen in two ways that then never match.
+        let script = String::from_utf8(script)?.replace("slurm__subcmd__vllm", "slurm__vllm");
+        write(&folder.join(path), script.as_bytes())?;
     }
     let mut command = public(&cli::command()).version(env!("CARGO_PKG_VERSION"));
     command.build();
