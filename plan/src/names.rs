@@ -10,6 +10,8 @@ pub const TABLE: &str = "SLURM_VLLM_TABLE";
 pub const SIZED: &str = "SLURM_VLLM_SIZED";
 /// A [`crate::sizing::ScriptShape`], where sizing added nodes.
 pub const SCRIPT_SHAPE: &str = "SLURM_VLLM_SCRIPT_SHAPE";
+/// The `--cpus-per-task` that sizing filled in for a job that had none.
+pub const FILLED_CPUS: &str = "SLURM_VLLM_FILLED_CPUS";
 /// The nodes that sizing added, as a host list.
 pub const ADDED_NODES: &str = "SLURM_VLLM_ADDED_NODES";
 /// Why `srun` refuses its step; the tasks say it, so that the allocation is released.
@@ -44,6 +46,7 @@ pub fn belongs_to_one_job(name: &str) -> bool {
         TABLE,
         SIZED,
         SCRIPT_SHAPE,
+        FILLED_CPUS,
         ADDED_NODES,
         REFUSAL,
         DRIVER_IP,
@@ -72,16 +75,22 @@ pub fn is_option_carrier(name: &str) -> bool {
 /// Put into a job's environment at submission and taken out by the plugin on the node. Where the
 /// plugin is missing, bash stops at the first and the loader complains of the second, so that the
 /// job cannot run as one plain server in silence. Each is a variable and a prefix for its value.
+/// bash expands `BASH_ENV`, but goes on after an error in it: only a signal stops it.
 pub const TRIPWIRES: [(&str, &str); 2] = [
     (
         "BASH_ENV",
-        "${SLURM_VLLM_PLUGIN?is not loaded on this node, so the --vllm options would be ignored. Ask an administrator to run slurm-vllm doctor.}",
+        "$(echo 'slurm-vllm: error: the plugin is not loaded on this node, so the --vllm options would be ignored; ask an administrator to run slurm-vllm doctor' >&2; kill -KILL $$)",
     ),
     (
         "LD_PRELOAD",
         "/slurm-vllm/plugin-is-not-loaded-on-this-node/so-the-vllm-options-are-ignored:",
     ),
 ];
+
+/// The same, as an entry of an `--export` list, which leaves the two above behind. Slurm then loads
+/// the login environment, whose own `BASH_ENV` and `LD_PRELOAD` must stay, so this is a third.
+pub const EXPORT_TRIPWIRE: &str =
+    "LD_AUDIT=/slurm-vllm/plugin-is-not-loaded-on-this-node/so-the-vllm-options-are-ignored";
 
 /// The search paths that the hooks are added to.
 pub const HOOK_PATHS: [&str; 2] = ["PYTHONPATH", "LD_PRELOAD"];

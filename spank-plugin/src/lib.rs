@@ -9,6 +9,7 @@ mod settings;
 mod spank;
 mod step;
 mod task;
+mod tripwire;
 
 use settings::Settings;
 use spank::{Context, Spank};
