@@ -67,6 +67,14 @@ pub struct Record {
     pub pp: u32,
     pub failure: Option<String>,
     pub ranks: Vec<Rank>,
+    /// All that the job has on the nodes that this service looked at.
+    pub job_gpus: Vec<NodeGpus>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct NodeGpus {
+    pub node: String,
+    pub gpus: Vec<String>,
 }
 
 /// One instance.

@@ -73,6 +73,11 @@ impl Job {
         Ok(records::holdings(&self.record)?)
     }
 
+    /// The lines that say what the job holds on which nodes.
+    pub fn allocation_lines(&self) -> impl Iterator<Item = &str> {
+        self.record.lines().filter(|line| records::field(line, "CPU_IDs").is_some())
+    }
+
     pub fn is_over(&self) -> bool {
         let live = ["PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED"];
         !self.field("JobState").is_some_and(|state| live.contains(&state))

@@ -129,7 +129,10 @@ impl Pump {
             self.progress.printed(self.id);
             *self.last_line.lock().unwrap_or_else(PoisonError::into_inner) = short(line);
         }
-        if self.forwarded || lines.starts_with("slurm-vllm: waiting") {
+        for line in lines.lines().filter(|line| line.starts_with("slurm-vllm: waiting")) {
+            let _ = self.outbox.send(FromAgent::Remark(line["slurm-vllm: ".len()..].into()));
+        }
+        if self.forwarded {
             let _ = self.outbox.send(FromAgent::Output { id: self.id, is_stderr, text: lines });
         }
     }

@@ -1,6 +1,7 @@
 //! The commands that report on services, or on what would run.
 
 pub mod doctor;
+mod free;
 pub mod generate;
 pub mod logs;
 pub mod plan;

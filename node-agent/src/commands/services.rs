@@ -59,6 +59,11 @@ impl Services {
         Ok(Self { job: id, name, shown: shown.ok(), is_forgotten, asked: Instant::now() })
     }
 
+    /// The job, while it runs.
+    pub fn running_job(&self) -> Option<&Job> {
+        self.shown.as_ref().filter(|job| job.field("JobState") == Some("RUNNING"))
+    }
+
     pub fn job_is_over(&self) -> bool {
         self.is_forgotten || self.shown.as_ref().is_some_and(Job::is_over)
     }

@@ -1,7 +1,7 @@
 //! `slurm-vllm status`.
 
 use super::services::{Found, Services};
-use super::{print, print_json};
+use super::{free, print, print_json};
 use crate::cli::text_of;
 use crate::record::{self, Condition, Record};
 use crate::{os, slurm};
@@ -28,9 +28,15 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
         let records: Vec<Record> =
             found.iter().map(|found| Record { updated: 0, ..found.record.clone() }).collect();
         if shown.as_ref() != Some(&records) {
+            // With --name, the other services' GPUs would look free.
+            let job = jobs.first().filter(|_| one_job && !matches.contains_id("name"));
+            let free = job
+                .and_then(Services::running_job)
+                .map(|job| free::gpus(job, &found))
+                .transpose()?;
             if matches.get_flag("json") {
                 let services: Vec<_> = found.iter().map(as_json).collect::<Result<_>>()?;
-                let document = serde_json::json!({ "services": services });
+                let document = serde_json::json!({ "services": services, "free": free });
                 if watch { print(&document.to_string())? } else { print_json(&document)? }
             } else {
                 let clear =
@@ -39,7 +45,15 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
                     .first()
                     .filter(|_| one_job)
                     .map_or("you have no running service".into(), Services::why_none);
-                let blocks: Vec<String> = found.iter().map(describe).collect();
+                let mut blocks: Vec<String> = found.iter().map(describe).collect();
+                let free: Vec<String> = free
+                    .iter()
+                    .flatten()
+                    .map(|left| format!("{} ({})", left.node, left.gpus.join(",")))
+                    .collect();
+                if !blocks.is_empty() && !free.is_empty() {
+                    blocks.push(format!("free GPUs: {}", free.join(", ")));
+                }
                 print(&format!(
                     "{clear}{}",
                     if blocks.is_empty() { none } else { blocks.join("\n\n") }

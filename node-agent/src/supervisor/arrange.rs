@@ -4,6 +4,7 @@ use super::inventory::{self, Seen};
 use super::links::Links;
 use super::{Service, files, own_ray, weights};
 use crate::lease::{self, Tenant};
+use crate::record::NodeGpus;
 use crate::software::Installation;
 use crate::wire::{Claim, FromAgent, Report, ToAgent};
 use anyhow::{Context, Result, bail};
@@ -19,6 +20,7 @@ const ATTEMPTS: usize = 5;
 pub struct Arranged {
     pub plan: Plan,
     pub inventory: Inventory,
+    pub job_gpus: Vec<NodeGpus>,
     /// The agents' doors, where they have opened one.
     pub doors: BTreeMap<usize, SocketAddr>,
 }
@@ -98,7 +100,9 @@ pub async fn arrange(
     for (index, group) in plan.groups.iter().enumerate() {
         links.send(group.instances[0][0].0, ToAgent::Tunnel(index, group.listener.clone()));
     }
-    let arranged = Arranged { plan, inventory, doors };
+    let job_gpus =
+        seen.into_iter().map(|seen| NodeGpus { node: seen.host.name, gpus: seen.report.gpus });
+    let arranged = Arranged { plan, inventory, job_gpus: job_gpus.collect(), doors };
     send_files(service, links, &arranged, &homework.files, missing).await?;
     weights::read_ahead(service, links, &arranged.plan, &arranged.inventory, &homework.location);
     check_reach(service, links, &arranged).await?;

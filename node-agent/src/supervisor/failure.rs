@@ -146,3 +146,47 @@ impl Clues {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(seconds: u64) -> Duration {
+        Duration::from_secs(seconds)
+    }
+
+    fn exit(launch: usize, end: End) -> Trigger {
+        Trigger::Exit { launch, end, last_line: "bye".into() }
+    }
+
+    #[test]
+    fn a_rank_with_a_real_error_is_blamed_before_one_that_exited_sooner() {
+        let mut clues = Clues::default();
+        clues.add(0, at(5), Weight::Link, "Connection closed by peer", None);
+        clues.add(1, at(6), Weight::Cause, "CUDA out of memory", Some("raise tp"));
+        let found = clues.diagnose(&exit(0, End::Status(1)), at(5));
+        assert_eq!(
+            (found.launch, found.error.unwrap().as_str(), found.fix),
+            (1, "CUDA out of memory", Some("raise tp"))
+        );
+    }
+
+    #[test]
+    fn old_errors_and_the_complaints_of_survivors_are_not_the_cause() {
+        let mut clues = Clues::default();
+        clues.add(0, at(5), Weight::Unknown, "ValueError: a bad request", None);
+        assert_eq!(clues.diagnose(&exit(1, End::Status(0)), at(500)).error.unwrap(), "bye");
+        clues.add(0, at(500), Weight::Unknown, "RuntimeError: peer gone", None);
+        let killed = clues.diagnose(&exit(1, End::Signal(9)), at(500));
+        assert_eq!(
+            (killed.launch, killed.what.as_str(), killed.error),
+            (1, "was killed by SIGKILL", None)
+        );
+    }
+
+    #[test]
+    fn the_kernels_kill_is_named_with_its_fix() {
+        let found = Clues::default().diagnose(&exit(0, End::OutOfMemory), at(1));
+        assert!(found.what.contains("lack of memory") && found.fix.unwrap().contains("--mem"));
+    }
+}

@@ -30,6 +30,19 @@ pub fn plan(request: &Request, seen: &[Seen], inventory: &mut Inventory) -> Resu
     if request.options.ray {
         return Ok(service::plan_ray(request, inventory));
     }
+    // A server that the options leave alone stays on the script's node, if there is room left.
+    if request.bystander && inventory.script_node == Some(0) {
+        let others = inventory.nodes.split_off(1);
+        let alone = plan_on_nodes(request, seen, inventory);
+        if alone.is_ok() {
+            return alone;
+        }
+        inventory.nodes.extend(others);
+    }
+    plan_on_nodes(request, seen, inventory)
+}
+
+fn plan_on_nodes(request: &Request, seen: &[Seen], inventory: &mut Inventory) -> Result<Plan> {
     let with_holders = |refusal: slurm_vllm_plan::Refusal| match refusal.0.contains("cannot fit") {
         true => anyhow!("{refusal}; {}", advice(request, seen)),
         false => anyhow!(refusal),
@@ -217,4 +230,52 @@ pub fn gpu_memory_bytes(plan: &Plan, seen: &[Seen]) -> Option<u64> {
         .launches()
         .flat_map(|launch| launch.gpus.iter().map(|gpu| device(&seen[launch.node].report, gpu)));
     gpus.map(|device| Some(device?.memory_mb << 20).filter(|bytes| *bytes > 0)).min()?
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use slurm_vllm_plan::network::Interface;
+    use slurm_vllm_plan::options::Options;
+    use slurm_vllm_plan::service::Software;
+    use slurm_vllm_plan::vllm::version::Version;
+    use slurm_vllm_plan::vllm::{command::ServerCommand, flags::Flags};
+
+    fn devices_of(release: &str) -> String {
+        let device = |index: &str, uuid: &str| Device {
+            index: index.into(),
+            uuid: uuid.into(),
+            memory_mb: 1,
+            users: Vec::new(),
+        };
+        let report = Report {
+            interfaces: vec![Interface { name: "eth0".into(), address: [10, 0, 0, 1].into() }],
+            gpus: vec!["GPU-b".into(), "GPU-c".into()],
+            devices: Some(vec![device("0", "GPU-a"), device("1", "GPU-b"), device("2", "GPU-c")]),
+            ..Report::default()
+        };
+        let seen = [Seen {
+            host: Host { name: "n1".into(), gpus: 2, memory_mb: 0 },
+            report,
+            address_in_use: None,
+        }];
+        let server = ServerCommand::recognise(&["vllm", "serve", "m"].map(String::from)).unwrap();
+        let request = Request::new(
+            server.clone(),
+            Flags::parse(&server.args),
+            &Options::decode("tp=2").unwrap(),
+        )
+        .unwrap();
+        let mut inventory =
+            Inventory::new(Software::assumed(Version::parse(release), Vec::new()), "/tmp/s".into());
+        let mut plan = plan(&request, &seen, &mut inventory).unwrap();
+        number_gpus(&mut plan, &seen, &inventory);
+        plan.groups[0].launches[0].env["CUDA_VISIBLE_DEVICES"].clone().unwrap()
+    }
+
+    #[test]
+    fn uuids_become_numbers_for_releases_that_need_them() {
+        assert_eq!(devices_of("0.21.0"), "1,2");
+        assert_eq!(devices_of("0.32.0"), "GPU-b,GPU-c");
+    }
 }

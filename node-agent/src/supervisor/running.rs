@@ -59,6 +59,7 @@ pub async fn run(
     let targets = targets.collect::<Result<_>>()?;
     (record.url, record.layout, record.backend) =
         (Some(front.url.clone()), Some(plan.layout), Some(plan.backend));
+    record.job_gpus = arranged.job_gpus.clone();
     let shape = report::shape(request, plan);
     service.console.say(&format!("starting {shape}; logs are in {}", service.log_dir.display()));
 

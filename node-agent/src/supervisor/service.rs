@@ -221,8 +221,6 @@ fn choose_hosts(mut hosts: Vec<Host>, request: &Request) -> Result<(Vec<Host>, O
         let names: Vec<&str> = hosts.iter().map(|host| host.name.as_str()).collect();
         hosts =
             choice.positions(&names)?.into_iter().map(|position| hosts[position].clone()).collect();
-    } else if request.bystander && hosts.iter().any(is_own) {
-        hosts.retain(is_own);
     }
     hosts.retain(|host| host.gpus > 0 || request.options.ray);
     ensure!(

@@ -29,6 +29,25 @@ pub struct Inventory {
     pub kept_from_ray_workers: Vec<String>,
 }
 
+impl Inventory {
+    /// One with no nodes, no variables and no site settings yet.
+    pub fn new(software: Software, scratch: String) -> Self {
+        Self {
+            nodes: Vec::new(),
+            script_node: None,
+            software,
+            env: BTreeMap::new(),
+            site_env: BTreeMap::new(),
+            site_layout: None,
+            scratch,
+            local_model: None,
+            own_caches: false,
+            own_ray: false,
+            kept_from_ray_workers: Vec::new(),
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Node {
     pub name: String,
@@ -85,7 +104,7 @@ pub fn narrowed_gpus(
         && held.len() == held_wide.len()
         && !visible_wide.is_empty()
         && visible_wide.len() < held.len()
-        && !visible.iter().any(|name| visible_wide.contains(name));
+        && !visible.iter().all(|name| visible_wide.contains(name));
     let translate = |name: &String| match renumbered {
         true => {
             let wide = visible_wide.get(name.parse::<usize>().ok()?)?;

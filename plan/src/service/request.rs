@@ -20,7 +20,7 @@ pub struct Request {
     pub endpoint: Endpoint,
     /// Started for the script, and always behind the gateway.
     pub managed: bool,
-    /// Left out by the `only` option: it runs as written, on the script's node.
+    /// Left out by the `only` option: it runs as written.
     pub bystander: bool,
     pub notes: Vec<String>,
 }

@@ -1,0 +1,288 @@
+//! Plans for each shape and release, and what must hold for any inventory.
+
+use proptest::prelude::*;
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::service::{
+    self, Inventory, Launch, Listener, Node, Plan, Request, Role, Software,
+};
+use slurm_vllm_plan::values::{Backend, Layout};
+use slurm_vllm_plan::vllm::command::ServerCommand;
+use slurm_vllm_plan::vllm::flags::Flags;
+use slurm_vllm_plan::vllm::version::{NEWEST, Version};
+use std::collections::BTreeSet;
+
+const RELEASES: [&str; 10] = [
+    "0.8.5.post1",
+    "0.9.0",
+    "0.10.2",
+    "0.11.1",
+    "0.11.2",
+    "0.20.2",
+    "0.21.0",
+    "0.32.0+cpu",
+    "0.35.0",
+    "1.4.0rc1",
+];
+
+fn inventory(gpus: &[u32], release: &str) -> Inventory {
+    let node = |(at, gpus): (usize, &u32)| Node {
+        name: format!("n{at}"),
+        address: [10, 0, 0, at as u8 + 1].into(),
+        interface: "eth0".into(),
+        interfaces: vec!["eth0".into()],
+        gpus: (0..*gpus).map(|gpu| format!("GPU-{at}-{gpu}")).collect(),
+        job_gpus: *gpus,
+        cpus: 32,
+        memory_mb: 1 << 18,
+        shared_memory_mb: 1 << 17,
+        ports: Vec::new(),
+    };
+    Inventory {
+        nodes: gpus.iter().enumerate().map(node).collect(),
+        script_node: Some(0),
+        ..Inventory::new(
+            Software::assumed(Version::parse(release), vec!["python3".into()]),
+            "/tmp/s".into(),
+        )
+    }
+}
+
+fn plan_on(inventory: &Inventory, options: &str, command: &str) -> Result<Plan, String> {
+    let server = ServerCommand::recognise(&shell_words::split(command).unwrap()).unwrap();
+    let flags = Flags::parse(&server.args);
+    let request = Request::new(server, flags, &Options::decode(options).unwrap()).unwrap();
+    service::plan(&request, inventory).map_err(|refusal| refusal.0)
+}
+
+fn plan(gpus: &[u32], release: &str, options: &str) -> Result<Plan, String> {
+    plan_on(&inventory(gpus, release), options, "vllm serve m")
+}
+
+fn servers(plan: &Plan) -> impl Iterator<Item = &Launch> {
+    plan.launches().filter(|launch| matches!(launch.role, Role::Head | Role::Headless))
+}
+
+fn value<'a>(launch: &'a Launch, flag: &str) -> Option<&'a str> {
+    launch.argv.iter().rposition(|word| word == flag).map(|at| launch.argv[at + 1].as_str())
+}
+
+fn variable<'a>(launch: &'a Launch, name: &str) -> Option<&'a str> {
+    launch.env.get(name)?.as_deref()
+}
+
+/// What each release gets for one request: a layout and a backend, or the release that it needs.
+fn by_release(gpus: &[u32], options: &str) -> Vec<String> {
+    let outcome = |release| match plan(gpus, release, options) {
+        Ok(plan) => format!("{:?}/{:?}", plan.layout, plan.backend).to_lowercase(),
+        Err(refusal) => refusal
+            .split_once("needs vLLM ")
+            .map_or("refused".into(), |(_, rest)| rest.split(' ').next().unwrap().into()),
+    };
+    RELEASES.map(outcome).into()
+}
+
+fn runs(parts: &[(usize, &str)]) -> Vec<String> {
+    parts.iter().flat_map(|(count, text)| vec![text.to_string(); *count]).collect()
+}
+
+#[test]
+fn each_release_gets_what_it_can_do() {
+    let (two, four) = (&[8, 8], &[8, 8, 8, 8]);
+    assert_eq!(by_release(&[8], "tp=2 instances=4"), runs(&[(10, "dp/mp")]));
+    assert_eq!(by_release(two, "tp=2 instances=8"), runs(&[(1, "replicas/mp"), (9, "dp/mp")]));
+    assert_eq!(by_release(two, "instances=16 ep="), runs(&[(1, "0.9.0"), (9, "dp/mp")]));
+    assert_eq!(by_release(two, "tp=8 pp=2"), runs(&[(5, "dp/ray"), (5, "dp/mp")]));
+    assert_eq!(by_release(two, "tp=8 pp=2 backend=mp"), runs(&[(3, "0.11.1"), (7, "dp/mp")]));
+    assert_eq!(
+        by_release(four, "tp=8 pp=2 instances=2"),
+        runs(&[(5, "replicas/ray"), (5, "replicas/mp")])
+    );
+    assert_eq!(
+        by_release(two, "tp=2 instances=8 backend=ray layout=dp"),
+        runs(&[(2, "0.10.1"), (8, "dp/ray")])
+    );
+    assert_eq!(
+        by_release(four, "tp=16 instances=2 layout=dp backend=mp"),
+        runs(&[(3, "0.11.1"), (2, "dp/mp"), (5, "refused")])
+    );
+}
+
+/// The stand-in's list of flags by release was read from vLLM's source, apart from our table.
+#[test]
+fn no_release_gets_a_flag_that_it_lacks() {
+    let listed = include_str!("../../tests/standin/vllm/flags.txt");
+    let has = |release: Version, flag: &str| {
+        listed.lines().any(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+            [name, _, first, gone, ..] if name == flag => {
+                Version::parse(first) <= Some(release)
+                    && Version::parse(gone).is_none_or(|gone| release < gone)
+            }
+            _ => false,
+        })
+    };
+    let requests = [
+        "tp=2 instances=8",
+        "instances=16 ep=",
+        "tp=16",
+        "tp=16 backend=mp",
+        "instances=4 layout=replicas",
+        "tp=2 instances=7 backend=ray",
+    ];
+    let mut checked = 0;
+    for (release, options) in
+        RELEASES.iter().flat_map(|release| requests.map(|options| (release, options)))
+    {
+        for launch in plan(&[8, 8], release, options).iter().flat_map(servers) {
+            for flag in launch.argv.iter().filter(|word| word.starts_with("--")) {
+                assert!(has(Version::parse(release).unwrap(), flag), "{release} has no {flag}");
+                checked += 1;
+            }
+        }
+    }
+    assert!(checked > 300);
+}
+
+#[test]
+fn versions_are_read_as_pip_writes_them() {
+    assert_eq!(Version::parse("0.8.5.post1"), Some(Version(0, 8, 5)));
+    assert_eq!(Version::parse("0.11.1rc2.dev3+g1234"), Some(Version(0, 11, 1)));
+    assert_eq!(Version::parse("0.1.dev1+gabc"), Some(NEWEST));
+    assert_eq!(Version::parse("dev"), None);
+    assert!(plan(&[8], "0.8.4", "tp=2").unwrap_err().contains("install 0.8.5 or later"));
+}
+
+#[test]
+fn the_headline_command() {
+    let plan =
+        plan_on(&inventory(&[8, 8], "0.11.2"), "tp=2 instances=8", "vllm serve m --port 9 -tp=1")
+            .unwrap();
+    let commands: Vec<String> = plan.launches().map(|launch| launch.argv.join(" ")).collect();
+    let shared = "vllm serve m --port 9 --tensor-parallel-size 2 --data-parallel-size 8 --data-parallel-size-local 4 \
+                  --data-parallel-address 10.0.0.1 --data-parallel-rpc-port 20000";
+    assert_eq!(
+        commands,
+        [shared.to_owned(), format!("{shared} --data-parallel-start-rank 4 --headless")]
+    );
+    assert_eq!(plan.groups[0].listener, Listener::Endpoint);
+}
+
+#[test]
+fn only_the_release_with_the_name_collision_is_steered_round_it() {
+    for (release, expected) in [("0.19.0", None), ("0.20.2", Some("0")), ("0.21.0", None)] {
+        let plan = plan(&[4, 4], release, "tp=2 instances=4 backend=ray").unwrap();
+        assert_eq!(
+            variable(servers(&plan).next().unwrap(), "VLLM_USE_RAY_V2_EXECUTOR_BACKEND"),
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_missing_ray_is_done_without_or_named() {
+    let mut without = inventory(&[8, 8], "0.11.2");
+    without.software.ray = None;
+    assert_eq!(plan_on(&without, "tp=16", "vllm serve m").unwrap().backend, Backend::Mp);
+    assert!(
+        plan_on(&without, "tp=16 backend=ray", "vllm serve m")
+            .unwrap_err()
+            .contains("pip install ray")
+    );
+}
+
+#[test]
+fn state_in_the_api_server_keeps_it_to_one() {
+    let mut inventory = inventory(&[8], "0.32.0");
+    inventory.env.insert("VLLM_ALLOW_RUNTIME_LORA_UPDATING".into(), "True".into());
+    let plan = plan_on(&inventory, "instances=4", "vllm serve m").unwrap();
+    assert_eq!(value(&plan.groups[0].launches[0], "--api-server-count"), Some("1"));
+}
+
+#[test]
+fn a_secret_variable_enters_a_container_outside_the_command_line() {
+    let mut inventory = inventory(&[8], "0.8.5");
+    inventory.site_env.insert("VLLM_API_KEY".into(), "sesame".into());
+    let plan = plan_on(&inventory, "tp=2", "apptainer exec --cleanenv i.sif vllm serve m").unwrap();
+    let launch = &plan.groups[0].launches[0];
+    assert!(!launch.argv.concat().contains("sesame"));
+    assert_eq!(variable(launch, "APPTAINERENV_VLLM_API_KEY"), Some("sesame"));
+}
+
+#[test]
+fn gpus_that_cgroups_renumber_are_told_apart() {
+    let names = |list: &str| list.split_terminator(',').map(String::from).collect::<Vec<_>>();
+    let narrowed = |visible, visible_wide, held, held_wide| {
+        service::narrowed_gpus(
+            &names(visible),
+            &names(visible_wide),
+            &names(held),
+            &names(held_wide),
+        )
+        .map(|gpus| gpus.join(","))
+    };
+    // A step with the job's last two GPUs calls them 0 and 1; the agent calls them 2 and 3.
+    assert_eq!(narrowed("0,1", "6,7", "0,1,2,3", "4,5,6,7").unwrap(), "2,3");
+    assert_eq!(narrowed("0,1", "1,2", "0,1,2,3", "0,1,2,3").unwrap(), "1,2");
+    assert_eq!(narrowed("1", "", "0,1,2,3", "4,5,6,7").unwrap(), "1");
+    assert_eq!(narrowed("6,7", "6,7", "4,5,6,7", "4,5,6,7").unwrap(), "6,7");
+    assert_eq!(narrowed("2,3", "2,3", "0,1,2,3", "0,1,2,3").unwrap(), "2,3");
+    assert_eq!(narrowed("0,1,2,3", "", "0,1,2,3", "4,5,6,7"), None);
+    // Numbers that are not the job's give it nothing.
+    assert_eq!(narrowed("0", "", "4,5", "4,5").unwrap(), "");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), failure_persistence: None, cases: 1000, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_plan_runs_each_rank_once_and_shares_no_gpu_or_port(
+        gpus in prop::collection::vec(0..=8u32, 1..7),
+        tp in prop::sample::select(vec![1, 2, 3, 4, 8, 16]),
+        pp in 1..=2u32,
+        instances in prop::option::of(1..=9u32),
+        more in prop::sample::select(vec!["", "ep=", "layout=dp", "layout=replicas"]),
+        backend in prop::sample::select(vec!["auto", "ray", "mp"]),
+        release in prop::sample::select(&RELEASES[..]),
+    ) {
+        let count = instances.map_or("auto".into(), |count| count.to_string());
+        let options = format!("tp={tp} pp={pp} instances={count} backend={backend} {more}");
+        let width = tp * pp;
+        let Ok(plan) = plan(&gpus, release, &options) else {
+            let fits = gpus.iter().map(|gpus| gpus / width).sum::<u32>() >= instances.unwrap_or(1);
+            prop_assert!(!(fits && backend == "auto" && more.is_empty()), "a plain request that fits was refused");
+            return Ok(());
+        };
+        let placed: usize = plan.groups.iter().map(|group| group.instances.len()).sum();
+        prop_assert!(instances.is_none_or(|count| count as usize == placed));
+        let taken: Vec<&String> = plan.launches().flat_map(|launch| &launch.gpus).collect();
+        prop_assert_eq!(taken.len(), placed * width as usize);
+        prop_assert_eq!(taken.iter().collect::<BTreeSet<_>>().len(), taken.len());
+
+        let (mut labels, mut ray_ports) = (BTreeSet::new(), BTreeSet::new());
+        for launch in plan.launches() {
+            prop_assert!(labels.insert((launch.node, &launch.label)));
+            let own = format!("GPU-{}-", launch.node);
+            prop_assert!(launch.gpus.iter().all(|gpu| gpu.starts_with(&own)));
+            let address = format!("10.0.0.{}", launch.node + 1);
+            prop_assert_eq!(variable(launch, "VLLM_HOST_IP"), Some(address.as_str()));
+            for port in launch.argv.iter().filter_map(|word| word.split_once("port=")).map(|(_, port)| port) {
+                prop_assert!(port == "0" || ray_ports.insert((launch.node, port)));
+            }
+        }
+        for group in &plan.groups {
+            prop_assert_eq!(group.launches.iter().filter(|launch| launch.role == Role::Head).count(), 1);
+        }
+        if plan.layout == Layout::Dp && plan.backend == Backend::Mp && plan.groups[0].instances[0].len() == 1 {
+            let mut next = 0;
+            for launch in servers(&plan) {
+                let start = value(launch, "--data-parallel-start-rank").map(|rank| rank.parse().unwrap());
+                prop_assert_eq!(start, Some(next).filter(|_| launch.role == Role::Headless));
+                let local = value(launch, "--data-parallel-size-local").map_or(placed, |local| local.parse().unwrap());
+                prop_assert_eq!(launch.gpus.len(), local * width as usize);
+                next += local;
+            }
+            prop_assert_eq!(next, placed);
+        }
+        let seeds: BTreeSet<_> = plan.groups.iter().map(|group| group.seed).collect();
+        prop_assert_eq!(seeds.len(), plan.groups.len());
+    }
+}

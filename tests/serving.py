@@ -1,0 +1,83 @@
+"""What the tests of running services share."""
+
+import json
+import signal
+
+from harness import wait_until
+
+# Serves until the test sends USR1, and exits with the server's status.
+SERVER = """
+{before}
+vllm serve {model} {flags} &
+server=$!
+trap 'kill $server; wait $server; exit $?' USR1
+wait $server
+"""
+ONE_GPU_EACH = ("-N2", "--gres=gpu:1")
+LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 12,
+    "num_hidden_layers": 4,
+    "vocab_size": 1000,
+    "torch_dtype": "bfloat16",
+}
+
+
+def submit(cluster, *options, flags="", model="org/model", before="", **more):
+    return cluster.submit(SERVER.format(model=model, flags=flags, before=before), *options, **more)
+
+
+def serve(cluster, *options, until="slurm-vllm: ready", **more):
+    job = submit(cluster, *options, **more)
+    job.wait_for_output(until)
+    return job
+
+
+def finish(job):
+    job.cancel("--batch", "--signal=USR1")
+    assert job.wait() == 0
+
+
+def complete(cluster, job, rank=None, port=8000, model="org/model", prompt="a", **headers):
+    """Where the stand-in made a completion, asked for on the script's node."""
+    if rank is not None:
+        headers["X-data-parallel-rank"] = str(rank)
+    body = {"model": model, "prompt": prompt, "max_tokens": 2}
+    url = f"http://localhost:{port}/v1/completions"
+    answer = cluster.http(url, body, job.nodes[0], headers)
+    assert answer.status == 200, answer.text
+    return answer.json()["standin"]
+
+
+def services(cluster, job):
+    done = cluster.run("slurm-vllm", "status", "--json", str(job.id), check=False)
+    return json.loads(done.stdout)["services"] if done.returncode == 0 else []
+
+
+def wait_for_ranks(cluster, job, field, expected):
+    def matches():
+        ranks = [rank for service in services(cluster, job) for rank in service["ranks"]]
+        return [rank[field] for rank in ranks] == expected
+
+    wait_until(matches, f"each rank's {field} to be {expected}")
+
+
+def kill_server(job, host, number=signal.SIGKILL):
+    """Signals the `vllm serve` that an agent started, and not the supervisor in its name."""
+    job.signal(r"^\S*python\S* \S*vllm serve", number, host)
+
+
+def model_folder(cluster, name="model", weights=b"", **config):
+    cluster.write(f"{name}/config.json", json.dumps({**LLAMA, **config}))
+    header = b'{"__metadata__":{}}'
+    file = cluster.work / name / "model.safetensors"
+    file.write_bytes(len(header).to_bytes(8, "little") + header + weights)
+    return file.parent
+
+
+def our_lines(job):
+    return [line for line in job.output().splitlines() if line.startswith("slurm-vllm: ")]

@@ -1,0 +1,132 @@
+"""What shortens a start: one download, one read of shared storage, and warm caches."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import engines, wait_until
+from serving import ONE_GPU_EACH, complete, finish, model_folder, serve, submit
+
+DP = (*ONE_GPU_EACH, "--vllm-instances=2")
+WEIGHTS = os.urandom(9 << 20)
+
+
+def on_node(cluster, host, path):
+    return cluster.tmp(host) / path.removeprefix("/tmp/")
+
+
+def with_site(cluster, settings):
+    file = cluster.write("site.toml", f"format = 1\n{settings}")
+    return {"SLURM_VLLM_CONFIG": str(file)}
+
+
+def test_a_replica_starts_from_the_last_good_compile_cache(cluster):
+    options = (*DP, "--vllm-layout=replicas")
+    cluster.set_faults("hang-at-start")
+    job = submit(cluster, *options)
+    wait_until(lambda: len(cluster.records()) == 2, "both replicas")
+    for record in cluster.records():
+        graph = on_node(cluster, record["host"], record["env"]["VLLM_CACHE_ROOT"]) / "graph"
+        graph.write_text("compiled")
+    cluster.set_faults()
+    job.wait_for_output("replicas are serving")
+    finish(job)
+
+    for model, expected in (("org/model", ["compiled"] * 2), ("org/other", [])):
+        job = serve(cluster, *options, model=model, until="replicas are serving")
+        own = [each for each in cluster.records() if each["env"]["SLURM_JOB_ID"] == str(job.id)]
+        graphs = [on_node(cluster, r["host"], r["env"]["VLLM_CACHE_ROOT"]) / "graph" for r in own]
+        assert [graph.read_text() for graph in graphs if graph.exists()] == expected
+        finish(job)
+
+
+def test_a_read_only_environment_without_bytecode_gets_a_cache_for_it(cluster):
+    bare = cluster.work / "bare"
+    install = Path(__file__).parent / "standin/install.py"
+    subprocess.run([sys.executable, install, bare], check=True, capture_output=True)
+    for compiled in list(bare.rglob("*.pyc")):
+        compiled.unlink()
+    cluster.activate(bare)
+    finish(serve(cluster, *DP, before="unset PYTHONDONTWRITEBYTECODE"))
+    (prefix,) = {record["env"]["PYTHONPYCACHEPREFIX"] for record in cluster.records()}
+    assert list(Path(prefix + str(bare)).rglob("*.pyc"))
+    assert not list(bare.rglob("*.pyc"))
+
+
+def test_weights_are_read_while_vllm_is_still_importing(cluster):
+    folder = model_folder(cluster, weights=WEIGHTS)
+    cluster.set_faults("hang-at-start")
+    job = submit(cluster, *DP, model=folder)
+
+    def bytes_read():
+        agents = job.processes("^slurm-agent", "n2")
+        counters = [
+            cluster.run("cat", f"/proc/{agent.pid}/io", host="n2", user="root") for agent in agents
+        ]
+        return sum(int(each.stdout.split()[1]) for each in counters)
+
+    wait_until(lambda: bytes_read() > len(WEIGHTS), "the agent to read the weights")
+    cluster.set_faults()
+    job.wait_for_output("slurm-vllm: ready")
+    finish(job)
+
+
+def test_with_local_scratch_the_model_is_read_once_and_passed_on(cluster):
+    folder = model_folder(cluster, weights=WEIGHTS)
+    job = serve(cluster, *DP, model=folder, env=with_site(cluster, 'scratch_dir = "/tmp"'))
+    for record in cluster.records():
+        copy = on_node(cluster, record["host"], record["args"]["model"])
+        assert {file.name: file.read_bytes() for file in copy.iterdir() if file.is_file()} == {
+            file.name: file.read_bytes() for file in folder.iterdir()
+        }
+    # Clients still know it by the script's name for it.
+    assert complete(cluster, job, 1, model=str(folder))["hosts"] == ["n2"]
+    finish(job)
+
+
+def test_without_usable_scratch_every_node_reads_shared_storage(cluster):
+    folder = model_folder(cluster, weights=WEIGHTS)
+    job = serve(cluster, *DP, model=folder, env=with_site(cluster, 'scratch_dir = "/no/scratch"'))
+    assert "every node reads the model from shared storage" in job.output()
+    assert {record["args"]["model"] for record in cluster.records()} == {str(folder)}
+    finish(job)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("cache", ["$PWD/hf", "/tmp/hf"])
+def test_a_model_is_downloaded_once_for_all_nodes(cluster, hub_client, cache):
+    repository = model_folder(cluster, "hub/org/model", weights=WEIGHTS)
+    mock = cluster.write("mock_hub.py", (Path(__file__).parent / "mock_hub.py").read_text())
+    hub = cluster.start(
+        "python3", mock, "hub", "--host", cluster.address("login"), "--port", "8900"
+    )
+    url = hub.stdout.readline().strip()
+    cluster.http(f"{url}/_refuse", {"status": 429, "times": 2, "retry_after": 1})
+    cluster.allow_in_tmp("hf")
+    before = f"export HF_ENDPOINT={url} HF_HOME={cache} PYTHONPATH={hub_client}"
+    job = serve(cluster, "-N3", "--gres=gpu:1", "--vllm-instances=3", before=before)
+    counts = cluster.http(f"{url}/_counts").json()
+    assert counts["bytes"] == sum(file.stat().st_size for file in repository.iterdir())
+    assert counts["refused"] == 2
+    for record in cluster.records():
+        assert record["env"]["HF_HUB_OFFLINE"] == "1"
+        home = record["env"]["HF_HOME"]
+        found = cluster.run("find", home, "-name", "model.safetensors", host=record["host"])
+        assert "/snapshots/" in found.stdout
+    finish(job)
+    hub.kill()
+
+
+@pytest.fixture
+def hub_client(cluster):
+    """A folder with the real hub client and what it needs, but not the real vLLM beside it."""
+    (packages,) = (engines.REAL_VLLM / "lib").glob("python3*/site-packages")
+    folder = cluster.work / "hub-client"
+    folder.mkdir()
+    for entry in packages.iterdir():
+        if not entry.name.startswith(("vllm", "ray")) and entry.suffix != ".pth":
+            (folder / entry.name).symlink_to(entry)
+    return folder
