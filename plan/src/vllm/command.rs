@@ -242,39 +242,44 @@ pub fn unwrap_plain_shell(words: &[String]) -> Option<Vec<String>> {
     let (own, server) = server.split_at(server.iter().position(|word| !word.contains('='))?);
     let found = ServerCommand::recognise(server).filter(|found| found.runner.is_empty())?;
 
-    let mut assigned = Vec::new();
+    let (mut kept, mut from, mut secrets) = (String::new(), 0, Vec::new());
     for command in set_up {
         let (verb, rest) = command.words.split_first()?;
-        let secrets: Vec<&String> = rest
-            .iter()
-            .filter(|word| word.split_once('=').is_some_and(|(name, _)| is_secret(name)))
-            .collect();
-        let hides_key = secrets.iter().any(|word| word.starts_with("VLLM_API_KEY="));
-        if !SET_UP.contains(&verb.as_str())
+        let names_secret =
+            |word: &String| word.split_once('=').is_some_and(|(name, _)| is_secret(name));
+        // Outside the quotes, secrets can be used by our probes and kept out of the logs.
+        if verb == "export" && command.is_literal && rest.iter().any(names_secret) {
+            let (hidden, others): (Vec<_>, Vec<_>) = rest.iter().cloned().partition(names_secret);
+            secrets.extend(hidden);
+            kept += &line[from..command.span.start];
+            kept += if others.is_empty() { " : " } else { " export " };
+            kept += &shell_words::join(others);
+            from = command.span.end;
+        } else if !SET_UP.contains(&verb.as_str())
             || (verb == "conda" && rest.first().is_none_or(|action| action != "activate"))
             || (verb == "cd" && found.args.iter().any(|word| word == "--config"))
-            || (hides_key && !command.is_literal)
+            || rest.iter().any(|word| word.starts_with("VLLM_API_KEY="))
         {
             return None;
         }
-        // Repeated where they can be seen, to be used by our probes and kept out of the logs.
-        assigned.extend(secrets.into_iter().filter(|_| command.is_literal).cloned());
     }
-    assigned.extend_from_slice(own);
 
-    let mut shown = before.to_vec();
+    let assign = |words: &[String]| match words {
+        [] => Vec::new(),
+        _ => [&["env".to_owned()], words].concat(),
+    };
+    let mut shown = [before, &assign(&secrets)].concat();
     if !set_up.is_empty() || flag.contains('l') {
-        let line = format!("{}exec \"$@\"", &line[..last.start]);
+        let line = format!("{kept}{}exec \"$@\"", &line[from..last.span.start]);
         shown.extend([shell.clone(), flag.clone(), line, shell.clone()]);
     }
-    shown.extend((!assigned.is_empty()).then(|| "env".into()));
-    Some([&shown, &assigned, server].concat())
+    Some([&shown, &assign(own), server].concat())
 }
 
 /// Just enough of the shell's syntax to find the commands of a line.
 mod shell {
     pub struct Command {
-        pub start: usize,
+        pub span: std::ops::Range<usize>,
         pub words: Vec<String>,
         /// Whether the shell expands nothing in it.
         pub is_literal: bool,
@@ -304,7 +309,7 @@ mod shell {
                     }
                     let words = shell_words::split(&line[start..at]).ok()?;
                     if !words.is_empty() {
-                        commands.push(Command { start, words, is_literal });
+                        commands.push(Command { span: start..at, words, is_literal });
                     }
                     (start, is_literal) = (at + width, true);
                 }
