@@ -1,0 +1,97 @@
+//! The file of `--config`, as people save it.
+
+mod seeded;
+
+use proptest::prelude::*;
+use proptest::sample::{select, subsequence};
+use slurm_vllm_plan::vllm::config::Config;
+use slurm_vllm_plan::vllm::flags::Flags;
+
+const TP: &str = "tensor-parallel-size";
+/// Entries that are none of ours; YAML 1.1 and 1.2 read the last two differently.
+const FOREIGN: &[&str] = &[
+    "max_model_len: 4096  # short\n",
+    "chat-template: |\n  port: 1\n  {{ a }}\n",
+    "speculative-config:\n  tensor-parallel-size: 3\n",
+    "served-model-name:\n- a\n- 'b: c'\n",
+    "enforce-eager: yes\n",
+    "revision: 0123\n",
+];
+
+fn with_config(args: &str, text: &str) -> Flags {
+    let mut flags = Flags::parse(&shell_words::split(&format!("{args} --config s.yaml")).unwrap());
+    flags.set_config(Config::parse("s.yaml", text).unwrap());
+    flags
+}
+
+#[test]
+fn the_command_line_wins_and_then_the_last_entry() {
+    let flags = with_config("m --port 1", "model: x\nport: 2\nhost: a\nhost: b\n");
+    assert_eq!(flags.model(), Some("m"));
+    assert_eq!((flags.value("port"), flags.value("host")), (Some("1"), Some("b")));
+}
+
+#[test]
+fn switches_are_read_in_every_spelling() {
+    let is_on =
+        |word| with_config("m", &format!("enable-expert-parallel: {word}")).expert_parallel();
+    assert_eq!(["true", "True", "TRUE", "yes", "On"].map(is_on), [true; 5]);
+    assert_eq!(["false", "False", "FALSE", "no", "Off"].map(is_on), [false; 5]);
+}
+
+#[test]
+fn paths_are_found_at_any_depth() {
+    let flags = with_config("m", "speculative-config: {model: /d}\nlora-modules: [a=/l]");
+    assert!(["/d", "a=/l"].iter().all(|path| flags.all_values().any(|value| value == *path)));
+}
+
+#[test]
+fn a_file_in_flow_style_is_rewritten_too() {
+    let flags = with_config("m", r#"{"tensor-parallel-size": 2, "port": 9}"#);
+    let (args, text) = flags.without(&[TP], "copy.yaml");
+    assert_eq!(args, ["m", "--config", "copy.yaml"]);
+    let copy = with_config("m", &text.unwrap());
+    assert_eq!((copy.value(TP), copy.value("port")), (None, Some("9")));
+}
+
+#[test]
+fn what_is_no_map_or_too_large_is_refused_by_name() {
+    let aliases = format!("a: &a [1]\nb: [{}]", "*a, ".repeat(99));
+    for text in
+        ["", "# port: 1\n", "- port", "--port 8000", "port: [1", &"- ".repeat(9999), &aliases]
+    {
+        assert!(Config::parse("s.yaml", text).unwrap_err().0.starts_with("cannot read s.yaml"));
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded::config(256))]
+
+    #[test]
+    fn a_size_is_read_and_cut_out_leaving_the_rest_as_written(
+        others in subsequence(FOREIGN, 1..=FOREIGN.len()).prop_shuffle(),
+        at in any::<prop::sample::Index>(),
+        key in select(&[TP, "tensor_parallel_size", "'tensor-parallel-size'", "tensor-par "][..]),
+        value in select(&["4", "\"4\"", "4 # GPUs", "\n  4"][..]),
+        start in select(&["", "---\n", "# a: b\n\n"][..]),
+        mark in select(&["", "\u{feff}"][..]),
+        line_end in select(&["\n", "\r\n", "\r"][..]),
+    ) {
+        let (before, after) = others.split_at(at.index(others.len() + 1));
+        let text = format!("{mark}{start}{}{key}: {value}\n{}", before.concat(), after.concat());
+        let flags = with_config("m", &text.replace('\n', line_end));
+        prop_assert_eq!((flags.number(TP), flags.value("port")), (Ok(Some(4)), None));
+        prop_assert_eq!(flags.without(&[TP], "").1, Some(format!("{start}{}", others.concat())));
+        prop_assert_eq!(flags.without(&["port"], "").1, None);
+    }
+
+    #[test]
+    fn any_text_is_refused_or_loses_the_dropped_flag(
+        text in "(port: 1\n|host: |[ \n:#&*'\\[\\]{}|é-]|a){0,12}",
+    ) {
+        if Config::parse("s.yaml", &text).is_ok() {
+            let rest = with_config("m", &text).without(&["port"], "").1.unwrap_or(text);
+            prop_assert!(!with_config("m", &rest).has("port"));
+        }
+    }
+}
