@@ -14,10 +14,10 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
-use tokio_util::sync::CancellationToken;
 
 use crate::Limits;
 use crate::answer::{self, Answer};
+use crate::latch::Latch;
 use crate::listener::Listener;
 use crate::service::Service;
 use crate::upstream::Io;
@@ -33,7 +33,7 @@ const MIN_HEADER_BYTES: usize = 8192;
 /// One client connection's share of the limit. A WebSocket keeps it after HTTP has ended.
 pub struct Seat {
     _permit: OwnedSemaphorePermit,
-    pub cut: CancellationToken,
+    pub cut: Latch,
 }
 
 pub struct Connections {
@@ -43,8 +43,8 @@ pub struct Connections {
     capacity: u32,
     seats: Arc<Semaphore>,
     refusals: Arc<Semaphore>,
-    draining: CancellationToken,
-    cut: CancellationToken,
+    draining: Latch,
+    cut: Latch,
 }
 
 impl Connections {
@@ -57,6 +57,8 @@ impl Connections {
         let mut http = Builder::new();
         http.timer(TokioTimer::new())
             .header_read_timeout(limits.read_timeout)
+            // Copying an event beside its framing costs less than a gathering write.
+            .writev(false)
             .max_header_size(header_bytes)
             .max_buf_size(header_bytes);
         Connections {
@@ -66,13 +68,13 @@ impl Connections {
             capacity,
             seats: Arc::new(Semaphore::new(capacity as usize)),
             refusals: Arc::new(Semaphore::new(REFUSALS)),
-            draining: CancellationToken::new(),
-            cut: CancellationToken::new(),
+            draining: Latch::default(),
+            cut: Latch::default(),
         }
     }
 
     pub async fn accept(self: Arc<Self>, listener: Listener, service: Arc<Service>) {
-        while let Some(accepted) = self.draining.run_until_cancelled(listener.accept()).await {
+        while let Some(accepted) = self.draining.unless_set(listener.accept()).await {
             let io = match accepted {
                 Ok(io) => io,
                 Err(error) => {
@@ -83,7 +85,7 @@ impl Connections {
                 }
             };
             if let Ok(_permit) = self.seats.clone().try_acquire_owned() {
-                let seat = Arc::new(Seat { _permit, cut: self.cut.child_token() });
+                let seat = Arc::new(Seat { _permit, cut: self.cut.clone() });
                 tokio::spawn(self.clone().serve(io, seat, service.clone()));
             } else if let Ok(permit) = self.refusals.clone().try_acquire_owned() {
                 tokio::spawn(timeout(REFUSAL_TIME, self.clone().refuse(io, permit)));
@@ -95,8 +97,7 @@ impl Connections {
         let Some(tls) = &self.tls else {
             return Some(TokioIo::new(io));
         };
-        let handshake =
-            self.draining.run_until_cancelled(timeout(self.handshake_timeout, tls.accept(io)));
+        let handshake = self.draining.unless_set(timeout(self.handshake_timeout, tls.accept(io)));
         let stream = Box::pin(handshake).await?.ok()?.ok()?;
         Some(TokioIo::new(Box::new(stream)))
     }
@@ -114,15 +115,14 @@ impl Connections {
         seat: Arc<Seat>,
         service: Arc<Service>,
     ) -> impl Future<Output = ()> + Send + use<I> {
-        // A token of its own, as each poll locks the one that it waits on.
-        let draining = self.draining.child_token();
+        let draining = self.draining.clone();
         let cut = seat.cut.clone();
         let handler = service_fn(move |request| respond(service.clone(), request, seat.clone()));
         let mut connection = Box::pin(self.http.serve_connection(io, handler).with_upgrades());
         async move {
-            if draining.run_until_cancelled(connection.as_mut()).await.is_none() {
+            if draining.unless_set(connection.as_mut()).await.is_none() {
                 connection.as_mut().graceful_shutdown();
-                cut.run_until_cancelled(connection).await;
+                cut.unless_set(connection).await;
             }
         }
     }
@@ -148,12 +148,12 @@ impl Connections {
 
     /// Ends the accept loop and idle connections, and the others after their current request.
     pub fn drain(&self) {
-        self.draining.cancel();
+        self.draining.set();
     }
 
     pub async fn cut_after(&self, grace: Duration) {
         if timeout(grace, self.seats.acquire_many(self.capacity)).await.is_err() {
-            self.cut.cancel();
+            self.cut.set();
             drop(self.seats.acquire_many(self.capacity).await);
         }
     }

@@ -52,7 +52,7 @@ impl Fleet {
 
     pub fn start_serving(&self, replica: &Arc<Replica>) -> Result<(), Error> {
         let mut members = lock(&self.0);
-        if replica.gone.is_cancelled() {
+        if replica.gone.is_set() {
             return Err(Error::Removed);
         }
         members.serving.push(replica.clone());
@@ -76,7 +76,7 @@ impl Fleet {
 
     pub fn remove_stale(&self, replica: &Replica, reason: String) {
         let mut members = lock(&self.0);
-        if !replica.gone.is_cancelled() {
+        if !replica.gone.is_set() {
             tracing::warn!("replica {} gets no more requests: {reason}", replica.number);
             let _ = replica.stale.set(reason);
             members.end(replica);

@@ -67,9 +67,8 @@ pub async fn forward(
         && let Some(mut visit) = service.fleet.choose(&wish, &tried)
     {
         let replica = visit.replica.clone();
-        tried.push(replica.serial);
         let sent_at = Instant::now();
-        let begun = replica.gone.run_until_cancelled(begin(&replica, call)).await;
+        let begun = replica.gone.unless_set(begin(&replica, call)).await;
         match begun.unwrap_or(Err(Failure::Removed)) {
             Ok(Begun::Upgraded(head, server)) => {
                 let Some(upgrade) = upgrade else {
@@ -125,6 +124,7 @@ pub async fn forward(
                 last_answer = Some(answer::error(StatusCode::SERVICE_UNAVAILABLE, &message));
             }
         }
+        tried.push(replica.serial);
     }
     last_answer.unwrap_or_else(answer::no_replica)
 }
@@ -165,7 +165,7 @@ async fn join(upgrade: Upgrade, mut server: Link, visit: Visit) {
     };
     tokio::select! {
         () = carry => {}
-        () = visit.replica.gone.cancelled() => {}
-        () = upgrade.seat.cut.cancelled() => {}
+        () = visit.replica.gone.wait() => {}
+        () = upgrade.seat.cut.wait() => {}
     }
 }

@@ -65,7 +65,7 @@ impl Gateway {
             tokio::spawn(replica.clone().close_idle_links());
             Ok(())
         };
-        replica.gone.run_until_cancelled(admission).await.unwrap_or(Err(Error::Removed))
+        replica.gone.unless_set(admission).await.unwrap_or(Err(Error::Removed))
     }
 
     fn listen(&self) -> Result<(), Error> {
@@ -101,7 +101,7 @@ impl Gateway {
     /// because a state change reached the others and not it. Restart it, or admit it again.
     pub async fn until_stale(&self, replica: usize) -> String {
         if let Some(replica) = self.service.fleet.get(replica) {
-            replica.gone.cancelled().await;
+            replica.gone.wait().await;
             if let Some(reason) = replica.stale.get() {
                 return reason.clone();
             }

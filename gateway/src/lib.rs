@@ -13,6 +13,7 @@ mod framing;
 mod gateway;
 pub mod health;
 mod journal;
+mod latch;
 mod link;
 mod listener;
 mod metrics;

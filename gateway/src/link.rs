@@ -71,21 +71,18 @@ impl Link {
 
 /// Returns whether the server took all of it; if not, reading tells why. An error is our own.
 async fn write_call(writer: &mut (impl AsyncWrite + Unpin), call: &Call) -> io::Result<bool> {
-    let mut start = call.head();
-    let mut offset = 0;
-    if call.body.len() <= READ_BYTES as u64 {
-        start.extend_from_slice(&call.body.piece(0).await?);
-        offset = call.body.len();
-    }
-    let mut piece = Bytes::from(start);
-    while writer.write_all(&piece).await.is_ok() {
+    let (mut head, mut offset) = (Bytes::from(call.head()), 0);
+    loop {
+        let piece = call.body.piece(offset).await?;
+        offset += piece.len() as u64;
+        // One write for the head and the body's start, so that the server wakes once.
+        if writer.write_all_buf(&mut std::mem::take(&mut head).chain(piece)).await.is_err() {
+            return Ok(false);
+        }
         if offset == call.body.len() {
             return Ok(writer.flush().await.is_ok());
         }
-        piece = call.body.piece(offset).await?;
-        offset += piece.len() as u64;
     }
-    Ok(false)
 }
 
 /// Appends to `unread`, and returns false at the end of the stream.
@@ -132,9 +129,11 @@ fn take_head(unread: &mut Bytes) -> io::Result<Option<Response<()>>> {
     if unread.is_empty() {
         return Ok(None);
     }
-    let mut headers = [httparse::EMPTY_HEADER; HEADERS];
-    let mut parsed = httparse::Response::new(&mut headers);
-    let httparse::Status::Complete(length) = parsed.parse(unread).map_err(invalid)? else {
+    let mut headers = [MaybeUninit::uninit(); HEADERS];
+    let mut parsed = httparse::Response::new(&mut []);
+    let parser = httparse::ParserConfig::default();
+    let status = parser.parse_response_with_uninit_headers(&mut parsed, unread, &mut headers);
+    let httparse::Status::Complete(length) = status.map_err(invalid)? else {
         return Ok(None);
     };
     let mut head = Response::new(());
@@ -144,7 +143,8 @@ fn take_head(unread: &mut Bytes) -> io::Result<Option<Response<()>>> {
     }
     for header in parsed.headers {
         let name = HeaderName::try_from(header.name).map_err(invalid)?;
-        head.headers_mut().append(name, HeaderValue::try_from(header.value).map_err(invalid)?);
+        let value = HeaderValue::from_maybe_shared(unread.slice_ref(header.value));
+        head.headers_mut().append(name, value.map_err(invalid)?);
     }
     unread.advance(length);
     Ok(Some(head))

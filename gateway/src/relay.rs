@@ -7,9 +7,9 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::body::{Body, Frame, SizeHint};
-use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::answer::error_json;
+use crate::latch::Wait;
 use crate::link::Download;
 use crate::replica::Visit;
 use crate::stored::IdWatch;
@@ -19,7 +19,7 @@ pub struct Relay {
     first: Option<Bytes>,
     body: Download,
     visit: Visit,
-    gone: Pin<Box<WaitForCancellationFutureOwned>>,
+    gone: Wait,
     is_event_stream: bool,
     /// The last two bytes sent, which tell whether an event is half written.
     tail: [u8; 2],
@@ -42,8 +42,7 @@ impl Relay {
             phase: if first.is_some() { Phase::Relaying } else { Phase::Complete },
             first,
             body,
-
-            gone: Box::pin(visit.replica.gone.child_token().cancelled_owned()),
+            gone: visit.replica.gone.wait(),
             visit,
             is_event_stream,
             tail: *b"\n\n",
@@ -106,7 +105,9 @@ impl Body for Relay {
                         return Poll::Ready(Some(Ok(this.pass_on(piece))));
                     }
                 }
-                Poll::Pending if this.gone.as_mut().poll(cx).is_pending() => return Poll::Pending,
+                Poll::Pending if Pin::new(&mut this.gone).poll(cx).is_pending() => {
+                    return Poll::Pending;
+                }
                 Poll::Pending | Poll::Ready(Some(Err(_))) => {
                     this.phase = Phase::Flushing;
                     drop(this.body.take_link());

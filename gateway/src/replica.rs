@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use hyper::Response;
-use tokio_util::sync::CancellationToken;
 
+use crate::latch::Latch;
 use crate::link::{Download, Link};
 use crate::request::Call;
 use crate::upstream::Failure;
@@ -23,7 +23,7 @@ const SHUN_TIME: Duration = Duration::from_secs(2);
 pub struct Replica {
     pub number: usize,
     pub serial: u32,
-    pub gone: CancellationToken,
+    pub gone: Latch,
     /// Why the gateway itself took it out.
     pub stale: OnceLock<String>,
     upstream: Upstream,
@@ -39,7 +39,7 @@ impl Replica {
         Replica {
             number,
             serial,
-            gone: CancellationToken::new(),
+            gone: Latch::default(),
             stale: OnceLock::new(),
             upstream,
             in_flight: AtomicU64::new(0),
@@ -68,7 +68,7 @@ impl Replica {
     }
 
     pub fn end(&self) {
-        self.gone.cancel();
+        self.gone.set();
         lock(&self.idle).clear();
     }
 
@@ -85,7 +85,7 @@ impl Replica {
     /// Sends the call exactly once and reads the whole answer.
     pub async fn fetch(&self, call: &Call) -> Result<Response<Bytes>, Failure> {
         let exchange = self.upstream.fetch(call);
-        self.gone.run_until_cancelled(exchange).await.unwrap_or(Err(Failure::Removed))
+        self.gone.unless_set(exchange).await.unwrap_or(Err(Failure::Removed))
     }
 
     fn take_idle(&self) -> Option<Link> {
@@ -95,14 +95,14 @@ impl Replica {
 
     /// Runs for as long as the replica serves.
     pub async fn close_idle_links(self: Arc<Self>) {
-        while tokio::time::timeout(IDLE_TIME, self.gone.cancelled()).await.is_err() {
+        while tokio::time::timeout(IDLE_TIME, self.gone.wait()).await.is_err() {
             lock(&self.idle).retain(|(since, _)| since.elapsed() < IDLE_TIME);
         }
     }
 
     pub fn keep_idle(&self, link: Link) {
         let mut idle = lock(&self.idle);
-        if idle.len() < IDLE_LINKS && !self.gone.is_cancelled() {
+        if idle.len() < IDLE_LINKS && !self.gone.is_set() {
             idle.push_back((Instant::now(), link));
         }
     }

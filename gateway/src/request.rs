@@ -64,11 +64,15 @@ pub fn strip_hop_headers(headers: &mut HeaderMap) {
         "transfer-encoding",
         "upgrade",
     ];
+    let is_hop = |name: &&HeaderName| ALWAYS.contains(&name.as_str());
+    if !headers.keys().any(|name| is_hop(&name)) {
+        return;
+    }
     let named = (headers.get_all(header::CONNECTION).iter())
         .filter_map(|value| value.to_str().ok())
         .flat_map(|value| value.split(','))
         .filter_map(|name| HeaderName::try_from(name.trim()).ok());
-    let present = headers.keys().filter(|name| ALWAYS.contains(&name.as_str())).cloned();
+    let present = headers.keys().filter(is_hop).cloned();
     for name in named.chain(present).collect::<Vec<_>>() {
         headers.remove(name);
     }

@@ -43,19 +43,19 @@ impl Scanner {
         }
     }
 
-    /// Reads up to the next quote or backslash, and returns how far that was.
+    /// Reads up to the next quote, and returns how far that was. Escapes are left as they are.
     fn string(&mut self, piece: &[u8]) -> usize {
-        if std::mem::take(&mut self.escaped) {
-            self.text(&piece[..1]);
-            return 1;
-        }
-        let Some(stop) = memchr::memchr2(b'"', b'\\', piece) else {
+        let stop = memchr::memchr(b'"', piece).unwrap_or(piece.len());
+        let backslashes = piece[..stop].iter().rev().take_while(|&&byte| byte == b'\\').count();
+        let carried = std::mem::take(&mut self.escaped) && backslashes == stop;
+        let escaped = (backslashes % 2 == 1) != carried;
+        if stop == piece.len() {
+            self.escaped = escaped;
             self.text(piece);
-            return piece.len();
-        };
-        self.escaped = piece[stop] == b'\\';
-        self.in_string = self.escaped;
-        self.text(&piece[..stop + usize::from(self.escaped)]);
+            return stop;
+        }
+        self.in_string = escaped;
+        self.text(&piece[..stop + usize::from(escaped)]);
         stop + 1
     }
 

@@ -22,7 +22,7 @@ type Reply = (Arc<Replica>, Response<Bytes>);
 pub async fn apply(service: Arc<Service>, call: Call, effect: Effect, seat: Arc<Seat>) -> Answer {
     // A task of its own, so that a client's hang-up cannot leave the change half made.
     let change = tokio::spawn(async move {
-        let answer = seat.cut.run_until_cancelled(broadcast(&service, &call, effect)).await;
+        let answer = seat.cut.unless_set(broadcast(&service, &call, effect)).await;
         answer.unwrap_or_else(answer::no_replica)
     });
     change.await.unwrap_or_else(|error| {
@@ -109,7 +109,7 @@ pub async fn replay(journal: &Journal, replica: &Replica) -> Result<(), Error> {
         let reason = match replica.fetch(call).await {
             Ok(reply) if reply.status().is_success() => continue,
             Ok(reply) => format!("it answered {}", summary(&reply)),
-            Err(_) if replica.gone.is_cancelled() => return Err(Error::Removed),
+            Err(_) if replica.gone.is_set() => return Err(Error::Removed),
             Err(failure) => failure.to_string(),
         };
         return Err(Error::Replay { call: call.uri.path().to_owned(), reason });
