@@ -101,6 +101,10 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
             .filter(|_| client == "sbatch")
             .map(|shape| (names::SCRIPT_SHAPE.into(), shape.to_string())),
     );
+    let filled_cpus = sized.flags.iter().find_map(|flag| flag.strip_prefix("--cpus-per-task="));
+    if let (Some(cpus), false) = (filled_cpus, current.contains_key("cpus-per-task")) {
+        environment.insert(names::FILLED_CPUS.into(), cpus.into());
+    }
     if client == "salloc" {
         // Its shell runs here, where no task is wrapped. The plugin removes them when salloc ends.
         std::mem::forget(wrapper::Hooks::install(&site, &mut environment)?);

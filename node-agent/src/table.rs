@@ -37,10 +37,12 @@ pub fn make(job: &Job, options: &Options, site: &Site, hosts: Option<&str>) -> R
         nodes,
     };
     let chosen = table.chosen_nodes(options)?;
-    let (head, peer) = (
-        &chosen.first().context("the step has no nodes")?.0,
-        chosen.get(1).map(|(name, _)| name.as_str()),
-    );
+    // Slurm may leave the first node with too few GPUs for rank 0.
+    let gpus: Vec<u32> = chosen.iter().map(|(_, gpus)| *gpus).collect();
+    let placed = placement::place(&tasks::shape(options), &gpus, true);
+    let first = placed.map_or(0, |instances| instances[0][0].node);
+    let head = &chosen.get(first).context("the step has no nodes")?.0;
+    let peer = chosen.iter().map(|(name, _)| name.as_str()).find(|name| name != head);
     table.head = address_of(job.id, head, peer, options.iface.as_ref())?;
     Ok(table)
 }
@@ -80,14 +82,25 @@ fn own_address(iface: Option<&Iface>, peer: Option<&str>) -> Result<IpAddr> {
     Ok(network::choose(&os::host_name(), &interfaces, iface, in_use)?.address)
 }
 
+/// srun's own variables do not describe its step yet, or describe the step that it runs in.
+fn step_hosts(job: u32) -> Result<String> {
+    let step = format!("{job}.{}", env::get("SLURM_STEP_ID").context("there is no step")?);
+    let record = slurm::query("scontrol", &["show", "step", &step])?.answer()?;
+    let hosts = records::field(&record, "NodeList");
+    Ok(hosts.with_context(|| format!("Slurm lists no nodes for step {step}"))?.into())
+}
+
 /// For the plugin in `srun`.
 pub fn print(matches: &ArgMatches) -> Result<i32> {
     let mut options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?;
     let site = Site::load()?;
     site.complete(&mut options);
     let job = Job::show(&matches.get_one::<u32>("job").context("there is no job")?.to_string())?;
-    let table = make(&job, &options, &site, text_of(matches, "hosts").as_deref())?;
-    if matches.get_flag("check") && (options.names_a_size() || !options.ray) {
+    // Options typed on a step are for that step's nodes.
+    let typed = matches.get_flag("check");
+    let hosts = typed.then(|| step_hosts(job.id)).transpose()?;
+    let table = make(&job, &options, &site, hosts.as_deref())?;
+    if typed && (options.names_a_size() || !options.ray) {
         let gpus: Vec<u32> =
             table.chosen_nodes(&options)?.into_iter().map(|(_, gpus)| gpus).collect();
         let placed = placement::place(&tasks::shape(&options), &gpus, true);

@@ -6,7 +6,7 @@ use crate::placement::{self, Instance, Shape};
 use crate::slurm::hostlist;
 use crate::text::quoted;
 use crate::values::Instances;
-use crate::{Refusal, Result};
+use crate::{Refusal, Result, refuse};
 use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -105,6 +105,9 @@ impl Table {
         let mut nodes = Vec::new();
         for (hosts, gpus) in &self.nodes {
             nodes.extend(hostlist::expand(hosts)?.into_iter().map(|name| (name, *gpus)));
+            if nodes.len() > hostlist::MAX_HOSTS {
+                refuse!("the job has more than {} nodes", hostlist::MAX_HOSTS);
+            }
         }
         let Some(choice) = &options.nodes else {
             return Ok(nodes);

@@ -185,16 +185,18 @@ impl NodeChoice {
 
     /// How many nodes are chosen, and the fewest that a job needs to have them all.
     pub fn extent(&self) -> (u32, u32) {
-        let (mut chosen, mut reach) = (0usize, 0);
+        let (mut ranges, mut names) = (Vec::new(), std::collections::BTreeSet::new());
         for pick in &self.0 {
-            let size = match pick {
-                NodePick::Positions(first, last) => {
-                    reach = reach.max(last.saturating_add(1));
-                    (last - first).saturating_add(1)
-                }
-                NodePick::Name(_) => 1,
-            };
-            chosen = chosen.saturating_add(size);
+            match pick {
+                NodePick::Positions(first, last) => ranges.push((*first, last.saturating_add(1))),
+                NodePick::Name(name) => drop(names.insert(name)),
+            }
+        }
+        ranges.sort_unstable();
+        let (mut chosen, mut reach) = (names.len(), 0);
+        for (first, end) in ranges {
+            chosen = chosen.saturating_add(end.saturating_sub(first.max(reach)));
+            reach = reach.max(end);
         }
         let bounded = |number: usize| number.min(MAX_COUNT as usize) as u32;
         (bounded(chosen), bounded(reach.max(chosen)))

@@ -3,6 +3,7 @@
 use crate::settings::Settings;
 use crate::spank::{self, Client};
 use crate::{Outcome, given, script_copy, step};
+use slurm_vllm_plan::sizing::ScriptShape;
 use slurm_vllm_plan::slurm::command_line;
 use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
@@ -14,6 +15,18 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 static SIZED: AtomicBool = AtomicBool::new(false);
 /// Slurm parses options once for each component of a heterogeneous job.
 static COMPONENTS: AtomicU32 = AtomicU32::new(0);
+
+/// What Slurm exports for the flags that sizing adds. A nested job's `srun` would ask for as much.
+const FILLED_IN: [&str; 8] = [
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_GPUS_PER_NODE",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_MEM_PER_NODE",
+    "SLURM_MEM_PER_GPU",
+];
 
 pub fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).map(text::from_os)
@@ -46,6 +59,7 @@ pub fn init() -> Outcome {
         }
         if is_step {
             step::widen_if_asked(&arguments());
+            step::forget_filled_cpus();
         }
     }
     if client == Client::Sbatch {
@@ -69,8 +83,15 @@ fn inherited_changes(
             changes.push((path.into(), names::without_hooks(value, hooks)));
         }
     }
-    if !is_step && environment.contains_key(names::DRIVER_IP) {
-        changes.push(("VLLM_HOST_IP".into(), None));
+    if !is_step {
+        changes.push((names::SLURM_BIN.into(), None));
+        if environment.contains_key("SLURM_JOB_ID") {
+            let sizes = ScriptShape::LOWERED.into_iter().chain(FILLED_IN);
+            changes.extend(sizes.map(|name| (name.into(), None)));
+        }
+        if environment.contains_key(names::DRIVER_IP) {
+            changes.push(("VLLM_HOST_IP".into(), None));
+        }
     }
     changes
 }
@@ -95,12 +116,7 @@ pub fn options_parsed(settings: &Settings) -> Outcome {
         return submit(settings, client, &options.encode());
     }
     if client == Client::Sbatch {
-        for (name, prefix) in names::TRIPWIRES {
-            spank::set_variable(
-                name,
-                Some(&format!("{prefix}{}", variable(name).unwrap_or_default())),
-            );
-        }
+        crate::tripwire::set(client);
     }
     Ok(())
 }

@@ -31,10 +31,37 @@ fn is_wide(words: &[String], line: &CommandLine, shape: ScriptShape) -> bool {
 
 /// The wrapper lowered these to the script's own size; a wide step must not be held to it.
 pub fn widen_if_asked(words: &[String]) {
-    if script_shape().is_some_and(|shape| is_wide(words, &command_line::scan(words, None), shape)) {
-        for name in ScriptShape::LOWERED.into_iter().chain([names::SCRIPT_SHAPE]) {
-            spank::set_variable(name, None);
-        }
+    let line = command_line::scan(words, None);
+    if !script_shape().is_some_and(|shape| is_wide(words, &line, shape)) {
+        return;
+    }
+    for name in ScriptShape::LOWERED.into_iter().chain([names::SCRIPT_SHAPE]) {
+        spank::set_variable(name, None);
+    }
+    // With CPUs a task but no task count, a step can wait for the agents' step to end.
+    let counted =
+        words.iter().any(|word| word.starts_with("--ntasks") || word.starts_with("--gpus"))
+            || line.typed.contains_key("ntasks")
+            || ["SLURM_NTASKS_PER_NODE", "SLURM_NTASKS_PER_GPU"]
+                .into_iter()
+                .any(|n| variable(n).is_some());
+    if let Some(nodes) = line.typed.get("nodes").filter(|n| !counted && n.parse::<u32>().is_ok()) {
+        spank::set_variable("SLURM_NTASKS", Some(nodes));
+    }
+}
+
+/// From 23.11 on, steps inherit the job's CPUs a task. Those that sizing filled in are a whole
+/// node's share, so no step could have more tasks than the job.
+pub fn forget_filled_cpus() {
+    let filled = variable(names::FILLED_CPUS);
+    if filled.is_none() || filled != variable("SLURM_CPUS_PER_TASK") {
+        return;
+    }
+    spank::set_variable("SLURM_CPUS_PER_TASK", None);
+    if let Some(list) = variable("SLURM_TRES_PER_TASK") {
+        let is_cpus = |entry: &str| entry.starts_with("cpu=") || entry.starts_with("cpu:");
+        let others = list.split(',').filter(|entry| !is_cpus(entry)).collect::<Vec<_>>().join(",");
+        spank::set_variable("SLURM_TRES_PER_TASK", Some(&*others).filter(|rest| !rest.is_empty()));
     }
 }
 
@@ -82,21 +109,19 @@ pub fn created(spank: &Spank, settings: &Settings) -> Outcome {
         .is_some_and(|table| table.job == job);
     if !typed.is_empty() || !has_table {
         // Ending srun here would leave its allocation behind, so the tasks refuse instead.
-        match make_table(settings, job, &typed, inherited.as_deref()) {
+        match make_table(settings, job, spank.step_id(), &typed, inherited.as_deref()) {
             Ok(table) => spank::set_variable(names::TABLE, Some(&table)),
             Err(refusal) => spank::set_variable(names::REFUSAL, Some(&refusal.to_string())),
         }
     }
-    if !typed.is_empty() {
-        let (name, prefix) = names::TRIPWIRES[1];
-        spank::set_variable(name, Some(&format!("{prefix}{}", variable(name).unwrap_or_default())));
-    }
+    crate::tripwire::set(spank::Client::Srun);
     Ok(())
 }
 
 fn make_table(
     settings: &Settings,
     job: u32,
+    step: Option<u32>,
     typed: &Options,
     inherited: Option<&str>,
 ) -> Result<String, Box<dyn std::error::Error>> {
@@ -107,8 +132,7 @@ fn make_table(
         .env(names::OPTIONS, text::to_os(&options.encode()));
     command.envs(settings.config().map(|path| (names::CONFIG, path)));
     if !typed.is_empty() {
-        command.arg("--check");
-        command.args(variable("SLURM_STEP_NODELIST").map(|hosts| format!("--hosts={hosts}")));
+        command.arg("--check").env("SLURM_STEP_ID", step.unwrap_or(0).to_string());
     }
     let output = command.stdin(Stdio::null()).output()?;
     match output.status.success() {

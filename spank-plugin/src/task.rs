@@ -28,6 +28,10 @@ pub fn init(spank: &Spank, settings: &Settings) -> Outcome {
         return if is_first { Err(refusal.into()) } else { spank::end_process(1) };
     }
     clean_environment(spank);
+    if is_batch {
+        // Left by a step that submitted this job, it would make the wrapper take this for a step.
+        spank.set_variable("SLURM_STEP_ID", None);
+    }
     spank.set_variable(names::OPTIONS, Some(&options.encode()));
     if let Some(config) = settings.config() {
         spank.set_variable(names::CONFIG, Some(config));
@@ -77,13 +81,7 @@ fn clean_environment(spank: &Spank) {
     for name in TABLE.iter().flat_map(|spec| names::option_carriers(spec.name)) {
         spank.set_variable(&name, None);
     }
-    for (name, prefix) in names::TRIPWIRES {
-        if let Some(rest) =
-            spank.variable(name).as_deref().and_then(|value| value.strip_prefix(prefix))
-        {
-            spank.set_variable(name, Some(rest).filter(|rest| !rest.is_empty()));
-        }
-    }
+    crate::tripwire::remove(spank);
     // srun has already taken the hooks off their search paths.
     spank.set_variable(names::HOOKS, None);
     let driver_ip = spank.variable(names::DRIVER_IP);

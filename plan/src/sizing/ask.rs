@@ -1,5 +1,6 @@
 //! What a job asks Slurm for, before sizing.
 
+use super::pool::Offer;
 use crate::slurm::gres::{self, Gpus};
 use crate::slurm::hostlist;
 use crate::text::quoted;
@@ -7,7 +8,7 @@ use crate::{Result, refuse};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The options that say how large a job is.
-const SIZES: [&str; 14] = [
+const SIZES: [&str; 15] = [
     "nodes",
     "ntasks",
     "ntasks-per-node",
@@ -21,6 +22,7 @@ const SIZES: [&str; 14] = [
     "cpus-per-task",
     "cpus-per-gpu",
     "mem",
+    "mem-per-cpu",
     "mem-per-gpu",
 ];
 
@@ -30,6 +32,8 @@ pub struct Ask {
     pub(super) nodes: Option<(u32, u32)>,
     /// The nodes that Slurm would have given: it cuts `-N2 -n1` to one.
     nodes_as_read: Option<u32>,
+    /// With no node count: the fewest nodes that hold the totals of tasks and GPUs.
+    nodes_for_totals: u32,
     pub(super) ntasks: Option<u32>,
     pub(super) ntasks_per_node: Option<u32>,
     pub(super) ntasks_per_gpu: Option<u32>,
@@ -45,7 +49,8 @@ pub struct Ask {
     pub(super) cpus_per_gpu: Option<u32>,
     pub(super) min_cpus: bool,
     pub(super) memory_mb: Option<u64>,
-    pub(super) memory_per_unit: bool,
+    pub(super) memory_per_cpu: Option<u64>,
+    pub(super) memory_per_gpu: Option<u64>,
     pub(super) exclusive: bool,
     pub(super) whole_cores: bool,
     pub(super) no_kill: bool,
@@ -55,7 +60,8 @@ pub struct Ask {
     pub(super) exclude: Vec<String>,
     /// The options on the command line, which are never changed.
     pub(super) typed: BTreeSet<&'static str>,
-    written: Vec<String>,
+    /// The options that give a size, as they were written.
+    written: Vec<(&'static str, String)>,
 }
 
 impl Ask {
@@ -75,6 +81,7 @@ impl Ask {
         let mut ask = Self {
             nodes: typed.get("nodes").and_then(|text| node_range(text)).or(nodes_as_read),
             nodes_as_read: nodes_as_read.map(|(least, _)| least),
+            nodes_for_totals: 1,
             ntasks: number("ntasks"),
             ntasks_per_node: number("ntasks-per-node"),
             ntasks_per_gpu: number("ntasks-per-gpu"),
@@ -91,7 +98,8 @@ impl Ask {
             cpus_per_gpu: number("cpus-per-gpu"),
             min_cpus: text("mincpus").is_some(),
             memory_mb: text("mem").map(megabytes),
-            memory_per_unit: text("mem-per-cpu").or(text("mem-per-gpu")).is_some(),
+            memory_per_cpu: text("mem-per-cpu").map(megabytes),
+            memory_per_gpu: text("mem-per-gpu").map(megabytes),
             exclusive: text("exclusive") == Some("exclusive"),
             whole_cores: text("hint") == Some("nomultithread")
                 || number("threads-per-core") == Some(1),
@@ -105,7 +113,8 @@ impl Ask {
                 .iter()
                 .filter_map(|name| {
                     let value = typed.get(name).map(String::as_str).or(text(name))?;
-                    Some(format!("--{name}={}", gres::bare(value)))
+                    let entries: Vec<&str> = gres::entries(value).map(gres::bare).collect();
+                    Some((*name, format!("--{name}={}", entries.join(","))))
                 })
                 .collect(),
         };
@@ -125,6 +134,35 @@ impl Ask {
         self.typed.contains(name)
     }
 
+    /// The same job, knowing how many of these nodes Slurm would have spread it over.
+    pub(super) fn spread_over<'a>(&self, offers: impl Iterator<Item = &'a Offer>) -> Self {
+        let nodes = |offer: &Offer| {
+            let by_gpus = self.gpus_per_task.as_ref().and_then(|n| offer.gpus.checked_div(n.count));
+            let by_share = self.ntasks_per_gpu.map(|each| each.saturating_mul(offer.gpus));
+            let by_cpus = offer.cpus / self.cpus_per_task.unwrap_or(1);
+            let tasks = by_gpus.into_iter().chain(by_share).fold(by_cpus, u32::min);
+            let gpus = self.gpus.as_ref().map_or(1, |all| all.count);
+            (tasks > 0 && offer.gpus > 0)
+                .then(|| self.ntasks.unwrap_or(1).div_ceil(tasks).max(gpus.div_ceil(offer.gpus)))
+        };
+        Self { nodes_for_totals: offers.filter_map(nodes).min().unwrap_or(1), ..self.clone() }
+    }
+
+    /// The same job, as if its script had said it all.
+    pub(super) fn with_nothing_typed(&self) -> Self {
+        Self { typed: BTreeSet::new(), ..self.clone() }
+    }
+
+    /// `flags`, and then the typed sizes that they do not replace.
+    pub(super) fn with_typed_sizes(&self, mut flags: Vec<String>) -> Vec<String> {
+        for (name, option) in self.written.iter().filter(|(name, _)| self.is_typed(name)) {
+            if !flags.iter().any(|flag| flag.starts_with(&format!("--{name}="))) {
+                flags.push(option.clone());
+            }
+        }
+        flags
+    }
+
     /// The same job with nothing said about its size, but for the GPU type.
     pub(super) fn without_sizes(&self) -> Self {
         Self {
@@ -133,15 +171,16 @@ impl Ask {
             exclusive: self.exclusive,
             whole_cores: self.whole_cores,
             partition: self.partition.clone(),
+            constraint: self.constraint.clone(),
+            nodelist: self.nodelist.clone(),
+            exclude: self.exclude.clone(),
             ..Self::default()
         }
     }
 
     pub(super) fn describe(&self) -> String {
-        match self.written.is_empty() {
-            true => "the job's options".into(),
-            false => self.written.join(" "),
-        }
+        let options: Vec<&str> = self.written.iter().map(|(_, option)| option.as_str()).collect();
+        if options.is_empty() { "the job's options".into() } else { options.join(" ") }
     }
 
     pub fn gpu_kind(&self) -> Option<&str> {
@@ -157,7 +196,7 @@ impl Ask {
         let by_gpus =
             self.gpus.as_ref().zip(each).map(|(all, each)| all.count.div_ceil(each.count));
         let stated = self.nodes.map(|(least, _)| least).or(by_tasks).or(by_gpus);
-        stated.unwrap_or(1).max(self.nodelist.len() as u32).max(1)
+        stated.unwrap_or(self.nodes_for_totals).max(self.nodelist.len() as u32).max(1)
     }
 
     /// The nodes that the job would have had without us.
@@ -166,7 +205,9 @@ impl Ask {
     }
 
     pub(super) fn tasks_before(&self) -> u32 {
-        self.ntasks.unwrap_or(self.nodes_before().saturating_mul(self.tasks_a_node()))
+        let by_gpus = self.ntasks_per_gpu.zip(self.gpus_a_node());
+        let each = by_gpus.map_or(self.tasks_a_node(), |(each, gpus)| each.saturating_mul(gpus));
+        self.ntasks.unwrap_or(self.nodes_before().saturating_mul(each))
     }
 
     pub(super) fn tasks_a_node(&self) -> u32 {

@@ -91,7 +91,7 @@ impl Flags<'_> {
         let share = |amount: fn(&Offer) -> u64| {
             offers
                 .iter()
-                .map(|offer| amount(offer) * gpus / u64::from(offer.gpus.max(1)))
+                .map(|offer| amount(offer).saturating_mul(gpus) / u64::from(offer.gpus.max(1)))
                 .min()
                 .unwrap_or(0)
         };
@@ -107,7 +107,7 @@ impl Flags<'_> {
         let cpus_decided = ask.cpus_per_gpu.is_some()
             || ask.min_cpus
             || ask.exclusive
-            || partition.default_cpus_per_gpu;
+            || partition.default_cpus_per_gpu.is_some();
         let threads =
             offers.iter().map(|offer| u64::from(offer.threads_per_core)).max().unwrap_or(1);
         let new_cpus = match ask.cpus_per_task {
@@ -116,16 +116,23 @@ impl Flags<'_> {
             None => Some(share(cpus_of) / threads * threads),
         };
         if let Some(each) = new_cpus.map(|all| all / tasks).filter(|each| *each * tasks > cpus) {
-            let name = if even.is_some() { "cpus-per-task" } else { "cpus-per-gpu" };
+            let (name, units) = match (even, &ask.gpus_per_task) {
+                (Some(_), _) => ("cpus-per-task", 1),
+                // Slurm 24.11 cannot lay out such a step with --cpus-per-gpu on uneven nodes.
+                (None, Some(per_task)) => ("cpus-per-task", u64::from(per_task.count)),
+                (None, None) => ("cpus-per-gpu", 1),
+            };
             if !ask.is_typed(name) {
                 cpus = each * tasks;
             }
-            self.add(name, each);
+            self.add(name, each * units);
         }
 
+        let by_unit =
+            ask.memory_per_cpu.or(ask.memory_per_gpu).or(partition.default_memory_per_gpu);
         let new_memory = match ask.memory_mb {
             Some(before) => grown(before, memory_of),
-            None if ask.memory_per_unit || partition.default_memory_per_gpu => None,
+            None if by_unit.is_some() => None,
             None => Some(share(memory_of)),
         };
         // Past MaxMemPerCPU, Slurm would add CPUs that the node may not have.

@@ -112,16 +112,18 @@ pub fn size(
     if options.ray && !options.names_a_size() {
         return Ok(Sized { flags: Vec::new(), summary: None, script_shape: None });
     }
+    let pools = pools(partitions, ask);
+    let ask = &ask.spread_over(pools.iter().flat_map(|pool| &pool.offers));
     let (shape, assumption) = hints.shape(options, ask.gpus_a_node());
     let need = Need {
         shape,
         chosen: options.nodes.as_ref().map(|choice| choice.extent()),
         uneven: options.backend == Some(crate::values::Backend::Ray),
     };
+    let assumes = assumption.is_some() && options.names_a_size();
     let wanted = describe(&shape, assumption);
-    let pools: Vec<Pool> = partitions.iter().map(|p| Pool::new(p, ask)).collect::<Result<_>>()?;
     let Some((pool, choice)) = first_fit(&need, ask, &pools) else {
-        return Err(explain(&need, ask, &pools, &wanted));
+        return Err(explain(&need, ask, partitions, &wanted));
     };
 
     let mut flags = flags::for_choice(ask, pool, &choice);
@@ -147,13 +149,18 @@ pub fn size(
         // Without it, Slurm ends the job when one replica's node is lost.
         flags.push("--no-kill".into());
     }
-    let summary = (!flags.is_empty()).then(|| {
-        let verb = if added > 0 { "grew the job" } else { "filled in" };
-        format!("{wanted}; {verb}: {}", flags.join(" "))
-    });
+    let verb = if added > 0 { "grew the job" } else { "filled in" };
+    let summary = match flags.is_empty() {
+        true => assumes.then(|| format!("{wanted}, which the job has")),
+        false => Some(format!("{wanted}; {verb}: {}", flags.join(" "))),
+    };
     let script_shape = (choice.nodes > ask.nodes_before() && choice.gpus.is_some())
         .then(|| ScriptShape { nodes: ask.nodes_before(), tasks: ask.tasks_before() });
     Ok(Sized { flags, summary, script_shape })
+}
+
+fn pools<'a>(partitions: &'a [Partition], ask: &Ask) -> Vec<Pool<'a>> {
+    partitions.iter().map(|partition| Pool::new(partition, ask)).collect()
 }
 
 fn first_fit<'a>(
@@ -178,19 +185,26 @@ fn describe(shape: &Shape, assumption: Option<String>) -> String {
 }
 
 /// Says whether the typed options, the script's or the partition stand in the way.
-fn explain(need: &Need, ask: &Ask, pools: &[Pool], wanted: &str) -> Refusal {
-    let fresh = ask.without_sizes();
-    let offers: Vec<String> = pools.iter().map(Pool::describe).collect();
-    let Some((pool, choice)) = first_fit(need, &fresh, pools) else {
+fn explain(need: &Need, ask: &Ask, partitions: &[Partition], wanted: &str) -> Refusal {
+    let flags_for = |ask: &Ask| {
+        let pools = pools(partitions, ask);
+        first_fit(need, ask, &pools).map(|(pool, choice)| flags::for_choice(ask, pool, &choice))
+    };
+    let offers: Vec<String> = pools(partitions, ask).iter().map(Pool::describe).collect();
+    let offers = offers.join(", and ");
+    let (instead, flags) = if let Some(flags) = flags_for(&ask.with_nothing_typed()) {
+        ("", ask.with_typed_sizes(flags))
+    } else if let Some(flags) = flags_for(&ask.without_sizes()) {
+        ("in place of them all, ", flags)
+    } else {
+        let nodelist = if ask.nodelist.is_empty() { "" } else { ", or change --nodelist" };
         return Refusal(format!(
-            "{wanted}, but {}; ask for fewer instances, smaller ones or another partition",
-            offers.join(", and ")
+            "{wanted}, but {offers}; ask for fewer instances, smaller ones or another partition{nodelist}"
         ));
     };
     Refusal(format!(
-        "{wanted}, which {} cannot be sure to hold ({}); these options would: {}",
+        "{wanted}, which {} cannot be sure to hold ({offers}); {instead}these options would: {}",
         ask.describe(),
-        offers.join(", and "),
-        flags::for_choice(&fresh, pool, &choice).join(" ")
+        flags.join(" ")
     ))
 }

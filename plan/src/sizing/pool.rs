@@ -1,7 +1,6 @@
 //! The nodes of one partition that a job could get.
 
 use super::Ask;
-use crate::Result;
 use crate::slurm::gres;
 use crate::slurm::records::{Node, Partition};
 use crate::text::count;
@@ -11,6 +10,7 @@ use std::collections::{BTreeMap, HashSet};
 pub struct Offer {
     /// Of the type that the job asks for.
     pub gpus: u32,
+    /// No more than the node has memory for, under `--mem-per-cpu`.
     pub cpus: u32,
     pub memory_mb: u64,
     pub threads_per_core: u32,
@@ -26,7 +26,7 @@ pub struct Pool<'a> {
 }
 
 impl<'a> Pool<'a> {
-    pub fn new(partition: &'a Partition, ask: &Ask) -> Result<Self> {
+    pub fn new(partition: &'a Partition, ask: &Ask) -> Self {
         let excluded: HashSet<&String> = ask.exclude.iter().collect();
         let required: HashSet<&String> = ask.nodelist.iter().collect();
         let allowed = |node: &&Node| {
@@ -35,17 +35,20 @@ impl<'a> Pool<'a> {
         };
         let offer = |node: &Node| {
             let threads = if ask.whole_cores { node.threads_per_core } else { 1 };
+            let memory_mb = node.memory_mb.min(partition.max_memory_per_node.unwrap_or(u64::MAX));
+            let cpus = node.cpus.min(partition.max_cpus_per_node.unwrap_or(u32::MAX)) / threads;
+            let with_memory = ask.memory_per_cpu.and_then(|each| memory_mb.checked_div(each));
             Offer {
                 gpus: gres::total(&node.gpus, ask.gpu_kind()),
-                cpus: node.cpus.min(partition.max_cpus_per_node.unwrap_or(u32::MAX)) / threads,
-                memory_mb: node.memory_mb.min(partition.max_memory_per_node.unwrap_or(u64::MAX)),
+                cpus: with_memory.map_or(cpus, |most| most.min(cpus.into()) as u32),
+                memory_mb,
                 threads_per_core: node.threads_per_core / threads,
                 required: required.contains(&node.name),
             }
         };
         let offers: Vec<Offer> = partition.nodes.iter().filter(allowed).map(offer).collect();
         let filtered = offers.len() < partition.nodes.len();
-        Ok(Self { partition, offers, kind: ask.gpu_kind().map(String::from), filtered })
+        Self { partition, offers, kind: ask.gpu_kind().map(String::from), filtered }
     }
 
     pub fn most_gpus(&self) -> u32 {

@@ -42,9 +42,10 @@ pub fn choose(need: &Need, ask: &Ask, pool: &Pool) -> Option<Choice> {
             let idle_nodes = choice.nodes > need.shape.least().saturating_mul(nodes_each)
                 && need.chosen.is_none()
                 && !wants_all;
-            // The script's own shape is kept as far as it can be; otherwise fewer nodes are better.
+            // The script's own shape is kept as far as it can be. Without one, or where each node
+            // is taken whole, fewer nodes are better.
             let size = match before {
-                Some(_) if !ask.is_typed("gpus") => (gpus, choice.nodes),
+                Some(_) if !ask.is_typed("gpus") && !ask.exclusive => (gpus, choice.nodes),
                 None if wants_all => (choice.nodes, u32::MAX - gpus),
                 _ => (choice.nodes, gpus),
             };
@@ -139,12 +140,17 @@ pub fn fitting<'a>(
     choice: &Choice,
 ) -> impl Iterator<Item = &'a Offer> + use<'a> {
     let gpus = choice.gpus.unwrap_or(1);
-    let by_task = choice.tasks.unwrap_or(1).saturating_mul(ask.cpus_per_task.unwrap_or(1));
-    let cpus = by_task.max(ask.cpus_per_gpu.unwrap_or(0).saturating_mul(gpus));
-    let memory = ask.memory_mb.unwrap_or(0);
-    pool.offers
-        .iter()
-        .filter(move |offer| offer.gpus >= gpus && offer.cpus >= cpus && offer.memory_mb >= memory)
+    let for_gpus = |each: Option<u64>| each.unwrap_or(0).saturating_mul(gpus.into());
+    let tasks = choice.tasks.unwrap_or(ask.ntasks.unwrap_or(1).div_ceil(choice.nodes));
+    let site_cpus = pool.partition.default_cpus_per_gpu.filter(|_| ask.cpus_per_task.is_none());
+    let cpus = for_gpus(ask.cpus_per_gpu.map(u64::from).or(site_cpus))
+        .max(u64::from(tasks) * u64::from(ask.cpus_per_task.unwrap_or(1)));
+    let site_memory =
+        pool.partition.default_memory_per_gpu.filter(|_| ask.memory_per_cpu.is_none());
+    let memory = ask.memory_mb.unwrap_or(for_gpus(ask.memory_per_gpu.or(site_memory)));
+    pool.offers.iter().filter(move |offer| {
+        offer.gpus >= gpus && u64::from(offer.cpus) >= cpus && offer.memory_mb >= memory
+    })
 }
 
 fn exists(ask: &Ask, pool: &Pool, choice: &Choice) -> bool {

@@ -3,7 +3,7 @@
 use crate::text::quoted;
 use crate::{Result, refuse};
 
-const MAX_HOSTS: usize = 65_536;
+pub const MAX_HOSTS: usize = 65_536;
 const MAX_NAME: usize = 255;
 
 /// `gpu[01-02,07],login` → `gpu01`, `gpu02`, `gpu07`, `login`.
@@ -32,10 +32,13 @@ fn expand_pattern(pattern: &str, room: usize) -> Option<Vec<String>> {
         if prefix.contains(']') || names[0].len() + prefix.len() > MAX_NAME {
             return None;
         }
-        names = names
-            .iter()
-            .flat_map(|name| numbers.iter().map(move |number| format!("{name}{prefix}{number}")))
-            .collect();
+        let join = |name: &String, number: &String| format!("{name}{prefix}{number}");
+        // In Slurm the last range varies fastest, and then the others from the left.
+        names = if tail.contains('[') {
+            numbers.iter().flat_map(|number| names.iter().map(|name| join(name, number))).collect()
+        } else {
+            names.iter().flat_map(|name| numbers.iter().map(|number| join(name, number))).collect()
+        };
         rest = tail;
     }
     if rest.contains(']') || rest.len() > MAX_NAME || names.len() > room {

@@ -106,15 +106,20 @@ pub struct Partition {
     pub max_cpus_per_node: Option<u32>,
     pub max_memory_per_node: Option<u64>,
     pub max_memory_per_cpu: Option<u64>,
-    /// Whether the site gives so many CPUs, or so much memory, with each GPU.
-    pub default_cpus_per_gpu: bool,
-    pub default_memory_per_gpu: bool,
+    /// The CPUs, and the megabytes, that the site gives with each GPU.
+    pub default_cpus_per_gpu: Option<u64>,
+    pub default_memory_per_gpu: Option<u64>,
 }
 
 impl Partition {
     /// Reads one line of `scontrol --oneliner show partition`, with `scontrol show config`.
     pub fn parse(line: &str, config: &str) -> Option<Self> {
-        let has_default = |name| line.contains(name) || config.contains(name);
+        let default = |name| {
+            [line, config].into_iter().find_map(|text| {
+                let value = text.split_once(name)?.1.trim_start_matches([' ', '=']);
+                value.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+            })
+        };
         let limit = |key| {
             let site_wide = config.lines().find_map(|setting| {
                 let (name, value) = setting.split_once('=')?;
@@ -133,8 +138,8 @@ impl Partition {
             max_cpus_per_node: number(line, "MaxCPUsPerNode"),
             max_memory_per_node: limit("MaxMemPerNode"),
             max_memory_per_cpu: limit("MaxMemPerCPU"),
-            default_cpus_per_gpu: has_default("DefCpuPerGPU"),
-            default_memory_per_gpu: has_default("DefMemPerGPU"),
+            default_cpus_per_gpu: default("DefCpuPerGPU"),
+            default_memory_per_gpu: default("DefMemPerGPU"),
         })
     }
 }
