@@ -117,7 +117,6 @@ pub fn command() -> Command {
             ]),
             Command::new("table").hide(true).args([
                 Arg::new("job").long("job").required(true).value_parser(value_parser!(u32)),
-                valued("hosts", "LIST", ""),
                 switch("check", ""),
             ]),
             Command::new("address")

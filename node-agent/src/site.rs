@@ -19,7 +19,7 @@ const MAX_BYTES: u64 = 256 * 1024;
 const DEFAULT_PORTS: RangeInclusive<u16> = 20_000..=29_999;
 /// Ray's sockets lie three folders below it, and a socket's path is limited to 107 bytes.
 const MAX_TMP: usize = 14;
-/// A setting added at the end of a file lands in its last section, where it would pass for a variable.
+/// A setting added at the end of a file may land in `[env]`, where it would pass for a variable.
 const KEYS: [&str; 10] = [
     "format",
     "sizing",
@@ -173,7 +173,10 @@ fn sizing<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
 }
 
 fn iface<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Iface>, D::Error> {
-    checked(from, Iface::parse)
+    checked(from, |text| match text {
+        "" => Err("name an interface or a network, or leave the key out".into()),
+        _ => Iface::parse(text).map_err(|advice| advice.to_string()),
+    })
 }
 
 fn layout<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Layout>, D::Error> {
@@ -315,6 +318,7 @@ mod tests {
         assert!(error("format = 1\n[env]\nA = 1\nB = true\n").starts_with("line 4: "));
         assert!(error("format = 1\n[env]\nA = 1\n\"B=\" = 1\n").starts_with("line 4: "));
         assert!(error("format = 1\n[env]\nsizing = \"check\"\n").contains("above the first"));
+        assert!(error("format = 1\niface = \" \"\n").starts_with("line 2: "));
         assert!(decode(b"\xff\xfef\0").unwrap_err().to_string().contains("UTF-16"));
         assert!(error("later_key = 1\nformat = 2\n").contains("reads format 1, not 2"));
         assert!(error("sizing = \"check\"\n").contains("`format = 1` is missing"));
