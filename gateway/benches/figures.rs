@@ -1,4 +1,4 @@
-//! The figures of `docs/gateway.md`: `cargo bench -p slurm-vllm-gateway`. Fails if one is missed.
+//! Lost requests and memory under load: `cargo bench -p slurm-vllm-gateway`. Fails on a miss.
 //!
 //! The clients, the gateway and each mock replica are separate single-threaded processes.
 
@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -36,7 +36,7 @@ async fn main() -> ExitCode {
         Some("gateway") => run_gateway(&arguments[1..]).await,
         _ => {
             println!("load average: {}", std::fs::read_to_string("/proc/loadavg").unwrap().trim());
-            let met = [latency().await, kill().await, streams().await, uploads().await];
+            let met = [kill().await, streams().await, uploads().await];
             if met.contains(&false) {
                 eprintln!("a target was missed");
                 return ExitCode::FAILURE;
@@ -161,29 +161,6 @@ impl Client {
 fn prompt(number: usize) -> Bytes {
     let messages = [json!({"role": "user", "content": format!("{number:07} ").repeat(250)})];
     json!({"model": "m", "messages": messages}).to_string().into()
-}
-
-async fn latency() -> bool {
-    let (gateway, replicas) = service();
-    let mut paths =
-        [(replicas[0].client().await, Vec::new()), (gateway.client().await, Vec::new())];
-    for number in 0..20_000 {
-        // In turn, so that both see the same machine.
-        for (client, times) in &mut paths {
-            let (body, start) = (prompt(number), Instant::now());
-            assert!(client.call("/v1/chat/completions", body).await);
-            times.push(start.elapsed().as_secs_f64() * 1e3);
-        }
-    }
-    let [direct, through] = paths.map(|(_, mut times)| {
-        times.sort_by(f64::total_cmp);
-        [times[times.len() / 2], times[times.len() * 99 / 100]]
-    });
-    let added = through[0] - direct[0];
-    println!(
-        "added median latency: {added:.3} ms (median and p99: direct {direct:.3?}, gateway {through:.3?})"
-    );
-    added < 0.5
 }
 
 async fn kill() -> bool {

@@ -15,9 +15,10 @@ pub struct Router {
     last_chosen: u32,
 }
 
-/// A cached prefix is not worth a queue longer than this.
+/// A cached prefix is not worth a queue longer than this. The slack is small while a replica is
+/// idle, and grows once all are busy, when a move gains little and evicts other prompts.
 fn tolerable_load(least: u64) -> u64 {
-    least + least / 4 + 4
+    (3 * least + 4).min(least + least / 4 + 10)
 }
 
 impl Router {
@@ -73,6 +74,16 @@ mod tests {
         assert_eq!(choose(router, &[0, 2, 0], &format!("{system}{b}{a}")), 1);
         assert_eq!(choose(router, &[2, 1, 0], &format!("{system}{}", "c".repeat(500))), 1);
         assert_eq!(choose(router, &[2, 1, 0], &format!("{system}{}", "d".repeat(50_000))), 2);
+    }
+
+    #[test]
+    fn a_prefix_is_worth_a_longer_queue_when_all_are_busy() {
+        for (least, longest) in [(0, 4), (4, 15), (100, 135)] {
+            let (router, prompt) = (&mut Router::default(), "s".repeat(500));
+            assert_eq!(choose(router, &[0, 0], &prompt), 0);
+            assert_eq!(choose(router, &[longest, least], &prompt), 0);
+            assert_eq!(choose(router, &[longest + 1, least], &prompt), 1);
+        }
     }
 
     #[test]

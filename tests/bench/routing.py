@@ -7,7 +7,7 @@ for a fuller batch.
 import asyncio
 import json
 import random
-import time
+from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, closing
@@ -16,7 +16,7 @@ from functools import partial
 import tiny_http
 from local import private_network, server
 from proxies import gateway, vllm_router
-from report import Settings, in_turn, medians, table
+from report import Settings, in_turn, medians, table, verdict
 
 PORT = 8000
 REPLICAS = range(9000, 9008)
@@ -81,6 +81,10 @@ class Replica:
         return len(chain) - hits
 
     async def answer(self, path: bytes, body: bytes) -> bytes:
+        if path == b"/v1/completions/render":
+            # vllm-router asks for a prompt's tokens, and without them routes by load alone.
+            tokens = array("H", bytes.fromhex(json.loads(body)["prompt"]))
+            return json.dumps([{"token_ids": tokens.tolist()}]).encode()
         if path == b"/v1/completions":
             prefill = self.misses(json.loads(body)["prompt"]) * PREFILL_SECONDS_A_BLOCK
             self.requests += 1
@@ -100,7 +104,7 @@ async def client(sessions: Iterator[Session]) -> None:
 
 
 async def play(command: list[str], sessions: list[Session]) -> list[float]:
-    """The share of blocks that hit, the busiest replica's requests over the mean, and seconds."""
+    """The share of blocks that hit, and the busiest replica's requests over the mean."""
     replicas = [Replica() for _ in REPLICAS]
     async with AsyncExitStack() as stack:
         for port, replica in zip(REPLICAS, replicas, strict=True):
@@ -108,12 +112,11 @@ async def play(command: list[str], sessions: list[Session]) -> list[float]:
             stack.enter_context(closing(await asyncio.start_server(serve, "127.0.0.1", port)))
         # On a thread, since vllm-router listens only once the replicas have answered it.
         await asyncio.to_thread(stack.enter_context, server(command, PORT))
-        queue, began = iter(sessions), time.monotonic()
+        queue = iter(sessions)
         await asyncio.gather(*(client(queue) for _ in range(CLIENTS)))
-        seconds = time.monotonic() - began
     requests = [replica.requests for replica in replicas]
     hits = sum(replica.hits for replica in replicas) / sum(replica.blocks for replica in replicas)
-    return [hits, max(requests) * len(requests) / sum(requests), seconds]
+    return [hits, max(requests) * len(requests) / sum(requests)]
 
 
 def measure(command: list[str], work: Callable[[random.Random], Iterator[Session]]) -> list[float]:
@@ -135,7 +138,10 @@ def cache_hits(settings: Settings) -> None:
     rows = []
     for title, work in works.items():
         measures = {name: partial(measure, command, work) for name, command in commands.items()}
-        for name, samples in in_turn(settings.rounds or 3, measures).items():
-            hits, busiest, seconds = medians(samples)
-            rows.append([title, name, f"{hits:.1%}", f"{busiest:.2f}×", f"{seconds:.2f} s"])
-    table(["Work", "Router", "Hits", "Busiest replica to the mean", "Time"], rows)
+        results = [medians(each) for each in in_turn(settings.rounds or 3, measures).values()]
+        (hits, busiest), *others = results
+        # The order in which requests arrive moves the hits by some tenths of a point.
+        is_met = hits >= max(each[0] for each in others) - 0.005 and busiest <= 1.15
+        cells = (f"{hits:.1%}, {busiest:.2f}×" for hits, busiest in results)
+        rows.append([title, *cells, verdict(is_met)])
+    table(["Hits, and the busiest replica to the mean", *commands, "Target"], rows)

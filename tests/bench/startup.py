@@ -117,7 +117,7 @@ def idle_memory(_: Settings) -> None:
         job = cluster.submit(SERVE, *one_engine_a_node(4))
         job.wait_for_output("slurm-vllm: ready")
         found = {
-            "Agent": job.processes("/slurm-vllm agent$"),
+            "Agent": job.processes(r"^\S+ agent$"),
             "Its keeper": job.processes("^slurm-keeper"),
         }
         if any(len(processes) != 4 for processes in found.values()):
