@@ -80,6 +80,12 @@ def test_a_server_that_stops_making_tokens_fails(cluster):
     assert "does not serve" in report(job)
 
 
+def test_a_server_that_hangs_while_idle_is_found_by_a_probe(cluster):
+    job = serve(cluster, *DP, "--vllm-timeout=3s")
+    cluster.set_faults("no-tokens@n2")
+    assert "does not serve" in report(job)
+
+
 def test_a_script_that_waits_for_a_dead_server_is_ended(cluster):
     cluster.set_faults("oom")
     script = "vllm serve org/model &\nuntil curl -sf localhost:8000/health; do sleep 0.2; done"
@@ -133,8 +139,12 @@ def test_checks_in_the_job_come_before_any_server(cluster, model, options, expec
 
 
 def test_a_port_of_another_program_fails_at_once(cluster):
-    listen = "import socket, os, sys; s = socket.create_server(('', 8000)); os.spawnvp(os.P_WAIT, 'vllm', sys.argv[1:])"
-    job = cluster.submit(f'python3 -c "{listen}" vllm serve org/model; exit 1', *DP)
+    holder = """
+        import socket, subprocess
+        with socket.create_server(("", 8000)):
+            exit(subprocess.call(["vllm", "serve", "org/model"]))
+    """
+    job = cluster.submit(f"python3 {cluster.write('holder.py', holder)}", *DP)
     assert "port 8000 on n1 is in use by another program" in report(job)
 
 
@@ -152,7 +162,10 @@ def test_a_network_that_does_not_join_the_nodes_is_found_out(make_cluster):
 
 def nvidia_smi(cluster, gpus, processes=""):
     """A tool that prints what the real one does for these two queries."""
-    script = f"#!/bin/sh\ncase $1 in\n--query-gpu=*) printf '{gpus}';;\n*) printf '{processes}';;\nesac\n"
+    script = f"""
+        #!/bin/sh
+        case $1 in --query-gpu=*) printf '{gpus}' ;; *) printf '{processes}' ;; esac
+    """
     cluster.activate(cluster.write("tool/bin/nvidia-smi", script).parent.parent)
 
 

@@ -59,6 +59,17 @@ def test_a_slow_start_is_not_cut_short(cluster, fault):
     finish(job)
 
 
+def test_a_ray_worker_that_gives_up_on_a_slow_head_joins_once_that_is_up(cluster):
+    cluster.set_faults("ray-hang-at-start@n1", "ray-exit-at-start=1@n2")
+    job = submit(cluster, *SHAPES["ray"])
+    wait_until(lambda: len(cluster.records("ray")) == 2, "both nodes' Ray")
+    wait_until(lambda: not job.processes("ray start", "n2"), "the worker to give up")
+    cluster.set_faults()
+    job.wait_for_output("slurm-vllm: ready")
+    assert [ray["host"] for ray in cluster.records("ray")] == ["n1", "n2", "n2"]
+    finish(job)
+
+
 def test_a_headless_node_that_gives_up_on_a_slow_head_starts_again(cluster):
     cluster.set_faults("late-head=4")
     job = serve(cluster, *DP, env={"STANDIN_TIME_SCALE": "0.008"})

@@ -82,7 +82,7 @@ def test_another_user_reaches_nothing(cluster, standin, version):
     for host in job.nodes:
         listening = cluster.run("ss", "-Hltnp", host=host, user="root").stdout
         ports = re.findall(
-            r"^\S+\s+\d+\s+\d+\s+\*:(\d+).*users:\(\(\"(?:slurm-vllm|exe)", listening, re.M
+            r"^\S+\s+\d+\s+\d+\s+\*:(\d+).*users:\(\(\"(?:slurm-|exe)", listening, re.M
         )
         ours += [(host, int(port)) for port in ports]
     assert {host for host, _ in ours} == set(job.nodes)

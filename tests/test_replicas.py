@@ -131,7 +131,7 @@ def test_a_replica_with_no_tokens_is_restarted_and_a_busy_one_is_not(cluster):
 
 def test_the_job_outlives_a_lost_node(cluster):
     job = serve(cluster, *REPLICAS, until=ALL_UP)
-    cluster.kill("n2")
+    cluster.cut("n2")
     assert list(by_seed(cluster, job)) == [0]
     job.wait_for_output("replica 1 on n2 was lost")
     # As Slurm does by itself after SlurmdTimeout.
@@ -139,7 +139,6 @@ def test_the_job_outlives_a_lost_node(cluster):
     assert job.state == "RUNNING"
     assert list(by_seed(cluster, job)) == [0]
     finish(job)
-    cluster.slurm("scontrol", "update", "nodename=n2", "state=resume")
 
 
 def test_the_scripts_key_and_certificate_apply_at_the_gateway(cluster):

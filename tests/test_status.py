@@ -103,10 +103,18 @@ def test_an_idle_service_ends_and_a_used_one_does_not(cluster, layout):
     script = """
         vllm serve org/model &
         until curl -sf localhost:8000/health; do sleep 0.1; done
-        curl -sf localhost:8000/v1/completions --json '{"prompt": "a", "max_tokens": 70}' && echo answered
+        curl -sf localhost:8000/v1/completions --json '{"prompt": "a", "max_tokens": 70}' &&
+          echo answered
         while curl -sf localhost:8000/health; do sleep 0.1; done
         wait $!
     """
     job = cluster.submit(script, *DP, f"--vllm-layout={layout}", "--vllm-idle-timeout=3s")
     assert job.wait() == 0
     assert job.output().index("answered") < job.output().index("no request for 3.0 s; stopping")
+
+
+def test_our_own_probes_are_no_use_of_a_service(cluster):
+    job = submit(cluster, *DP, "--vllm-timeout=3s", "--vllm-idle-timeout=9s")
+    assert job.wait() == 0
+    assert job.output().count("POST /v1/completions") > 2
+    assert "served 0 requests" in job.output()

@@ -47,6 +47,8 @@ pub struct Member {
     pub gave_up_on_head: bool,
     /// A rank that is started again prints and reads as before, which is no progress.
     pub is_repeating: bool,
+    /// A Ray worker gets one more try, once its head is up.
+    pub was_deferred: bool,
 }
 
 pub struct GroupState {

@@ -172,6 +172,9 @@ impl State {
             FromAgent::Gone(id) if self.current(id).is_some() => {
                 let group = &mut self.groups[id.group];
                 match group.members[id.index].step {
+                    Step::Retrying if group.members[id.index].was_deferred => {
+                        group.members[id.index].step = Step::Pending;
+                    }
                     Step::Retrying => group.start_member(id.index, &mut self.actions),
                     _ => group.ended(id.index, Step::Gone, &mut self.actions),
                 }
@@ -222,6 +225,12 @@ impl State {
             return self.actions.push(Action::Say(format!(
                 "{node} stopped waiting for the head, which is still starting; starting it again"
             )));
+        }
+        // Ray's workers start beside their head, and wait only some seconds for it.
+        let is_joining = starting && launch.role == Role::Ray && member.step == Step::Running;
+        if is_joining && id.index > 0 && matches!(end, End::Status(_)) && !member.was_deferred {
+            (member.step, member.was_deferred) = (Step::Retrying, true);
+            return;
         }
         let is_done = launch.role == Role::RayCheck && end == End::Status(0);
         group.ended(id.index, Step::Ending, &mut self.actions);
@@ -307,6 +316,7 @@ impl State {
                     self.busy_at = now;
                 }
             }
+            Verdict::Probing => group.usage.iter_mut().for_each(|usage| usage.expect_probe()),
             Verdict::Broken { reason, may_restart } if group.is_live() => {
                 group.may_restart &= may_restart;
                 group.fail(

@@ -15,6 +15,7 @@ pub struct Usage {
     pub tokens_per_second: f64,
     last: Counters,
     last_at: Duration,
+    expects_probe: bool,
 }
 
 impl Usage {
@@ -28,10 +29,23 @@ impl Usage {
         };
     }
 
+    /// The next request for one token is ours.
+    pub fn expect_probe(&mut self) {
+        self.expects_probe = true;
+    }
+
     /// Whether the instance has work, or has done some since the last sample.
     pub fn sample(&mut self, now: Counters, at: Duration) -> bool {
         let generated = now.generated_tokens.saturating_sub(self.last.generated_tokens);
-        self.requests += now.requests.saturating_sub(self.last.requests);
+        let requests = now.requests.saturating_sub(self.last.requests);
+        let is_probe =
+            self.expects_probe && requests + now.running + now.waiting <= 1 && generated <= 1;
+        self.expects_probe = is_probe && requests == 0;
+        if is_probe {
+            (self.last, self.last_at) = (now, at);
+            return false;
+        }
+        self.requests += requests;
         self.prompt_tokens += now.prompt_tokens.saturating_sub(self.last.prompt_tokens);
         self.generated_tokens += generated;
         if at > self.last_at {

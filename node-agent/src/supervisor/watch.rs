@@ -5,7 +5,8 @@ use slurm_vllm_gateway::probe::{self, Counters, Target};
 use slurm_vllm_gateway::{Error, Gateway, health};
 use slurm_vllm_plan::values::show_duration;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 
 /// No event says that a port has opened. The server's own lines wake the probe; between them it
@@ -22,6 +23,8 @@ pub enum Verdict {
         unverified: Option<String>,
     },
     Counters(Vec<Counters>),
+    /// Each rank is about to get a request of ours.
+    Probing,
     Broken {
         reason: String,
         may_restart: bool,
@@ -72,10 +75,26 @@ impl Watch {
             return std::future::pending().await;
         }
 
-        let in_flight =
-            || self.gateway.as_ref().map_or(0, |gateway| gateway.load(self.group).in_flight);
+        // An engine that hangs while idle never reports the requests that reach it afterwards.
+        // With no gateway to count them, a long quiet is taken for one, which has it probed.
+        let in_doubt = AtomicBool::new(false);
+        let in_flight = || match &self.gateway {
+            Some(gateway) => gateway.load(self.group).in_flight,
+            None => in_doubt.load(Relaxed).into(),
+        };
+        let mut quiet = (Vec::new(), Instant::now());
         let report = |report| match (report, &self.gateway) {
-            (health::Report::Counters(counters), _) => self.tell(Verdict::Counters(counters)),
+            (health::Report::Counters(counters), gateway) => {
+                if counters != quiet.0 {
+                    quiet = (counters.clone(), Instant::now());
+                }
+                let doubt =
+                    gateway.is_none() && !counters.is_empty() && quiet.1.elapsed() > self.limit;
+                self.tell(Verdict::Counters(counters));
+                if !in_doubt.swap(doubt, Relaxed) && doubt {
+                    self.tell(Verdict::Probing);
+                }
+            }
             (report, Some(gateway)) => {
                 gateway.set_suspect(self.group, matches!(report, health::Report::Suspect))
             }
