@@ -69,6 +69,7 @@ def test_the_ray_option_gives_a_ready_cluster_to_offline_vllm(cluster):
         "offline.py",
         """
         import os, ray, vllm
+        assert "LD_PRELOAD" not in os.environ, "vLLM would copy it to nodes that lack the library"
         ray.init()
         print("GPUs:", ray.cluster_resources()["GPU"], "at", os.environ["RAY_ADDRESS"])
         llm = vllm.LLM("m", tensor_parallel_size=16, distributed_executor_backend="ray")
@@ -82,6 +83,7 @@ def test_the_ray_option_gives_a_ready_cluster_to_offline_vllm(cluster):
 
 
 def test_a_server_under_the_ray_option_uses_that_cluster(cluster):
+    cluster.set_faults("slow-load=3")  # long enough for a false warning
     script = f"{ON_RAY} & {ASK_AND_STOP}; pkill -f vllm; ray status"
     assert_spans_the_job(submit(cluster, script, (*WHOLE_NODES, "--vllm-ray")))
 

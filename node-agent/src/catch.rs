@@ -26,7 +26,10 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
         true => command::container_parts(&server.runner).is_some(),
         false => server.runner.is_empty(),
     });
-    if let (Some(server), Some(options)) = (server, env::get(names::OPTIONS)) {
+    // The job's Ray must not start again; with no other option, a server runs on it as written.
+    let options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?;
+    let options = Options::default().over(&options)?;
+    if let Some(server) = server.filter(|_| !options.is_empty()) {
         let call = match Call::new(server) {
             Ok(call) => call,
             Err(error) => {
@@ -38,7 +41,7 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
             None => {
                 // So that `pkill -x vllm` and `killall vllm` find the service.
                 let _ = nix::sys::prctl::set_name(c"vllm");
-                return supervisor::serve(call, Options::decode(&options)?, None);
+                return supervisor::serve(call, options, None);
             }
             Some("help") => {}
             Some(flag) => crate::wrapper::tell_job(&format!(

@@ -40,6 +40,7 @@ impl Lookout {
     /// A warning about a server that was not caught, and whether the script only waits.
     pub fn look(&mut self, script: Pid) -> (Option<String>, bool) {
         let tree = Tree::now();
+        let has_our_ray = processes::variable(script, names::DRIVER_IP).is_some();
         let (mut suspects, mut warning, mut only_waits) = (HashSet::new(), None, true);
         for pid in tree.descendants(Pid::this()) {
             let (name, words) = (processes::name(pid), processes::command_line(pid));
@@ -49,10 +50,10 @@ impl Lookout {
                 })
             };
             only_waits &= WAITING.contains(&name.as_str()) || words.is_empty() || runs_the_script();
-            let Some(kind) = uncaught(&words) else { continue };
+            let Some(kind) = uncaught(&words, has_our_ray) else { continue };
             suspects.insert(pid);
             let explained = kind == OFFLINE
-                && (!self.warned.is_empty() || is_under_a_server(pid, script, &tree));
+                && (!self.warned.is_empty() || has_our_ray || is_under_a_server(pid, &tree));
             if self.seen_once.contains(&pid) && !explained && self.warned.insert(kind) {
                 warning = Some(explain(kind, pid));
             }
@@ -66,7 +67,7 @@ const SERVER: &str = "server";
 const CONTAINER: &str = "container";
 const OFFLINE: &str = "offline";
 
-fn uncaught(words: &[String]) -> Option<&'static str> {
+fn uncaught(words: &[String], has_our_ray: bool) -> Option<&'static str> {
     let program = slurm_vllm_plan::text::base_name(words.first()?);
     if program.starts_with("VLLM::EngineCore")
         || command::is_offline_engine(words) && program.starts_with("python")
@@ -80,21 +81,19 @@ fn uncaught(words: &[String]) -> Option<&'static str> {
     }
     let server = ServerCommand::recognise(words)
         .filter(|server| server.runner.is_empty() && !server.python.is_empty())?;
-    Flags::parse(&server.args).reason_to_pass().is_none().then_some(SERVER)
+    (!has_our_ray && Flags::parse(&server.args).reason_to_pass().is_none()).then_some(SERVER)
 }
 
-/// Whether an engine belongs to a server that was left alone, or to a program on our Ray.
-fn is_under_a_server(engine: Pid, script: Pid, tree: &Tree) -> bool {
+/// Whether an engine belongs to a server that was left alone.
+fn is_under_a_server(engine: Pid, tree: &Tree) -> bool {
     let serves = |pid: &Pid| {
         ServerCommand::recognise(&processes::command_line(*pid))
             .is_some_and(|server| server.runner.is_empty())
     };
-    processes::variable(script, names::DRIVER_IP).is_some()
-        || tree
-            .descendants(Pid::this())
-            .into_iter()
-            .filter(serves)
-            .any(|server| tree.descendants(server).contains(&engine))
+    tree.descendants(Pid::this())
+        .into_iter()
+        .filter(serves)
+        .any(|server| tree.descendants(server).contains(&engine))
 }
 
 fn explain(kind: &str, pid: Pid) -> String {

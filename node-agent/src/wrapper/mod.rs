@@ -166,18 +166,19 @@ impl Script<'_> {
         environment.extend(variables);
         if self.options.ray {
             environment.remove("RAY_AUTH_TOKEN");
+            // vLLM copies its variables to Ray's workers, whose loader would miss our library.
+            let preload = environment.remove("LD_PRELOAD").unwrap_or_default();
+            let rest = names::without_hooks(&preload, &environment[names::HOOKS]);
+            environment.extend(rest.map(|rest| ("LD_PRELOAD".into(), rest)));
         }
-        // What has started must not start again in place of a server of the script's own. Beside a
-        // managed service, that server runs as written.
+        let Some(model) = &self.options.model else {
+            return Ok(());
+        };
+        // The options were for the managed service; a server of the script's own runs as written.
         if environment.contains_key(names::OPTIONS) {
             let mut options = Options::default().over(&self.options)?;
-            if let Some(model) = &self.options.model {
-                options.set("only", model)?;
-            }
+            options.set("only", model)?;
             environment.insert(names::OPTIONS.into(), options.encode());
-        }
-        if self.options.model.is_none() {
-            return Ok(());
         }
         // A client would send its requests, and the key, to the site's proxy.
         let host = environment["OPENAI_BASE_URL"]
