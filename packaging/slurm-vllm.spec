@@ -40,7 +40,7 @@ job, behind one port. It works inside any allocation, without the plugin.
 
 %package plugin
 Summary:        Slurm plugin that adds the vLLM options to jobs
-Requires:       %{name}%{?_isa} = %{version}-%{release}
+Requires:       %{name}%{?_isa} = %{version}
 Requires:       libslurm.so.%{slurm_soname}()(64bit)
 
 %description plugin
@@ -67,6 +67,7 @@ python3 scripts/licences --notices >THIRD-PARTY
 %install
 make install DESTDIR=%{buildroot} PREFIX=%{_prefix} PLUGIN_DIR=%{_libdir}/slurm \
     SLURM_VLLM_BUILD=%{built}
+strip %{buildroot}%{_bindir}/slurm-vllm %{buildroot}%{_libdir}/slurm/spank_vllm.so
 gzip -9nr %{buildroot}%{_mandir}
 install -d %{buildroot}%{_sysconfdir}/%{name}
 

@@ -82,10 +82,11 @@ def test_the_rpms(folder):
     needs = [run("rpm", "-qp", "--requires", each) for each in (main, plugin)]
     assert "slurm" not in needs[0] and "GLIBC_2." in needs[0]
     assert f"libslurm.so.{soname()}()(64bit)" in needs[1]
-    assert re.search(r"^slurm-vllm\S* = \S+\.sl\d{4}", needs[1], re.M)
+    assert re.search(r"^slurm-vllm\S* = \d", needs[1], re.M)
+    assert re.search(r"-1\.sl\d{4}\.", plugin.name)
     assert run("rpm", "-qp", "--scripts", main, plugin) == ""
     assert "/etc/slurm/" not in run("rpm", "-qpl", main, plugin)
-    run("rpmlint", "--strict", "--rpmlintrc", "packaging/rpmlintrc", main, plugin)
+    run("rpmlint", "--strict", "--ignore-unused-rpmlintrc", "-rpackaging/rpmlintrc", main, plugin)
 
 
 def test_the_debs(folder):

@@ -119,18 +119,19 @@ def mixed_job(chance, options):
 
 
 def daemons(cluster):
-    """For each slurmd and the controller: its id, private memory in KiB, and open files."""
+    """For each slurmd and the controller: its id, KiB, open files, and if it holds the plugin."""
     found = {}
     for each in cluster.sandbox.processes():
         if re.match(r"slurm(ctl)?d\b", each.command) and each.parent == 1:
             memory = re.search(r"RssAnon:\s*(\d+)", (each.folder / "status").read_text())
-            found[each.host] = (each.pid, int(memory[1]), len(os.listdir(each.folder / "fd")))
+            files, maps = os.listdir(each.folder / "fd"), (each.folder / "maps").read_text()
+            found[each.host] = (each.pid, int(memory[1]), len(files), "spank_vllm" in maps)
     return found
 
 
 @pytest.mark.timeout(300 + 3 * JOBS)
-def test_mixed_jobs_crash_nothing_and_drain_no_node(site):
-    cluster, chance = site.cluster, random.Random(1)
+def test_mixed_jobs_crash_nothing_and_drain_no_node(cluster):
+    chance = random.Random(1)
     options = re.findall(r"--vllm-([a-z-]+)=", cluster.run("sbatch", "--help").stdout)
     assert {"tp", "model", "log-dir"} < set(options)
     cluster.env["PATH"] = cluster.sandbox.env["PATH"]  # no vllm, so a managed service fails at once
@@ -151,13 +152,17 @@ def test_mixed_jobs_crash_nothing_and_drain_no_node(site):
         return daemons(cluster)
 
     started, at_start = time.monotonic(), daemons(cluster)
-    assert set(at_start) == set(site.hosts)
+    assert set(at_start) == set(cluster.sandbox.hosts)
     warm, after = run(JOBS // 2), run(JOBS - JOBS // 2)
     print(f"{JOBS} jobs in {time.monotonic() - started:.0f} s: {sorted(outcomes.items())}")
-    print(f"(pid, KiB, files) at the start: {at_start}\nhalfway: {warm}\nat the end: {after}")
+    print(
+        f"(pid, KiB, files, plugin) at the start: {at_start}\nhalfway: {warm}\nat the end: {after}"
+    )
     assert [each[0] for each in after.values()] == [each[0] for each in at_start.values()]
+    # A slurmd that has never loaded the plugin grows by up to 2.4 MiB over 1,000 of these jobs.
     for node in cluster.nodes:
-        assert after[node][1] <= warm[node][1] + 1024 and after[node][2] <= warm[node][2] + 4
+        assert after[node][1] <= at_start[node][1] + 4096
+        assert after[node][2] <= at_start[node][2] + 4
 
     ended = cluster.slurm("squeue", "-h", "-t", "all", "-O", "State:20,exit_code:20").splitlines()
     assert not [job for job in ended if "NODE_FAIL" in job or int(job.split()[1]) in (6, 11)]
@@ -166,4 +171,4 @@ def test_mixed_jobs_crash_nothing_and_drain_no_node(site):
         assert not re.search("panicked|unexpectedly|Segmentation|to DRAIN", said), file
     assert not list(cluster.work.rglob("ran"))
     assert outcomes["unchecked option", 0] and outcomes["odd batch", 1]
-    assert cluster.run("srun", "-N3", "hostname").stdout.count("\n") == 3
+    assert cluster.run("srun", "-N4", "hostname").stdout.count("\n") == 4
