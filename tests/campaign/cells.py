@@ -25,14 +25,14 @@ PHASES = ("starting", "serving", "stopping")
 class Right(Enum):
     """What must follow a fault."""
 
-    FAILS = "the job ends as a failure"
-    SERVES = "both nodes go on making tokens"
-    RESTARTS = "the replica is restarted, and both nodes make tokens again"
-    SHRINKS = "the other replica goes on alone"
-    EITHER = "the job ends as a failure, or the service answers"
-    ENDS = "the job, which was stopping, ends"
-    PAUSES = "like a stopped vLLM, it goes on when continued and ends when cancelled"
-    NODE_FAILS = "the script is lost with its node, and the other node is cleared"
+    FAILS = "the job to fail"
+    SERVES = "both nodes to go on making tokens"
+    RESTARTS = "the replica to be restarted, and to make tokens again"
+    SHRINKS = "the other replica to go on alone"
+    EITHER = "the job to fail, or the service to answer"
+    ENDS = "the job, which was stopping, to end"
+    PAUSES = "it to go on when continued and to end when cancelled, like a stopped vLLM"
+    NODE_FAILS = "the job to end with its script's node, and the other node to be cleared"
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from . import victims
 from .cells import BEHIND_GATEWAY, NODES, OTHER_NODE, SCRIPT_NODE, Case, Right
 from .service import Service
 
-BOUND = 60.0  # for anything that must follow a fault
-CLEARING = 90.0  # Slurm drains a node whose step is still there after 60 s
+# For anything that must follow a fault. Slurm itself waits a minute for a frozen srun.
+BOUND = 90.0
 PAUSE = 15.0  # longer than the silence that costs a node
 SETTLING = 2.0  # an answer sooner after a fault proves nothing
 VIOLATIONS = (
@@ -46,9 +46,9 @@ class Result:
     report: str = ""
 
 
-def expect(kind: str, condition: Callable[[], object], what: str, bound: float = 0) -> None:
+def expect(kind: str, condition: Callable[[], object], what: str) -> None:
     try:
-        wait_until(condition, what, bound or BOUND)
+        wait_until(condition, what, BOUND)
     except TimeoutError as error:
         raise Violation(kind, str(error)) from None
 
@@ -139,7 +139,7 @@ class Trial:
         expect(HANG, lambda: self.service.has_ended() or self.serves(right, since), right.value)
         if self.service.has_ended():
             if right is not Right.EITHER:
-                raise Violation(NEEDLESS_FAILURE, f"expected: {right.value}")
+                raise Violation(NEEDLESS_FAILURE, f"expected {right.value}")
             return self.conclude("failed")
         self.conclude("served")
         self.service.stop(self.case.cancels)
@@ -149,7 +149,10 @@ class Trial:
         output, hosts = self.service.output(), self.service.hosts_answering(since)
         if "going on with 1 of 2" in output and right in (Right.SHRINKS, Right.EITHER):
             return bool(self.service.hosts_answering(max(since, time.monotonic() - SETTLING)))
-        if right is Right.SHRINKS or (right is Right.RESTARTS and "serving again" not in output):
+        # A starting replica can make its first token before the fault bites, and is then restarted.
+        may_restart = right is Right.RESTARTS or self.cell.phase == "starting"
+        has_restarted = may_restart and "serving again" in output
+        if right in (Right.SHRINKS, Right.RESTARTS) and not has_restarted:
             return False
         return hosts == set(NODES) and "ready at" in output
 
@@ -200,7 +203,7 @@ class Trial:
         elif fault == "cut" and not self.lost:
             victims.heal_ports(self.cluster)
         fields = self.service.fields
-        expect(HANG, lambda: fields()["JobState"] != "COMPLETING", "free nodes", CLEARING)
+        expect(HANG, lambda: fields()["JobState"] != "COMPLETING", "free nodes")
         self.check_drains()
         self.result.files = [
             f"{node}:/tmp/{file.name}" for node in up for file in self.cluster.tmp(node).iterdir()
