@@ -1,7 +1,7 @@
 //! A guess at which replicas hold a prompt's start in their prefix caches.
 
 /// About one of vLLM's 16-token cache blocks.
-const BLOCK_BYTES: u64 = 64;
+const BLOCK_BYTES: usize = 64;
 const BUCKETS: usize = 1 << 16;
 const WAYS: usize = 8;
 /// A match of a smaller share of the prompt saves too little to route by.
@@ -13,53 +13,62 @@ pub struct Prefix(Vec<(u64, u64)>);
 
 pub struct Fingerprinter {
     hash: u64,
-    word: u64,
+    /// Of the blocks that are in `hash`.
     length: u64,
+    /// The start of the next block, and how much of it has come.
+    partial: [u8; BLOCK_BYTES],
+    filled: usize,
     marks: Vec<(u64, u64)>,
 }
 
 impl Default for Fingerprinter {
     fn default() -> Self {
         // Room for a prompt of 64 KiB.
-        Fingerprinter { hash: 0, word: 0, length: 0, marks: Vec::with_capacity(64) }
+        let marks = Vec::with_capacity(64);
+        Fingerprinter { hash: 0, length: 0, partial: [0; BLOCK_BYTES], filled: 0, marks }
     }
 }
 
-fn mix(hash: u64, word: u64) -> u64 {
-    let product = u128::from(hash ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
+const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+
+fn folded_product(a: u64, b: u64) -> u64 {
+    let product = u128::from(a) * u128::from(b);
     (product >> 64) as u64 ^ product as u64
+}
+
+fn mix(hash: u64, word: u64) -> u64 {
+    folded_product(hash ^ word ^ 0x243f_6a88_85a3_08d3, ODD)
+}
+
+/// No product waits for another, so the CPU works on all four at once.
+fn digest(block: &[u8; BLOCK_BYTES]) -> u64 {
+    let (words, _) = block.as_chunks();
+    let keyed = |at: usize| u64::from_le_bytes(words[at]) ^ ODD.wrapping_mul(at as u64 + 1);
+    (0..words.len() / 2)
+        .fold(0, |sum, pair| sum ^ folded_product(keyed(2 * pair), keyed(2 * pair + 1)))
 }
 
 impl Fingerprinter {
     pub fn feed(&mut self, text: &[u8]) {
-        let to_boundary = (self.length.wrapping_neg() % 8) as usize;
-        let (start, rest) = text.split_at(to_boundary.min(text.len()));
-        start.iter().for_each(|&byte| self.feed_byte(byte));
-        let (words, end) = rest.as_chunks();
-        for &word in words {
-            self.length += 8;
-            self.absorb(u64::from_be_bytes(word));
-        }
-        end.iter().for_each(|&byte| self.feed_byte(byte));
-    }
-
-    fn feed_byte(&mut self, byte: u8) {
-        self.word = self.word << 8 | u64::from(byte);
-        self.length += 1;
-        if self.length.is_multiple_of(8) {
-            self.absorb(self.word);
+        let (start, rest) = text.split_at(text.len().min(BLOCK_BYTES - self.filled));
+        self.partial[self.filled..][..start.len()].copy_from_slice(start);
+        self.filled += start.len();
+        if self.filled == BLOCK_BYTES {
+            self.absorb(digest(&self.partial));
+            let (blocks, end) = rest.as_chunks();
+            blocks.iter().for_each(|block| self.absorb(digest(block)));
+            self.partial[..end.len()].copy_from_slice(end);
+            self.filled = end.len();
         }
     }
 
-    /// `word` is the eight bytes that end at `self.length`.
-    fn absorb(&mut self, word: u64) {
-        self.hash = mix(self.hash, word);
-        if self.length.is_multiple_of(BLOCK_BYTES) {
-            // Eight marks for each doubling in length, so that a long prompt costs few more.
-            let spacing = 1 << self.length.ilog2() >> 3;
-            if self.length & (spacing - 1) == 0 {
-                self.marks.push((self.hash, self.length));
-            }
+    fn absorb(&mut self, digest: u64) {
+        self.hash = mix(self.hash, digest);
+        self.length += BLOCK_BYTES as u64;
+        // Eight marks for each doubling in length, so that a long prompt costs few more.
+        let spacing = 1 << self.length.ilog2() >> 3;
+        if self.length & (spacing - 1) == 0 {
+            self.marks.push((self.hash, self.length));
         }
     }
 
@@ -124,5 +133,26 @@ impl PrefixTable {
             }
         }
         Vec::new()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn every_byte_and_its_place_count() {
+        let last_hash = |at: usize, byte: u8| {
+            let mut text = [b'a'; 2 * BLOCK_BYTES];
+            text[at] = byte;
+            let mut prompt = Fingerprinter::default();
+            prompt.feed(&text);
+            prompt.finish(b"m").0[1].0
+        };
+        let changes = (0..2 * BLOCK_BYTES).flat_map(|at| (b'b'..=b'z').map(move |byte| (at, byte)));
+        let hashes: HashSet<u64> = changes.clone().map(|(at, byte)| last_hash(at, byte)).collect();
+        assert_eq!(hashes.len(), changes.count());
     }
 }
