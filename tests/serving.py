@@ -1,9 +1,14 @@
 """What the tests of running services share."""
 
 import json
+import os
 import signal
+from pathlib import Path
+from typing import Any
 
-from harness import wait_until
+import pytest
+
+from harness import Cluster, Job, wait_until
 
 # Serves until the test sends USR1, and exits with the server's status.
 SERVER = """
@@ -13,6 +18,8 @@ server=$!
 trap 'kill $server; wait $server; exit $?' USR1
 wait $server
 """
+# Minutes each on two cores, so they are left out of `make test`.
+slow = pytest.mark.skipif(not os.environ.get("SLURM_VLLM_SLOW"), reason="set SLURM_VLLM_SLOW=1")
 ONE_GPU_EACH = ("-N2", "--gres=gpu:1")
 LLAMA = {
     "model_type": "llama",
@@ -27,22 +34,37 @@ LLAMA = {
 }
 
 
-def submit(cluster, *options, flags="", model="org/model", before="", **more):
+def submit(
+    cluster: Cluster,
+    *options: str,
+    flags: str = "",
+    model: object = "org/model",
+    before: str = "",
+    **more: Any,
+) -> Job:
     return cluster.submit(SERVER.format(model=model, flags=flags, before=before), *options, **more)
 
 
-def serve(cluster, *options, until="slurm-vllm: ready", **more):
+def serve(cluster: Cluster, *options: str, until: str = "slurm-vllm: ready", **more: Any) -> Job:
     job = submit(cluster, *options, **more)
     job.wait_for_output(until)
     return job
 
 
-def finish(job):
+def finish(job: Job) -> None:
     job.cancel("--batch", "--signal=USR1")
     assert job.wait() == 0
 
 
-def complete(cluster, job, rank=None, port=8000, model="org/model", prompt="a", **headers):
+def complete(
+    cluster: Cluster,
+    job: Job,
+    rank: int | None = None,
+    port: int = 8000,
+    model: str = "org/model",
+    prompt: str = "a",
+    **headers: str,
+) -> Any:
     """Where the stand-in made a completion, asked for on the script's node."""
     if rank is not None:
         headers["X-data-parallel-rank"] = str(rank)
@@ -53,31 +75,31 @@ def complete(cluster, job, rank=None, port=8000, model="org/model", prompt="a", 
     return answer.json()["standin"]
 
 
-def services(cluster, job):
+def services(cluster: Cluster, job: Job) -> Any:
     done = cluster.run("slurm-vllm", "status", "--json", str(job.id), check=False)
     return json.loads(done.stdout)["services"] if done.returncode == 0 else []
 
 
-def wait_for_ranks(cluster, job, field, expected):
-    def matches():
+def wait_for_ranks(cluster: Cluster, job: Job, field: str, expected: list[int]) -> None:
+    def matches() -> bool:
         ranks = [rank for service in services(cluster, job) for rank in service["ranks"]]
         return [rank[field] for rank in ranks] == expected
 
     wait_until(matches, f"each rank's {field} to be {expected}")
 
 
-def kill_server(job, host, number=signal.SIGKILL):
+def kill_server(job: Job, host: str, number: int = signal.SIGKILL) -> None:
     """Signals the `vllm serve` that an agent started, and not the supervisor in its name."""
     job.signal(r"^\S*python\S* \S*vllm serve", number, host)
 
 
-def model_folder(cluster, name="model", weights=b"", **config):
-    cluster.write(f"{name}/config.json", json.dumps({**LLAMA, **config}))
+def model_folder(cluster: Cluster, name: str = "model", weights: bytes = b"") -> Path:
+    cluster.write(f"{name}/config.json", json.dumps(LLAMA))
     header = b'{"__metadata__":{}}'
     file = cluster.work / name / "model.safetensors"
     file.write_bytes(len(header).to_bytes(8, "little") + header + weights)
     return file.parent
 
 
-def our_lines(job):
+def our_lines(job: Job) -> list[str]:
     return [line for line in job.output().splitlines() if line.startswith("slurm-vllm: ")]

@@ -4,6 +4,7 @@ import re
 from contextlib import ExitStack, contextmanager
 
 import pytest
+
 from serving import ONE_GPU_EACH, complete, finish, serve
 
 ON_TWO = (*ONE_GPU_EACH, "-w", "n[1-2]")

@@ -1,6 +1,7 @@
 """Real Ray on two nodes: the cluster of --vllm-ray, and one that a script starts itself."""
 
 from harness.engines import SMALL_FLAGS, TP2_MODEL
+from serving import complete, slow
 
 START_TIMEOUT = 600
 WHOLE_NODES = ("-N2", "--gres=gpu:1", "--exclusive")
@@ -27,6 +28,7 @@ def test_a_plain_ray_program_spans_the_job(real_cluster):
     assert "ran on n1 n2\n" in job.output()
 
 
+@slow
 def test_offline_vllm_spans_the_job(real_cluster):
     real_cluster.write(
         "offline.py",
@@ -55,6 +57,7 @@ def test_offline_vllm_spans_the_job(real_cluster):
     assert "WARNING: an offline" not in job.output()
 
 
+@slow
 def test_a_script_keeps_its_own_cluster(real_cluster):
     real_cluster.allow_in_tmp("ray")
     real_cluster.write(
@@ -82,4 +85,19 @@ def test_a_script_keeps_its_own_cluster(real_cluster):
     request = {"model": TP2_MODEL, "prompt": "1, 2, 3, 4, 5, 6,", "temperature": 0}
     answer = real_cluster.http("http://n1:8000/v1/completions", request)
     assert answer.json()["choices"][0]["text"].startswith(" 7, 8")
+    job.cancel()
+
+
+def test_a_server_that_ray_job_submit_starts_is_taken_over(real_cluster, standin):
+    """Real Ray runs the command; the server is the stand-in."""
+    real_cluster.allow_in_tmp("ray")
+    script = f"""
+        export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$(head -c16 /dev/urandom | md5sum | cut -c-32)
+        ray start --head --num-cpus 1 --object-store-memory 100000000
+        ray job submit --address http://127.0.0.1:8265 -- {standin()}/bin/vllm serve org/model
+        """
+    job = real_cluster.submit(script, *WHOLE_NODES, "--vllm-instances=2")
+    job.wait_for_output("slurm-vllm: ready", START_TIMEOUT)
+    assert [complete(real_cluster, job, rank)["hosts"] for rank in (0, 1)] == [["n1"], ["n2"]]
+    assert [each.host for each in job.processes(r"^\S*/raylet ")] == ["n1"]
     job.cancel()

@@ -1,7 +1,6 @@
 """Real vLLM (the third-party CPU build) and real Ray, on two nodes."""
 
 import json
-import os
 import subprocess
 
 import openai
@@ -9,10 +8,9 @@ import pytest
 
 from harness.engines import CHAT_MODEL, REAL_VLLM, SMALL_FLAGS, TP2_MODEL, real_vllm_environment
 from harness.paths import BUILD
-from serving import ONE_GPU_EACH, kill_server, submit
+from serving import ONE_GPU_EACH, kill_server, slow, submit
 
 START_TIMEOUT = 600
-slow = pytest.mark.skipif(not os.environ.get("SLURM_VLLM_SLOW"), reason="set SLURM_VLLM_SLOW=1")
 
 
 def serve(cluster, model, *options):

@@ -132,6 +132,7 @@ def test_a_replica_with_no_tokens_is_restarted_and_a_busy_one_is_not(cluster):
 def test_the_job_outlives_a_lost_node(cluster):
     job = serve(cluster, *REPLICAS, until=ALL_UP)
     cluster.cut("n2")
+    cluster.allow_in_tmp("slurm-*")  # Slurm kills the agent of a node that is down outright.
     assert list(by_seed(cluster, job)) == [0]
     job.wait_for_output("replica 1 on n2 was lost")
     # As Slurm does by itself after SlurmdTimeout.

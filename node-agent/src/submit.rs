@@ -111,8 +111,10 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
     } else {
         environment.remove(names::OPTIONS);
     }
-    let mut again =
-        env::command(&[&[program.clone()], &sized.flags[..], arguments].concat(), &environment);
+    let mut again = env::command(
+        &[std::slice::from_ref(&program), &sized.flags[..], arguments].concat(),
+        &environment,
+    );
     Err(again.arg0(text::to_os(name)).exec()).with_context(|| format!("cannot run {program}"))
 }
 
@@ -170,7 +172,10 @@ fn check_model(options: &Options, gpu_memory_bytes: Option<u64>) -> Result<()> {
     };
     let call = match Call::from_options(options, &[]) {
         Ok(call) => call,
-        Err(error) => return Ok(crate::say(&format!("warning: {error:#}"))),
+        Err(error) => {
+            crate::say(&format!("warning: {error:#}"));
+            return Ok(());
+        }
     };
     let request = call.request(options)?;
     let location = model::locate(&call);

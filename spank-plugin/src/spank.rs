@@ -385,12 +385,11 @@ pub fn plugin_path() -> Option<PathBuf> {
 /// # Safety
 /// `descriptor` must be negative, or newly opened and owned by nobody else.
 unsafe fn owned(descriptor: c_int) -> io::Result<File> {
-    // SAFETY: by this function's contract.
     if descriptor < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(unsafe { File::from_raw_fd(descriptor) })
+        return Err(io::Error::last_os_error());
     }
+    // SAFETY: by this function's contract.
+    Ok(unsafe { File::from_raw_fd(descriptor) })
 }
 
 pub fn memory_file() -> io::Result<File> {
