@@ -170,3 +170,19 @@ def test_the_scripts_host_and_socket_are_honoured(cluster, layout):
     job = serve(cluster, *options, flags="--uds s.sock")
     cluster.run("curl", "-sf", "--unix-socket", "s.sock", "http://x/v1/models", host=job.nodes[0])
     finish(job)
+
+
+def test_the_next_service_removes_what_a_killed_agent_left(cluster):
+    job = serve(cluster, *DP, "-w", "n[1-2]")
+    job.signal("^slurm-agent", signal.SIGKILL, "n2")
+    assert job.wait() == 1
+    assert list(cluster.tmp("n2").iterdir())
+    finish(serve(cluster, *DP, "-w", "n[1-2]"))
+
+
+def test_a_frozen_supervisor_is_continued(cluster):
+    job = serve(cluster, *DP, "--vllm-layout=replicas")
+    job.signal("slurm-vllm catch", signal.SIGSTOP)
+    job.wait_for_output("continuing it")
+    complete(cluster, job)
+    finish(job)

@@ -38,7 +38,7 @@ def _make_way():  # type: () -> None
             raise
 
 
-try:
+try:  # noqa: SIM105 (importing contextlib would slow every Python down)
     _catch()
 except OSError:
     # The server then runs as it would have, and the wrapper reports it.

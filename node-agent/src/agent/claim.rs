@@ -4,7 +4,7 @@ use super::door::Door;
 use super::staging::Staging;
 use super::{Agent, survey};
 use crate::lease::Lease;
-use crate::os::private_dir::PrivateDir;
+use crate::os::private_dir::{self, PrivateDir};
 use crate::os::{self, env};
 use crate::wire::{Claim, FromAgent};
 use anyhow::{Context, Result, bail};
@@ -94,7 +94,7 @@ impl Agent {
 
     fn open_scratch(&mut self) -> Result<()> {
         if self.scratch.is_none() {
-            let scratch = PrivateDir::open(&env::path(&self.setup.scratch)).context(
+            let scratch = PrivateDir::open_marked(&env::path(&self.setup.scratch)).context(
                 "a small folder on the node is needed; ask an administrator to set `tmp_dir`",
             )?;
             let token = os::hex(&self.secret.token("ray", &[]));
@@ -102,6 +102,8 @@ impl Agent {
                 &slurm_vllm_plan::service::token_path(&self.setup.scratch),
                 &token,
             )?;
+            let parent = scratch.path().parent().map(std::path::Path::to_owned);
+            tokio::task::spawn_blocking(move || parent.as_deref().map(private_dir::sweep));
             self.scratch = Some(scratch);
         }
         Ok(())

@@ -3,7 +3,7 @@
 use super::survey::Hardware;
 use super::{Agent, Outbox};
 use crate::os::env;
-use crate::os::private_dir::PrivateDir;
+use crate::os::private_dir::{self, PrivateDir};
 use crate::wire::{FromAgent, LaunchId, Share, Warm};
 use anyhow::Result;
 use slurm_vllm_plan::service::Launch;
@@ -139,9 +139,13 @@ impl Agent {
             token: self.secret.token("share", &[]),
             patience: share::PATIENCE,
         };
-        self.warm.copy = Some(PrivateDir::open(&job.folder)?);
+        self.warm.copy = Some(PrivateDir::open_marked(&job.folder)?);
         let listener = listener.into_std()?;
-        let seeder = spawn_blocking(move || share::Seeder::start(job, listener)).await??;
+        let seeder = spawn_blocking(move || {
+            job.folder.parent().into_iter().for_each(private_dir::sweep);
+            share::Seeder::start(job, listener)
+        })
+        .await??;
         self.warm.seeder = Some((Arc::new(seeder), lease));
         Ok(port)
     }

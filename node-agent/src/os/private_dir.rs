@@ -10,6 +10,36 @@ pub fn fresh_name(parent: &Path) -> PathBuf {
     parent.join(format!("slurm-{}", super::hex(&super::random::<6>())))
 }
 
+const MARK: &str = ".held-on-";
+
+fn own_mark() -> String {
+    format!("{MARK}{}", super::host_name())
+}
+
+/// Removes this user's folders in `parent` that killed agents have left on this node. One that
+/// another node has marked too is kept, since a lock may not reach across shared storage.
+pub fn sweep(parent: &Path) {
+    for entry in std::fs::read_dir(parent).into_iter().flatten().flatten() {
+        let is_ours = |folder: std::fs::Metadata| {
+            folder.is_dir() && folder.uid() == nix::unistd::getuid().as_raw()
+        };
+        if !entry.file_name().to_string_lossy().starts_with("slurm-")
+            || !entry.metadata().is_ok_and(is_ours)
+        {
+            continue;
+        }
+        let names = std::fs::read_dir(entry.path()).into_iter().flatten().flatten();
+        let marks = names
+            .map(|name| name.file_name().to_string_lossy().into_owned())
+            .filter(|name| name.starts_with(MARK));
+        if marks.eq([own_mark()])
+            && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok())
+        {
+            let _ = std::fs::remove_dir_all(entry.path());
+        }
+    }
+}
+
 pub struct PrivateDir {
     path: PathBuf,
     lock: File,
@@ -33,6 +63,15 @@ impl PrivateDir {
         Ok(Self { path: path.into(), lock })
     }
 
+    /// As [`Self::open`], for an agent, which Slurm can kill before it has cleared up. The folder
+    /// is marked so that a later [`sweep`] on this node can tell.
+    pub fn open_marked(path: &Path) -> Result<Self> {
+        let folder = Self::open(path)?;
+        // Made under the lock, so a marked folder that is not locked has been abandoned.
+        let _ = std::fs::create_dir(path.join(own_mark()));
+        Ok(folder)
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -44,5 +83,31 @@ impl Drop for PrivateDir {
         if !matches!(self.lock.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
             let _ = std::fs::remove_dir_all(&self.path);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sweep_takes_only_what_an_agent_of_this_node_has_abandoned() {
+        let parent = tempfile::tempdir().unwrap();
+        let folder = |name: &str, marks: &[&str]| {
+            let path = parent.path().join(name);
+            std::fs::create_dir(&path).unwrap();
+            marks.iter().for_each(|mark| std::fs::create_dir(path.join(mark)).unwrap());
+            path
+        };
+        let abandoned = folder("slurm-1", &[&own_mark()]);
+        let kept = [
+            folder("slurm-2", &[]),
+            folder("slurm-3", &[&own_mark(), ".held-on-other"]),
+            folder("data", &[&own_mark()]),
+        ];
+        let held = PrivateDir::open_marked(&fresh_name(parent.path())).unwrap();
+        sweep(parent.path());
+        assert!(!abandoned.exists());
+        assert!(held.path().exists() && kept.iter().all(|path| path.exists()));
     }
 }

@@ -14,7 +14,7 @@ pub fn all() -> impl Iterator<Item = Pid> {
 }
 
 /// The fields of `stat` after the name, which may itself hold spaces and parentheses.
-fn stat_field(pid: Pid, field: usize) -> Option<u64> {
+fn stat_field<T: std::str::FromStr>(pid: Pid, field: usize) -> Option<T> {
     let stat = text::from_bytes(&read(pid, "stat"));
     stat.rsplit_once(") ")?.1.split(' ').nth(field - 3)?.parse().ok()
 }
@@ -26,8 +26,8 @@ impl Tree {
     pub fn now() -> Self {
         let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
         for pid in all() {
-            if let Some(parent) = stat_field(pid, 4) {
-                children.entry(Pid::from_raw(parent as i32)).or_default().push(pid);
+            if let Some(parent) = stat_field::<i32>(pid, 4) {
+                children.entry(Pid::from_raw(parent)).or_default().push(pid);
             }
         }
         Self(children)
@@ -57,6 +57,11 @@ fn words(pid: Pid, file: &str) -> Vec<String> {
         .collect()
 }
 
+/// Whether a signal has stopped the process.
+pub fn is_stopped(pid: Pid) -> bool {
+    stat_field(pid, 3) == Some('T')
+}
+
 pub fn command_line(pid: Pid) -> Vec<String> {
     words(pid, "cmdline")
 }
@@ -78,9 +83,9 @@ pub fn bytes_read(pid: Pid) -> u64 {
     let counter = |name: &str| {
         io.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok())
     };
-    let major_faults = stat_field(pid, 12).unwrap_or(0);
+    let major_faults: u64 = stat_field(pid, 12).unwrap_or(0);
     // Pages that the kernel read ahead count as minor faults, and so only in the resident size.
-    let resident_pages = stat_field(pid, 24).unwrap_or(0);
+    let resident_pages: u64 = stat_field(pid, 24).unwrap_or(0);
     counter("rchar:").unwrap_or(0)
         + counter("read_bytes:").unwrap_or(0)
         + (major_faults + resident_pages / 16) * 4096

@@ -2,7 +2,7 @@
 
 use super::lookout::Lookout;
 use super::notes::{self, Note, Sink};
-use crate::os::processes::Tree;
+use crate::os::processes::{self, Tree};
 use crate::say;
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -13,7 +13,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use slurm_vllm_plan::values::show_duration;
 use std::collections::HashMap;
-use std::io::Read;
+use std::io::{IsTerminal, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::ExitStatusExt;
@@ -24,6 +24,7 @@ use std::time::{Duration, Instant};
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// A supervisor needs less than this to stop, unless its server drains.
 const STOP_TIME: Duration = Duration::from_secs(20);
+const LONGEST_STOP: Duration = Duration::from_secs(30);
 /// Between asking a script to end and killing it.
 const SCRIPT_GRACE: Duration = Duration::from_secs(10);
 /// Job control acts on the terminal's whole group by itself; faults are this process's own.
@@ -46,6 +47,7 @@ struct Connection {
     pid: Option<Pid>,
     unread: Vec<u8>,
     is_supervisor: bool,
+    stopped_since: Option<Instant>,
 }
 
 pub struct Waiting {
@@ -103,7 +105,8 @@ impl Waiting {
             if let Some(variables) = self.ready.take() {
                 return Ok(variables);
             }
-            self.wait(Some(service), None);
+            self.wait(Some(service), Some(Instant::now() + LOOK_EVERY));
+            self.wake_frozen();
         }
     }
 
@@ -138,6 +141,7 @@ impl Waiting {
                 continue;
             }
             look_at = Instant::now() + LOOK_EVERY;
+            self.wake_frozen();
             let (warning, only_waits) = lookout.look(script);
             warning.iter().for_each(|warning| say(warning));
             let is_pointless =
@@ -155,6 +159,26 @@ impl Waiting {
                         show_duration(waited)
                     ),
                 );
+            }
+        }
+    }
+
+    /// A stopped supervisor watches nothing and closes its gateway, and without a terminal nobody
+    /// is there to continue it.
+    fn wake_frozen(&mut self) {
+        for connection in self.connections.iter_mut().filter(|connection| connection.is_supervisor)
+        {
+            let Some(pid) = connection.pid.filter(|pid| processes::is_stopped(*pid)) else {
+                connection.stopped_since = None;
+                continue;
+            };
+            let stopped = connection.stopped_since.get_or_insert_with(Instant::now).elapsed();
+            if stopped > LONGEST_STOP && !std::io::stdin().is_terminal() {
+                say(&format!(
+                    "the service has been stopped by a signal for {}; continuing it",
+                    show_duration(stopped)
+                ));
+                let _ = kill(pid, Signal::SIGCONT);
             }
         }
     }
@@ -293,6 +317,7 @@ impl Waiting {
                     pid,
                     unread: Vec::new(),
                     is_supervisor: false,
+                    stopped_since: None,
                 });
             }
         }
