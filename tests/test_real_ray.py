@@ -90,7 +90,7 @@ def test_a_script_keeps_its_own_cluster(real_cluster):
 
 def test_a_server_that_ray_job_submit_starts_is_taken_over(real_cluster, standin):
     """Real Ray runs the command; the server is the stand-in."""
-    real_cluster.allow_in_tmp("ray")
+    real_cluster.allow_in_tmp("ray", "pymp-*")
     script = f"""
         export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$(head -c16 /dev/urandom | md5sum | cut -c-32)
         ray start --head --num-cpus 1 --object-store-memory 100000000

@@ -99,6 +99,7 @@ def test_without_usable_scratch_every_node_reads_shared_storage(cluster):
 @pytest.mark.parametrize("cache", ["$PWD/hf", "/tmp/hf"])
 def test_a_model_is_downloaded_once_for_all_nodes(cluster, hub_client, cache):
     repository = model_folder(cluster, "hub/org/model", weights=WEIGHTS)
+    cluster.write("hub/org/model/tokenizer.json", "{}")
     mock = cluster.write("mock_hub.py", (Path(__file__).parent / "mock_hub.py").read_text())
     hub = cluster.start(
         "python3", mock, "hub", "--host", cluster.address("login"), "--port", "8900"

@@ -61,8 +61,8 @@ pub fn run_in_task(words: &[String]) -> Result<i32> {
         }
     }
     let folder = environment.get(names::LOG_DIR).map(|folder| env::path(folder));
-    let ending = Script { words, environment, options, name: None, ends_when_pointless: is_batch }
-        .run(waiting, hooks)?;
+    let ending =
+        Script { words, environment, options, name: None, is_batch }.run(waiting, hooks)?;
     let served_in_a_step =
         || folder.is_some_and(|folder| record::paths(id, &folder).next().is_some());
     if is_outermost
@@ -83,9 +83,7 @@ pub fn run_with_service(options: Options, name: Option<String>, words: &[String]
     let waiting = Waiting::begin()?;
     let mut environment = env::current();
     let hooks = Hooks::install(&Site::load()?, &mut environment)?;
-    Script { words, environment, options, name, ends_when_pointless: false }
-        .run(waiting, hooks)?
-        .pass_on()
+    Script { words, environment, options, name, is_batch: false }.run(waiting, hooks)?.pass_on()
 }
 
 struct Script<'a> {
@@ -93,7 +91,7 @@ struct Script<'a> {
     environment: Environment,
     options: Options,
     name: Option<String>,
-    ends_when_pointless: bool,
+    is_batch: bool,
 }
 
 struct Ending {
@@ -128,11 +126,9 @@ impl Script<'_> {
             .timeout
             .map_or(LONGEST_POINTLESS_WAIT, |timeout| timeout.min(LONGEST_POINTLESS_WAIT));
         let status = match started {
-            Ok(script) => waiting.until_script_ends(
-                script,
-                service,
-                self.ends_when_pointless.then_some(patience),
-            ),
+            Ok(script) => {
+                waiting.until_script_ends(script, service, self.is_batch.then_some(patience))
+            }
             Err(error) => {
                 say(&format!("error: cannot run {}: {error}", self.words[0]));
                 ExitStatus::from_raw(if error.kind() == std::io::ErrorKind::NotFound {
@@ -143,6 +139,9 @@ impl Script<'_> {
             }
         };
         let caught = waiting.stop_services();
+        if self.is_batch {
+            waiting.end_leftovers();
+        }
         Ok(Ending { status, caught })
     }
 

@@ -223,6 +223,23 @@ impl Waiting {
         self.caught
     }
 
+    /// Ends the daemons that a batch script has left, such as its own Ray. Slurm does that too, but
+    /// without cgroups it loses them once this process, which has adopted them, is gone.
+    pub fn end_leftovers(&mut self) {
+        let left = || Tree::now().descendants(Pid::this());
+        // A `tee` ends by itself, once it has written what it has.
+        for pid in left().into_iter().filter(|pid| processes::name(*pid) != "tee") {
+            let _ = kill(pid, Signal::SIGTERM);
+        }
+        let deadline = Instant::now() + LOOK_EVERY;
+        while !left().is_empty() && Instant::now() < deadline {
+            self.wait(None, Some(deadline));
+        }
+        for pid in left() {
+            let _ = kill(pid, Signal::SIGKILL);
+        }
+    }
+
     fn supervisors(&self) -> impl Iterator<Item = Pid> {
         self.connections
             .iter()
