@@ -56,6 +56,17 @@ def test_a_read_only_environment_without_bytecode_gets_a_cache_for_it(cluster):
     assert not list(bare.rglob("*.pyc"))
 
 
+def test_the_sites_cache_is_used_unless_another_user_has_taken_the_folder(cluster):
+    uid = cluster.run("id", "-u").stdout.strip()
+    for name, is_taken in (("ours", False), ("taken", True)):
+        cluster.run("mkdir", "-m1777", name, user="root")
+        if is_taken:
+            cluster.run("mkdir", "-m777", f"{name}/{uid}", user="bob")
+        job = serve(cluster, *DP, env=with_site(cluster, f'cache_dir = "{cluster.work / name}"'))
+        finish(job)
+        assert (cluster.work / name / uid / "compiled").exists() != is_taken
+
+
 def test_weights_are_read_while_vllm_is_still_importing(cluster):
     folder = model_folder(cluster, weights=WEIGHTS)
     cluster.set_faults("hang-at-start")

@@ -40,6 +40,21 @@ pub fn sweep(parent: &Path) {
     }
 }
 
+/// Makes a folder that only this user can enter, or checks that the one there is such.
+pub fn make(path: &Path) -> Result<()> {
+    let made = DirBuilder::new().mode(0o700).create(path);
+    let metadata = path.symlink_metadata().or_else(|error| made.and(Err(error)));
+    let metadata = metadata.with_context(|| format!("cannot create {}", path.display()))?;
+    ensure!(
+        metadata.is_dir()
+            && metadata.uid() == nix::unistd::getuid().as_raw()
+            && metadata.mode() & 0o077 == 0,
+        "{} exists and is not a private folder of this user",
+        path.display()
+    );
+    Ok(())
+}
+
 pub struct PrivateDir {
     path: PathBuf,
     lock: File,
@@ -48,16 +63,7 @@ pub struct PrivateDir {
 impl PrivateDir {
     /// Agents on nodes that share the parent folder open the same one.
     pub fn open(path: &Path) -> Result<Self> {
-        let made = DirBuilder::new().mode(0o700).create(path);
-        let metadata = path.symlink_metadata().or_else(|error| made.and(Err(error)));
-        let metadata = metadata.with_context(|| format!("cannot create {}", path.display()))?;
-        ensure!(
-            metadata.is_dir()
-                && metadata.uid() == nix::unistd::getuid().as_raw()
-                && metadata.mode() & 0o077 == 0,
-            "{} exists and is not a private folder of this user",
-            path.display()
-        );
+        make(path)?;
         let lock = File::open(path)?;
         let _ = lock.lock_shared();
         Ok(Self { path: path.into(), lock })

@@ -178,8 +178,10 @@ impl Service {
 
     /// This user's folder for what later jobs can reuse.
     fn cache_dir(&self) -> Option<PathBuf> {
+        // Code runs from there, and another user could have made that folder first.
         let site =
             self.site.cache_dir.as_ref().map(|root| root.join(nix::unistd::getuid().to_string()));
+        let site = site.filter(|folder| private_dir::make(folder).is_ok());
         let under = |name, tail| self.call.variable(name).map(|root| env::path(root).join(tail));
         site.or_else(|| under("XDG_CACHE_HOME", "slurm-vllm"))
             .or_else(|| under("HOME", ".cache/slurm-vllm"))
