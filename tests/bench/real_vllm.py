@@ -24,8 +24,9 @@ RAY = ["--tp=2", "--backend=ray"]
 # Ray starts on both nodes at once, and vLLM on the line that says that the second has joined.
 RAY_BY_HAND = """
 export RAY_ADDRESS={head}:6379 PYTHONUNBUFFERED=1 GLOO_SOCKET_IFNAME=eth0
+export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$SRANDOM$SRANDOM
 exec 3< <(srun --ntasks-per-node=1 ./ray.sh 2>&1)
-grep --max-count=2 'Ray runtime started' <&3
+[ "$(grep --count --max-count=2 'Ray runtime started' <&3)" = 2 ] || exit
 cat <&3 &
 VLLM_HOST_IP={head} {serve} --tensor-parallel-size 2 --distributed-executor-backend ray
 """

@@ -1,6 +1,6 @@
 """Measures each figure of docs/performance.md beside its baseline, and prints Markdown tables.
 
-make bench                                  everything; takes about half an hour
+make bench                                  everything
 scripts/python tests/bench/run.py PART...   some parts, on the files last built
 """
 

@@ -28,9 +28,11 @@ def seconds_to_first_token(
     cluster: Cluster, script: str, options: Sequence[str], model: str = "M", patience: float = 120
 ) -> float:
     """From the script's first line to the first completion on n1's port 8000."""
-    mark = cluster.work / "began"
+    # Files, since asking Slurm would take CPU time from the start that is being timed.
+    mark, ended = cluster.work / "began", cluster.work / "ended"
     mark.unlink(missing_ok=True)
-    job = cluster.submit(f"echo $EPOCHREALTIME >began\n{script}", *options)
+    ended.unlink(missing_ok=True)
+    job = cluster.submit(f"trap ': >ended' EXIT; echo $EPOCHREALTIME >began\n{script}", *options)
     deadline = time.time() + patience
     request = json.dumps({"model": model, "prompt": "Hello", "max_tokens": 1})
     while not (mark.exists() and mark.read_text()):
@@ -40,8 +42,8 @@ def seconds_to_first_token(
     began = float(mark.read_text())
     with cluster.network("n1"):
         while not has_token(request, patience):
-            if time.time() > deadline:
-                raise TimeoutError(f"job {job.id} made no token")
+            if ended.exists() or time.time() > deadline:
+                raise RuntimeError(f"job {job.id} made no token")
             time.sleep(max(0.002, (time.time() - began) * KNOCK_SHARE))
     seconds = time.time() - began
     end(job)
