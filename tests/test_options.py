@@ -131,9 +131,9 @@ def test_a_job_without_options_is_as_it_is_without_the_plugin(make_cluster):
     varying = r"(\w*(JOB_?ID|_PID|_PORT|_TIME|PRIO_PROCESS|SLUID))=.*"
 
     def seen(cluster):
-        job = cluster.sbatch("--gres=gpu:2", input=script)
-        others = [cluster.run(command, "env").stdout for command in ("srun", "salloc")]
+        job = cluster.sbatch("-wn1", "--gres=gpu:2", input=script)
         assert (job.wait(), job.stderr) == (0, "")
+        others = [cluster.run(command, "-wn1", "env").stdout for command in ("srun", "salloc")]
         text = "".join([job.output(), *others]).replace(str(cluster.work), "WORK")
         return sorted(re.sub(varying, r"\1", text.replace(str(cluster.sandbox.folder), "")).split())
 

@@ -94,7 +94,7 @@ impl Agent {
 
     fn open_scratch(&mut self) -> Result<()> {
         if self.scratch.is_none() {
-            let scratch = PrivateDir::open_marked(&env::path(&self.setup.scratch)).context(
+            let scratch = PrivateDir::open(&env::path(&self.setup.scratch)).context(
                 "a small folder on the node is needed; ask an administrator to set `tmp_dir`",
             )?;
             let token = os::hex(&self.secret.token("ray", &[]));
@@ -104,7 +104,7 @@ impl Agent {
             )?;
             let parent = scratch.path().parent().map(std::path::Path::to_owned);
             tokio::task::spawn_blocking(move || parent.as_deref().map(private_dir::sweep));
-            self.scratch = Some(scratch);
+            self.scratch = Some(scratch.marked());
         }
         Ok(())
     }

@@ -139,7 +139,7 @@ impl Agent {
             token: self.secret.token("share", &[]),
             patience: share::PATIENCE,
         };
-        self.warm.copy = Some(PrivateDir::open_marked(&job.folder)?);
+        self.warm.copy = Some(PrivateDir::open(&job.folder)?.marked());
         let listener = listener.into_std()?;
         let seeder = spawn_blocking(move || {
             job.folder.parent().into_iter().for_each(private_dir::sweep);

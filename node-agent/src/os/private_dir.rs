@@ -16,7 +16,7 @@ fn own_mark() -> String {
     format!("{MARK}{}", super::host_name())
 }
 
-/// Removes this user's folders in `parent` that killed agents have left on this node. One that
+/// Removes this user's folders in `parent` that killed processes have left on this node. One that
 /// another node has marked too is kept, since a lock may not reach across shared storage.
 pub fn sweep(parent: &Path) {
     for entry in std::fs::read_dir(parent).into_iter().flatten().flatten() {
@@ -69,13 +69,11 @@ impl PrivateDir {
         Ok(Self { path: path.into(), lock })
     }
 
-    /// As [`Self::open`], for an agent, which Slurm can kill before it has cleared up. The folder
-    /// is marked so that a later [`sweep`] on this node can tell.
-    pub fn open_marked(path: &Path) -> Result<Self> {
-        let folder = Self::open(path)?;
-        // Made under the lock, so a marked folder that is not locked has been abandoned.
-        let _ = std::fs::create_dir(path.join(own_mark()));
-        Ok(folder)
+    /// For a holder that Slurm may kill outright: lets a later [`sweep`] on this node tell that
+    /// the folder, once nobody has it locked, has been abandoned.
+    pub fn marked(self) -> Self {
+        let _ = std::fs::create_dir(self.path.join(own_mark()));
+        self
     }
 
     pub fn path(&self) -> &Path {
@@ -111,7 +109,7 @@ mod tests {
             folder("slurm-3", &[&own_mark(), ".held-on-other"]),
             folder("data", &[&own_mark()]),
         ];
-        let held = PrivateDir::open_marked(&fresh_name(parent.path())).unwrap();
+        let held = PrivateDir::open(&fresh_name(parent.path())).unwrap().marked();
         sweep(parent.path());
         assert!(!abandoned.exists());
         assert!(held.path().exists() && kept.iter().all(|path| path.exists()));

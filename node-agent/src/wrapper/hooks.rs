@@ -53,6 +53,11 @@ impl Hooks {
         Ok(Self(folder))
     }
 
+    /// For hooks that last only as long as this process.
+    pub fn marked(self) -> Self {
+        Self(self.0.marked())
+    }
+
     pub fn path(&self) -> &Path {
         self.0.path()
     }

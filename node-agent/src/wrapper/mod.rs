@@ -46,7 +46,7 @@ pub fn run_in_task(words: &[String]) -> Result<i32> {
     site.complete(&mut options);
     let is_outermost = environment.remove(names::OUTERMOST).is_some();
     let is_batch = is_outermost && !environment.contains_key("SLURM_STEP_ID");
-    let hooks = Hooks::install(&site, &mut environment)?;
+    let hooks = Hooks::install(&site, &mut environment)?.marked();
 
     let id = slurm::own_job().context("this is not a Slurm job")?;
     if is_outermost {
@@ -82,7 +82,7 @@ pub fn run_in_task(words: &[String]) -> Result<i32> {
 pub fn run_with_service(options: Options, name: Option<String>, words: &[String]) -> Result<i32> {
     let waiting = Waiting::begin()?;
     let mut environment = env::current();
-    let hooks = Hooks::install(&Site::load()?, &mut environment)?;
+    let hooks = Hooks::install(&Site::load()?, &mut environment)?.marked();
     Script { words, environment, options, name, is_batch: false }.run(waiting, hooks)?.pass_on()
 }
 

@@ -226,7 +226,12 @@ impl Waiting {
     /// Ends the daemons that a batch script has left, such as its own Ray. Slurm does that too, but
     /// without cgroups it loses them once this process, which has adopted them, is gone.
     pub fn end_leftovers(&mut self) {
-        let left = || Tree::now().descendants(Pid::this());
+        // A signal to srun would kill its tasks outright; the job's end stops them in good order.
+        let left = || {
+            let mut left = Tree::now().descendants(Pid::this());
+            left.retain(|pid| processes::name(*pid) != "srun");
+            left
+        };
         // A `tee` ends by itself, once it has written what it has.
         for pid in left().into_iter().filter(|pid| processes::name(*pid) != "tee") {
             let _ = kill(pid, Signal::SIGTERM);
