@@ -5,6 +5,8 @@ use std::path::PathBuf;
 fn main() {
     let header = concat!(env!("CARGO_MANIFEST_DIR"), "/../include/wrapper.h");
     println!("cargo::rerun-if-env-changed=SLURM_INCLUDE_DIR");
+    // Every Slurm command loads the plugin; with the unwinder inside, that is one library less.
+    println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
     let include = std::env::var("SLURM_INCLUDE_DIR").ok().map(|folder| format!("-I{folder}"));
     let bindings = bindgen::builder()
         .header(header)
