@@ -126,8 +126,8 @@ def real_cluster(make_cluster: Callable[..., Cluster]) -> Cluster:
     cluster = make_cluster(Nodes(2, gpus=1, cpus=2), engine=False, conf=["SlurmdTimeout=300"])
     cluster.activate(engines.REAL_VLLM)
     cluster.env.update(engines.real_vllm_environment())
-    # vLLM's own litter: a compile cache, and ZeroMQ sockets named by UUID.
-    cluster.allow_in_tmp("torchinductor_*", "????????-????-????-????-????????????")
+    # vLLM's own litter: a compile cache, rendezvous files, and ZeroMQ sockets named by UUID.
+    cluster.allow_in_tmp("torchinductor_*", "vllm_dist_*", "????????-????-????-????-????????????")
     return cluster
 
 
