@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -32,7 +33,7 @@ def case_of(cell, host):
 def test_the_short_form_finds_nothing_wrong():
     seeds = [str(case_of(*each).seed) for each in SHORT_FORM]
     command = [sys.executable, "-m", "campaign", "--at-once=5", *seeds]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "| **all** | 10 | 6 | 3 | 1 |" in done.stdout
 

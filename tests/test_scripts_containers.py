@@ -1,6 +1,7 @@
 """Servers in containers: real Apptainer, and a plugin that has only pyxis's name and option."""
 
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -173,6 +174,7 @@ def test_a_server_hidden_in_a_script_is_reported_and_the_advice_works(cluster):
     assert answers(job.output()) == [job.nodes[1]]
 
 
+@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler is installed here")
 def test_pyxis_is_refused_at_submission_and_at_the_step(make_cluster):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         Path(folder).chmod(0o755)

@@ -96,6 +96,7 @@ def test_module_purge_and_then_a_path(cluster, standin):
     assert_taken_over(submit(cluster, script))
 
 
+@pytest.mark.skipif(not (CACHE / "tools/bin/uv").exists(), reason="uv is not installed here")
 def test_uv_run(make_cluster, standin):
     cluster = make_cluster(engine=False)
     uv = f"{CACHE}/tools/bin/uv run --no-project --offline --no-cache --python {standin()}"
@@ -181,8 +182,14 @@ def test_a_requeued_job_is_taken_over_again(make_cluster):
     job.wait_for_output("^answered by")
     cluster.slurm("scontrol", "requeue", str(job.id))
     job.wait_for_state("PENDING")
-    cluster.slurm("scontrol", "update", f"job={job.id}", "StartTime=now")
-    wait_until(lambda: len(answers(job.output())) == 2, "the second run's answer")
+
+    def has_answered_again():
+        # Slurm may put the start off again, or hold a job that it launched too soon.
+        for request in (("update", f"job={job.id}", "StartTime=now"), ("release", str(job.id))):
+            cluster.run("scontrol", *request, user="root", check=False)
+        return len(answers(job.output())) == 2
+
+    wait_until(has_answered_again, "the second run's answer")
     assert job.wait() == 0
     assert len(cluster.records()) == 4
 

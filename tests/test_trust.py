@@ -165,7 +165,8 @@ def test_mixed_jobs_crash_nothing_and_drain_no_node(cluster):
         assert after[node][2] <= at_start[node][2] + 4
 
     ended = cluster.slurm("squeue", "-h", "-t", "all", "-O", "State:20,exit_code:20").splitlines()
-    assert not [job for job in ended if "NODE_FAIL" in job or int(job.split()[1]) in (6, 11)]
+    # ABRT or SEGV, as a wait status or, in later releases, as STATUS:SIGNAL.
+    assert not [job for job in ended if re.search(r"NODE_FAIL|[ :](6|11) *$", job)]
     for file in [*cluster.work.glob("*.out"), *cluster.sandbox.folder.glob("log/*.log")]:
         said = file.read_text(errors="replace")
         assert not re.search("panicked|unexpectedly|Segmentation|to DRAIN", said), file
