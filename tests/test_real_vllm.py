@@ -105,6 +105,7 @@ def assert_false_ready_is_caught(job):
     return report
 
 
+@slow
 def test_a_pipeline_that_dies_on_its_first_request_is_a_failure(real_cluster):
     """The CPU build cannot run it, yet answers /health with 200."""
     options = (*ONE_GPU_EACH, "--vllm-tp=1", "--vllm-pp=2", "--vllm-backend=mp")
