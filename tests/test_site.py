@@ -84,7 +84,10 @@ def test_a_service_follows_the_settings(site, standin):
         NCCL_DEBUG = "WARN"
     """)
     job = cluster.submit(
-        'echo "url $OPENAI_BASE_URL script ${NCCL_CROSS_NIC-unset}"; ls /dev/shm',
+        """
+        echo "url $OPENAI_BASE_URL script ${NCCL_CROSS_NIC-unset}"
+        until grep -q 'replicas are serving' slurm-$SLURM_JOB_ID.out; do sleep 0.1; done
+        """,
         *("--vllm-model=m", "--vllm-instances=2", "--nodes=2"),
         env={"NCCL_DEBUG": "INFO"},
     )
