@@ -59,7 +59,8 @@ def test_offline_vllm_spans_the_job(real_cluster):
 
 @slow
 def test_a_script_keeps_its_own_cluster(real_cluster):
-    real_cluster.allow_in_tmp("ray")
+    # Where Slurm has to kill a step, its wrapper cannot remove its folder.
+    real_cluster.allow_in_tmp("ray", "slurm-*")
     real_cluster.write(
         "node.sh",
         """
