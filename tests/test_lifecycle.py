@@ -90,6 +90,22 @@ def test_any_exit_stops_the_group_with_a_failure(cluster, shape, victim):
     assert f" on {'n1' if victim == 'head' else 'n2'} " in job.output().split("error: ")[-1]
 
 
+def test_a_head_that_only_lost_a_peer_is_not_blamed_for_exiting_first(cluster):
+    cluster.set_faults("ray-late-exit=0.5")
+    job = serve(cluster, *SHAPES["ray"])
+    job.signal("raylet", signal.SIGKILL, "n2")
+    assert job.wait() != 0
+    assert " on n2 " in job.output().split("error: ")[-1].splitlines()[0]
+
+
+def test_a_head_that_lost_a_peer_is_blamed_if_nothing_else_ends(cluster):
+    cluster.set_faults("ray-late-exit=600")
+    job = serve(cluster, *SHAPES["ray"])
+    job.signal("raylet", signal.SIGKILL, "n2")
+    assert job.wait() != 0
+    assert "it said: ray.exceptions.ActorDiedError" in job.output()
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_nothing_is_left_after_kill_9(cluster, shape):
     script = """

@@ -67,6 +67,11 @@ impl Clues {
         recent.min_by_key(|clue| std::cmp::Reverse(clue.weight))
     }
 
+    /// How well the launch's own lines explain a failure.
+    pub fn weight(&self, launch: usize, failed_at: Duration) -> Option<Weight> {
+        self.best(failed_at, |clue| clue.launch == launch).map(|clue| clue.weight)
+    }
+
     pub fn diagnose(&self, trigger: &Trigger, failed_at: Duration) -> Diagnosis {
         let (launch, what, fix) = match trigger {
             Trigger::NodeLost { launch, reason } => {

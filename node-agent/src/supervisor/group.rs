@@ -3,15 +3,17 @@
 use super::failure::{Clues, Diagnosis, Trigger};
 use super::state::Action;
 use super::usage::Usage;
-use crate::wire::{LaunchId, ToAgent};
+use crate::wire::{End, LaunchId, ToAgent};
 use slurm_vllm_plan::service::{Group, Role};
-use slurm_vllm_plan::vllm::log::Stage;
+use slurm_vllm_plan::vllm::log::{Stage, Weight};
 use std::time::Duration;
 
 /// For ranks that follow a failure or a stopped head: time to print their last words.
 const GRACE: Duration = Duration::from_secs(2);
 /// Beyond its grace, for a process that even `KILL` does not end.
 const STOP_SLACK: Duration = Duration::from_secs(8);
+/// For the launch that failed first to end by itself. `ray start` looks at its daemons once a second.
+const INQUEST: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Phase {
@@ -21,6 +23,8 @@ pub enum Phase {
     Stopping {
         failure: Option<(Trigger, Duration)>,
         deadline: Duration,
+        /// Until then nothing is stopped, since all that has ended so far only lost a peer.
+        inquest: Option<Duration>,
     },
     Stopped,
     Failed,
@@ -170,12 +174,43 @@ impl GroupState {
     }
 
     pub fn fail(&mut self, trigger: Trigger, now: Duration, actions: &mut Vec<Action>) {
+        let lost_a_peer = self.only_lost_a_peer(&trigger, now);
         if self.is_live() {
             self.phase = Phase::Stopping {
                 failure: Some((trigger, now)),
-                deadline: now + GRACE + STOP_SLACK,
+                deadline: now + INQUEST + GRACE + STOP_SLACK,
+                inquest: Some(now + INQUEST),
             };
             actions.push(Action::Withdraw(self.index));
+        } else if let Phase::Stopping { failure: Some((blamed, _)), inquest: Some(_), .. } =
+            &mut self.phase
+            && !lost_a_peer
+        {
+            *blamed = trigger;
+        }
+        if !lost_a_peer {
+            self.end_inquest(actions);
+        }
+    }
+
+    /// Whether a launch gave up because of another, which a stop of ours would then hide.
+    fn only_lost_a_peer(&self, trigger: &Trigger, now: Duration) -> bool {
+        let Trigger::Exit { launch, end: End::Status(_), .. } = trigger else { return false };
+        match self.clues.weight(*launch, now) {
+            Some(Weight::Link) => true,
+            // On Ray, the workers and engines that a head speaks of belong to other launches.
+            Some(Weight::Wrapper) => {
+                Some(*launch) == self.head()
+                    && self.plan.launches.iter().any(|launch| launch.role == Role::Ray)
+            }
+            _ => false,
+        }
+    }
+
+    fn end_inquest(&mut self, actions: &mut Vec<Action>) {
+        if let Phase::Stopping { inquest, .. } = &mut self.phase
+            && inquest.take().is_some()
+        {
             self.stop_members(|_| true, GRACE, actions);
         }
     }
@@ -183,11 +218,11 @@ impl GroupState {
     /// A serving head goes first, and may drain for `head_grace` while its ranks still work.
     pub fn stop(&mut self, head_grace: Duration, now: Duration, actions: &mut Vec<Action>) {
         if !self.is_live() {
-            return;
+            return self.end_inquest(actions);
         }
         let head = self.head().filter(|_| self.phase == Phase::Serving);
-        self.phase =
-            Phase::Stopping { failure: None, deadline: now + head_grace + GRACE + STOP_SLACK };
+        let deadline = now + head_grace + GRACE + STOP_SLACK;
+        self.phase = Phase::Stopping { failure: None, deadline, inquest: None };
         actions.push(Action::Unwatch(self.index));
         match head {
             Some(head) => self.stop_members(|index| index == head, head_grace, actions),
@@ -198,14 +233,21 @@ impl GroupState {
     /// Notes that a launch has ended while the group stops; the rest follow its head.
     pub fn ended(&mut self, index: usize, step: Step, actions: &mut Vec<Action>) {
         self.members[index].step = step;
-        if matches!(self.phase, Phase::Stopping { .. }) && Some(index) == self.head() {
+        if matches!(self.phase, Phase::Stopping { inquest: None, .. }) && Some(index) == self.head()
+        {
             self.stop_members(|_| true, GRACE, actions);
         }
     }
 
     /// Ends a stop that is complete or overdue, with the diagnosis if it was a failure.
-    pub fn settle(&mut self, now: Duration) -> Option<Diagnosis> {
-        let Phase::Stopping { failure, deadline } = &self.phase else {
+    pub fn settle(&mut self, now: Duration, actions: &mut Vec<Action>) -> Option<Diagnosis> {
+        let any_runs =
+            self.members.iter().any(|member| matches!(member.step, Step::Running | Step::Up));
+        if matches!(self.phase, Phase::Stopping { inquest: Some(end), .. } if now >= end || !any_runs)
+        {
+            self.end_inquest(actions);
+        }
+        let Phase::Stopping { failure, deadline, .. } = &self.phase else {
             return None;
         };
         let all_gone = self.members.iter().all(|member| member.step == Step::Gone);

@@ -362,7 +362,7 @@ impl State {
         if group.is_over() {
             return;
         }
-        let diagnosis = group.settle(self.clock);
+        let diagnosis = group.settle(self.clock, &mut self.actions);
         if !group.is_over() {
             return;
         }

@@ -21,6 +21,7 @@ FAULTS = {
     "quiet-load",
     "ray-exit-at-start",
     "ray-hang-at-start",
+    "ray-late-exit",
     "slow-load",
     "token-delay",
     "waiting-at-start",

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import time
 
 from standin.controls import Record, faults, hold_while
 from standin.process import hang, kill_and_reap, write
@@ -155,6 +156,7 @@ def block(pid, lifeline):
         ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         if ended.si_status in (0, signal.SIGTERM):
             hang()
+        time.sleep(float(faults().get("ray-late-exit") or 0))
         write(2, f"Some Ray subprocesses exited unexpectedly:\n  raylet [{ended.si_status}]")
         return 1
     finally:
