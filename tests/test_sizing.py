@@ -118,6 +118,15 @@ def test_a_script_grows_and_its_plain_srun_runs_what_it_ran_before(make_cluster,
     assert ("h100:" in job.stderr) == ("h100" in lines)
 
 
+@pytest.mark.parametrize("export", ["--export=NIL", "--export-file=variables"])
+def test_a_plain_srun_is_not_multiplied_in_a_job_with_its_own_environment(cluster, export):
+    cluster.write("variables", "A=1\0")
+    text = script("-N1 --gres=gpu:8", "/usr/bin/srun /bin/echo once")
+    job = cluster.submit(text, *HEADLINE, export)
+    assert job.wait() == 0 and len(job.nodes) == 2
+    assert job.output().splitlines().count("once") == 1
+
+
 def test_the_scripts_shape_is_kept_until_an_instance_or_the_partition_needs_more(cluster):
     lines = "-N1 -n1 --gres=gpu:2 -c2 --mem=4000"
     assert granted(cluster, lines, "--vllm-tp=2", "--vllm-instances=3") == [(2, 2, 4000)] * 3

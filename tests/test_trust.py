@@ -13,6 +13,7 @@ from harness import wait_until
 from installed import Installed
 
 COMPLAINT = "plugin-is-not-loaded-on-this-node"
+FROM_FILE = "--export-file=variables"
 JOBS = int(os.environ.get("SLURM_VLLM_MIXED_JOBS", "80"))
 
 
@@ -27,21 +28,25 @@ def test_a_node_without_the_plugin_runs_other_jobs_and_never_ours_in_silence(sit
     site.break_plugin("n2", how)
     ours = ("--vllm-tp=1", "-w", "n2")
     plain = cluster.submit("echo plain", "-w", "n2")
-    bash = cluster.submit("vllm serve m", *ours)
+    cluster.write("variables", "A=1\0BASH_ENV=/dev/null\0")
+    stopped = [cluster.submit("vllm serve m", *ours, *more) for more in ([], [FROM_FILE])]
     complaining = [
         cluster.submit("#!/bin/sh\ntrue", *ours),
         cluster.sbatch(*ours, "--wrap=true"),
         cluster.submit("true", *ours, "--export=NONE"),
         cluster.submit("true", *ours, "--export=A=1,PATH"),
+        cluster.submit("#!/bin/sh\ntrue", *ours, "--export=NIL"),
+        cluster.submit("#!/bin/sh\ntrue", *ours, FROM_FILE),
         cluster.submit("srun -N1 -n1 -w n2 true", "--vllm-tp=1", "-N2", "-w", "n[1-2]"),
     ]
     assert (plain.wait(), plain.output()) == (0, "plain\n")
-    assert bash.wait() != 0 and not cluster.records()
-    assert "is not loaded on this node" in bash.output() and "slurm-vllm doctor" in bash.output()
+    for job in stopped:
+        assert job.wait() != 0 and not cluster.records()
+        assert "is not loaded on this node" in job.output() and "slurm-vllm doctor" in job.output()
     for job in complaining:
         job.wait()
         assert COMPLAINT in job.output()
-    for export in ("--export=ALL", "--export=NONE"):
+    for export in ("--export=ALL", "--export=NONE", "--export=NIL"):
         assert COMPLAINT in cluster.run("srun", *ours, export, "/bin/true", check=False).stderr
     assert cluster.run("srun", "-w", "n2", "echo", "plain").stdout == "plain\n"
 
@@ -67,12 +72,17 @@ def test_a_node_without_the_program_fails_our_job_alone(site):
 
 def test_a_sound_node_shows_no_trace_of_the_tripwires(site):
     cluster = site.cluster
-    show = 'echo "${SLURM_EXPORT_ENV-unset} ${A-unset} ${BASH_ENV-unset} ${LD_AUDIT-unset}"'
-    script = cluster.write("show.sh", f"#!/bin/bash\n{show}\n/usr/bin/srun /usr/bin/env\n")
+    names = ("SLURM_EXPORT_ENV", "A", "B", "HOME", "BASH_ENV", "LD_AUDIT")
+    show = " ".join(f"${{{name}-unset}}" for name in names)
+    script = cluster.write("show.sh", f"#!/bin/bash\necho {show}\n/usr/bin/srun /usr/bin/env\n")
     env = {"A": "1", "BASH_ENV": "/dev/null"}
-    exports = ["--export=ALL", "--export=NONE", "--export=A,BASH_ENV", "--export=ALL,A=2"]
+    # Slurm reads no further than an empty entry.
+    cluster.write("variables", "B=2\0BASH_ENV=/dev/zero\0BASH_ENV=/dev/null\0\0A=3\0")
+    lists = ("ALL", "NONE", "NIL", "A,BASH_ENV", "ALL,A=2")
+    exports = [[f"--export={each}"] for each in lists]
+    exports += [[FROM_FILE], [FROM_FILE, "--export=NONE"], [FROM_FILE, "--export=NIL"]]
     pairs = [
-        [cluster.sbatch(export, *options, script, env=env) for options in ([], ["--vllm-tp=1"])]
+        [cluster.sbatch(*export, *options, script, env=env) for options in ([], ["--vllm-tp=1"])]
         for export in exports
     ]
     for plain, ours in pairs:

@@ -32,6 +32,10 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).map(text::from_os)
 }
 
+pub fn environment() -> BTreeMap<String, String> {
+    std::env::vars_os().map(|(name, value)| (text::from_os(name), text::from_os(value))).collect()
+}
+
 /// The NUL-separated words of a file in `/proc/self`, which Slurm's own changes do not reach.
 fn original(file: &str) -> Vec<String> {
     let bytes = std::fs::read(format!("/proc/self/{file}")).unwrap_or_default();
@@ -51,10 +55,8 @@ pub fn init() -> Outcome {
     }
     let client = spank::client();
     if variable(names::OPTIONS).is_some() {
-        let environment =
-            std::env::vars_os().map(|(name, value)| (text::from_os(name), text::from_os(value)));
         let is_step = client == Client::Srun && variable("SLURM_JOB_ID").is_some();
-        for (name, value) in inherited_changes(&environment.collect(), is_step) {
+        for (name, value) in inherited_changes(&environment(), is_step) {
             spank::set_variable(&name, value.as_deref());
         }
         if is_step {
@@ -116,7 +118,7 @@ pub fn options_parsed(settings: &Settings) -> Outcome {
         return submit(settings, client, &options.encode());
     }
     if client == Client::Sbatch {
-        crate::tripwire::set(client);
+        crate::tripwire::set(client)?;
     }
     Ok(())
 }

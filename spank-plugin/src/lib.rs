@@ -2,6 +2,7 @@
 //! collects the options, hands a job that has some to `slurm-vllm`, and sets variables.
 
 mod client;
+mod export_file;
 mod given;
 mod script_copy;
 mod settings;

@@ -23,6 +23,11 @@ static TYPE: [u8; 6] = *b"spank\0";
 #[unsafe(export_name = "plugin_version")]
 static VERSION: u32 = sys::SLURM_VERSION_NUMBER;
 
+/// Slurm's year and month, which are the same in every program that loads this build.
+pub fn release() -> (u32, u32) {
+    (VERSION >> 16, VERSION >> 8 & 0xff)
+}
+
 /// Exports a hook. Those whose failure drains a node are not exported at all.
 macro_rules! hook {
     ($name:ident, may_end: $may_end:expr, $body:expr) => {
@@ -394,7 +399,7 @@ unsafe fn owned(descriptor: c_int) -> io::Result<File> {
 
 pub fn memory_file() -> io::Result<File> {
     // SAFETY: the call returns a new descriptor or -1.
-    unsafe { owned(libc::memfd_create(c"script".as_ptr(), libc::MFD_CLOEXEC)) }
+    unsafe { owned(libc::memfd_create(c"slurm-vllm".as_ptr(), libc::MFD_CLOEXEC)) }
 }
 
 pub fn duplicate(descriptor: c_int) -> io::Result<File> {

@@ -114,8 +114,7 @@ pub fn created(spank: &Spank, settings: &Settings) -> Outcome {
             Err(refusal) => spank::set_variable(names::REFUSAL, Some(&refusal.to_string())),
         }
     }
-    crate::tripwire::set(spank::Client::Srun);
-    Ok(())
+    Ok(crate::tripwire::set(spank::Client::Srun)?)
 }
 
 fn make_table(
