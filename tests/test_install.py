@@ -14,6 +14,7 @@ from packages import make, run
 
 pytestmark = [pytest.mark.packages, pytest.mark.timeout(900)]
 BUILD = ROOT / "target/slurm-24.11"
+ROOT_LIBRARIES = CACHE / "roots/24.11/usr/lib"
 ACTIVATE = "echo 'include /usr/share/slurm-vllm/10-vllm.conf' >>/etc/slurm/plugstack.conf"
 REQUEST = '{"model": "m", "prompt": "a", "max_tokens": 1}'
 WORK = "var/tmp/slurm-sandbox/work"
@@ -69,19 +70,36 @@ class Debs:
 
 
 class Rpms(Debs):
-    """This machine's rpm, on the root's files. Its database knows none of Debian's libraries."""
+    """This machine's dnf, on the root's files."""
 
     kind = "rpm"
 
-    def rpm(self, *arguments):
+    def __init__(self, root):
+        self.root = root
+        self.install(self.libraries("system", "libc.so.6", "libm.so.6", "libgcc_s.so.1", "ld-*"))
+        self.install(self.libraries("slurm", "libslurm.so.??"))
+
+    def libraries(self, name, *patterns):
+        """An empty package that tells dnf of libraries which the root has from Debian."""
+        found = (file for each in patterns for file in ROOT_LIBRARIES.glob(f"*-linux-gnu/{each}"))
+        provided = run("/usr/lib/rpm/elfdeps", "--provides", *found).split()
+        fields = [f"Name: {name}", "Version: 1", "Release: 1", "Summary: -", "License: -"]
+        fields += [f"Provides: {each}" for each in [*provided, "rtld(GNU_HASH)"]]
+        spec = self.root.folder / f"{name}.spec"
+        spec.write_text("\n".join([*fields, "%description", "%files"]))
+        run("rpmbuild", "-bb", "--define", f"_topdir {self.root.folder}/rpmbuild", spec)
+        return next(self.root.folder.glob(f"rpmbuild/RPMS/*/{name}-1-1.*.rpm"))
+
+    def dnf(self, *arguments):
         enter = ("nsenter", "-t", str(self.root.holder.pid), "-m")
-        run(*enter, "rpm", "--root", self.root.path, "--dbpath=/opt/rpmdb", "--nodeps", *arguments)
+        place = (f"--installroot={self.root.path}", "--releasever=1", "--setopt=reposdir=/dev/null")
+        return run(*enter, "dnf", "--assumeyes", *place, *arguments)
 
     def install(self, *files):
-        self.rpm("--upgrade", *files)
+        self.dnf("install", *files)
 
     def remove(self):
-        self.rpm("--erase", "slurm-vllm-plugin", "slurm-vllm")
+        self.dnf("remove", "slurm-vllm")
 
 
 @pytest.fixture
@@ -150,3 +168,13 @@ def test_from_installing_to_removing(root, manager):
     plain = root.cluster("run", "srun", "-N2", "echo", "plain")
     assert (plain.stdout, plain.stderr) == ("plain\nplain\n", "")
     assert root.cluster("run", "sinfo", "-h", "-R").stdout == ""
+
+
+def test_dnf_keeps_the_plugin_with_its_slurm_release(root):
+    packages = Rpms(root)
+    program, plugin = make("rpm", BUILD, root.folder)
+    packages.dnf("remove", "slurm")
+    with pytest.raises(AssertionError, match=r"nothing provides libslurm\.so\.42"):
+        packages.install(program, plugin)
+    packages.install(program)
+    assert root.run("slurm-vllm", "--version").stdout.startswith("slurm-vllm ")
