@@ -188,7 +188,7 @@ impl Agent {
             self.running.values().any(|running| *running.keeper.borrow() == Some(*pid))
                 || is_tool(&processes::name(*pid))
         };
-        (tree.children(Pid::this()).iter().copied().filter(|pid| !is_ours(pid)).collect(), tree)
+        (tree.children(Pid::this()).into_iter().filter(|pid| !is_ours(pid)).collect(), tree)
     }
 
     pub(super) fn end_strays(&self) {

@@ -19,30 +19,51 @@ fn stat_field<T: std::str::FromStr>(pid: Pid, field: usize) -> Option<T> {
     stat.rsplit_once(") ")?.1.split(' ').nth(field - 3)?.parse().ok()
 }
 
-/// Every process by its parent, at one moment.
-pub struct Tree(HashMap<Pid, Vec<Pid>>);
+/// Which process is whose child. It reads all of `/proc`, which on a large node has thousands of
+/// entries, only where the kernel does not list a process's children.
+pub enum Tree {
+    Listed,
+    Scanned(HashMap<Pid, Vec<Pid>>),
+}
 
 impl Tree {
     pub fn now() -> Self {
+        match std::fs::exists("/proc/thread-self/children") {
+            Ok(true) => Self::Listed,
+            _ => Self::scan(),
+        }
+    }
+
+    fn scan() -> Self {
         let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
         for pid in all() {
             if let Some(parent) = stat_field::<i32>(pid, 4) {
                 children.entry(Pid::from_raw(parent)).or_default().push(pid);
             }
         }
-        Self(children)
+        Self::Scanned(children)
     }
 
-    pub fn children(&self, parent: Pid) -> &[Pid] {
-        self.0.get(&parent).map_or(&[], Vec::as_slice)
+    pub fn children(&self, parent: Pid) -> Vec<Pid> {
+        if let Self::Scanned(children) = self {
+            return children.get(&parent).cloned().unwrap_or_default();
+        }
+        let mut found = Vec::new();
+        for thread in
+            std::fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten()
+        {
+            let list = std::fs::read_to_string(thread.path().join("children")).unwrap_or_default();
+            found.extend(list.split(' ').filter_map(|pid| pid.parse().ok()).map(Pid::from_raw));
+        }
+        found
     }
 
     /// Parents come before their children.
     pub fn descendants(&self, root: Pid) -> Vec<Pid> {
-        let mut found = self.children(root).to_vec();
+        let mut found = self.children(root);
         let mut next = 0;
-        while let Some(pid) = found.get(next).filter(|pid| **pid != root) {
-            found.extend(self.children(*pid));
+        while let Some(&pid) = found.get(next).filter(|pid| **pid != root) {
+            found.extend(self.children(pid));
             next += 1;
         }
         found
@@ -95,4 +116,29 @@ pub fn bytes_read(pid: Pid) -> u64 {
 pub fn oom_kills() -> u64 {
     let counters = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
     counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
+    #[test]
+    fn both_ways_find_a_child_and_its_child() {
+        let mut shell = Command::new("sh")
+            .args(["-c", "sh -c 'echo $$; read _'; :"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let inner = BufReader::new(shell.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let family = [shell.id() as i32, inner.parse().unwrap()].map(Pid::from_raw);
+        for tree in [Tree::now(), Tree::scan()] {
+            let mut found = tree.descendants(Pid::this());
+            found.retain(|pid| family.contains(pid));
+            assert_eq!(found, family);
+        }
+        shell.wait().unwrap();
+    }
 }
