@@ -56,6 +56,42 @@ def test_a_read_only_environment_without_bytecode_gets_a_cache_for_it(cluster):
     assert not list(bare.rglob("*.pyc"))
 
 
+def test_the_collector_rests_only_while_a_real_vllm_is_imported(cluster):
+    cluster.write("own/torch-2.0.dist-info/METADATA", "Version: 2.0")
+    cluster.write("own/sitecustomize.py", "import builtins; builtins.customised = True")
+    show = "import gc; print(__name__, gc.isenabled())\n"
+    cluster.write("probe/vllm/__init__.py", f"import inner\n{show}")
+    cluster.write("probe/vllm/broken.py", f"{show}raise ImportError")
+    for name in ("inner", "other"):
+        cluster.write(f"probe/{name}.py", show)
+    cluster.write("probe/vllm/large.py", "kept = [[] for _ in range(200_000)]")
+    probe = """
+        import gc, sys, vllm, other
+        gc.freeze()
+        import vllm.large
+        assert gc.get_freeze_count() > 1000
+        try:
+            import vllm.broken
+        except ImportError:
+            print(gc.isenabled(), customised, sys.path[1].endswith("/own"))
+    """
+    cluster.write("probe/run.py", probe)
+    job = serve(cluster, *DP, before="export PYTHONPATH=$PWD/own")
+    (path,) = {record["env"]["PYTHONPATH"] for record in cluster.records()}
+    assert path.split(":")[1:] == [f"{cluster.work}/own"]
+    env = {"PYTHONPATH": path, "PYTHONPYCACHEPREFIX": f"{cluster.work}/bytecode"}
+    said = cluster.run("python3", "probe/run.py", host="n2", env=env).stdout.splitlines()
+    assert said == [
+        "inner False",
+        "vllm False",
+        "other True",
+        "vllm.broken False",
+        "True True True",
+    ]
+    assert not (cluster.work / "bytecode/tmp").exists()
+    finish(job)
+
+
 def test_the_sites_cache_is_used_unless_another_user_has_taken_the_folder(cluster):
     uid = cluster.run("id", "-u").stdout.strip()
     for name, is_taken in (("ours", False), ("taken", True)):

@@ -3,7 +3,7 @@
 import os
 import sys
 
-PACKAGES = ("vllm", "ray", "grpcio", "huggingface_hub")
+PACKAGES = ("vllm", "ray", "torch", "grpcio", "huggingface_hub")
 
 
 def version(folder: str) -> str:

@@ -107,6 +107,7 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
             python,
             ray,
             ray_client: found.contains_key("grpcio"),
+            has_torch: found.contains_key("torch"),
         },
         paths,
         package: on_host("vllm").map(|metadata| env::path(metadata).with_file_name("vllm")),

@@ -2,6 +2,7 @@
 
 use crate::{Result, refuse};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
@@ -20,6 +21,22 @@ impl Interface {
             IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
         }
     }
+}
+
+/// The variables that keep `hosts`, a list with commas, away from a proxy; none if none is set.
+pub fn bypass_proxy(environment: &BTreeMap<String, String>, hosts: &str) -> Vec<(String, String)> {
+    let variable = |name: &str| {
+        let spellings = [name.to_owned(), name.to_uppercase()];
+        spellings.iter().filter_map(|name| environment.get(name)).find(|value| !value.is_empty())
+    };
+    let is_proxied = ["http_proxy", "https_proxy", "all_proxy", "grpc_proxy"]
+        .into_iter()
+        .any(|name| variable(name).is_some());
+    let own = variable("no_proxy").map_or("localhost", String::as_str);
+    if !is_proxied || own == "*" {
+        return Vec::new();
+    }
+    ["no_proxy", "NO_PROXY"].map(|name| (name.into(), format!("{own},127.0.0.1,{hosts}"))).into()
 }
 
 /// The `iface` option.

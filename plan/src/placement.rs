@@ -2,7 +2,7 @@
 
 use crate::text::count;
 use crate::values::Instances;
-use crate::{Result, refuse};
+use crate::{Refusal, Result, refuse};
 use std::ops::Range;
 
 /// The part of one instance that runs on one node.
@@ -43,6 +43,13 @@ impl Shape {
     }
 }
 
+const NO_ROOM: &str = "cannot fit on";
+
+/// Whether more free GPUs would have let [`place`] succeed.
+pub fn is_for_lack_of_room(refusal: &Refusal) -> bool {
+    refusal.0.contains(NO_ROOM)
+}
+
 /// Instances in rank order, given each node's free GPUs. An instance spans nodes only where none
 /// can hold one, in equal shares; `uneven` allows others as a last resort, which only Ray can run.
 pub fn place(shape: &Shape, free: &[u32], uneven: bool) -> Result<Vec<Instance>> {
@@ -60,7 +67,7 @@ pub fn place(shape: &Shape, free: &[u32], uneven: bool) -> Result<Vec<Instance>>
         let counts: Vec<String> = free.iter().take(16).map(u32::to_string).collect();
         let more = if free.len() > 16 { " + …" } else { "" };
         refuse!(
-            "{} of {} cannot fit on {} with {} free ({}{more}), which can hold {}",
+            "{} of {} {NO_ROOM} {} with {} free ({}{more}), which can hold {}",
             count(shape.least(), "instance"),
             count(shape.width, "GPU"),
             count(free.len(), "node"),

@@ -109,11 +109,10 @@ impl Table {
                 refuse!("the job has more than {} nodes", hostlist::MAX_HOSTS);
             }
         }
-        let Some(choice) = &options.nodes else {
-            return Ok(nodes);
-        };
-        let names: Vec<&str> = nodes.iter().map(|(name, _)| name.as_str()).collect();
-        Ok(choice.positions(&names)?.into_iter().map(|at| nodes[at].clone()).collect())
+        match &options.nodes {
+            Some(choice) => choice.choose(&nodes, |(name, _)| name),
+            None => Ok(nodes),
+        }
     }
 
     /// The variables that hold whether or not the instances fit.

@@ -161,8 +161,9 @@ impl NodeChoice {
         Ok(Self(picks))
     }
 
-    /// The chosen positions in `nodes`, in the job's order.
-    pub fn positions(&self, nodes: &[&str]) -> Result<Vec<usize>> {
+    /// The chosen ones of the job's nodes, in the job's order.
+    pub fn choose<T: Clone>(&self, all: &[T], name: impl Fn(&T) -> &str) -> Result<Vec<T>> {
+        let nodes: Vec<&str> = all.iter().map(name).collect();
         let mut chosen = std::collections::BTreeSet::new();
         for pick in &self.0 {
             match pick {
@@ -180,7 +181,7 @@ impl NodeChoice {
                 },
             }
         }
-        Ok(chosen.into_iter().collect())
+        Ok(chosen.into_iter().map(|position| all[position].clone()).collect())
     }
 
     /// How many nodes are chosen, and the fewest that a job needs to have them all.

@@ -81,8 +81,9 @@ proptest! {
             (0..8).filter(|n| ranges.iter().any(|(at, more)| (*at..=at + more).contains(n))).collect();
         let reach = expected[expected.len() - 1] + 1;
         prop_assert_eq!(choice.extent(), (expected.len() as u32, reach as u32));
-        prop_assert_eq!(choice.positions(&vec!["n"; reach])?, expected);
-        prop_assert!(choice.positions(&vec!["n"; reach - 1]).is_err());
+        let nodes: Vec<usize> = (0..reach).collect();
+        prop_assert_eq!(choice.choose(&nodes, |_| "n")?, expected);
+        prop_assert!(choice.choose(&nodes[1..], |_| "n").is_err());
     }
 }
 

@@ -1,6 +1,7 @@
 //! Takes what a plan needs on this node, and checks that the plan can run here.
 
 use super::door::Door;
+use super::launch::write_file;
 use super::staging::Staging;
 use super::{Agent, survey};
 use crate::lease::Lease;
@@ -8,7 +9,13 @@ use crate::os::private_dir::{self, PrivateDir};
 use crate::os::{self, env};
 use crate::wire::{Claim, FromAgent};
 use anyhow::{Context, Result, bail};
+use slurm_vllm_plan::service::{python_path, token_path};
 use std::sync::Arc;
+
+const SITECUSTOMIZE: &str = concat!(
+    include_str!("../../python/quick_imports.py"),
+    include_str!("../../python/make_way.py")
+);
 
 /// Another service took a GPU between the report and the claim.
 #[derive(Debug)]
@@ -98,10 +105,9 @@ impl Agent {
                 "a small folder on the node is needed; ask an administrator to set `tmp_dir`",
             )?;
             let token = os::hex(&self.secret.token("ray", &[]));
-            super::launch::write_file(
-                &slurm_vllm_plan::service::token_path(&self.setup.scratch),
-                &token,
-            )?;
+            write_file(&token_path(&self.setup.scratch), &token)?;
+            let hook = format!("{}/sitecustomize.py", python_path(&self.setup.scratch));
+            write_file(&hook, SITECUSTOMIZE)?;
             let parent = scratch.path().parent().map(std::path::Path::to_owned);
             tokio::task::spawn_blocking(move || parent.as_deref().map(private_dir::sweep));
             self.scratch = Some(scratch.marked());

@@ -144,9 +144,7 @@ pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
 
     let first = nodes[0].0.clone();
     if let Some(choice) = &request.options.nodes {
-        let names: Vec<&str> = nodes.iter().map(|(name, _)| name.as_str()).collect();
-        nodes =
-            choice.positions(&names)?.into_iter().map(|position| nodes[position].clone()).collect();
+        nodes = choice.choose(&nodes, |(name, _)| name)?;
     }
     let inventory = Inventory {
         nodes: nodes.iter().enumerate().map(|(position, node)| imagined(position, node)).collect(),

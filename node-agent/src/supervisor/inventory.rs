@@ -3,11 +3,11 @@
 use super::step::Host;
 use crate::wire::{Device, Report};
 use anyhow::{Result, anyhow};
-use slurm_vllm_plan::network;
 use slurm_vllm_plan::service::{self, Inventory, Node, Plan, Request};
 use slurm_vllm_plan::tasks;
 use slurm_vllm_plan::text::count;
 use slurm_vllm_plan::vllm::version::Feature;
+use slurm_vllm_plan::{network, placement};
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
@@ -43,7 +43,7 @@ pub fn plan(request: &Request, seen: &[Seen], inventory: &mut Inventory) -> Resu
 }
 
 fn plan_on_nodes(request: &Request, seen: &[Seen], inventory: &mut Inventory) -> Result<Plan> {
-    let with_holders = |refusal: slurm_vllm_plan::Refusal| match refusal.0.contains("cannot fit") {
+    let with_holders = |refusal| match placement::is_for_lack_of_room(&refusal) {
         true => anyhow!("{refusal}; {}", advice(request, seen)),
         false => anyhow!(refusal),
     };

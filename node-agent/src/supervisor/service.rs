@@ -220,9 +220,7 @@ fn choose_hosts(mut hosts: Vec<Host>, request: &Request) -> Result<(Vec<Host>, O
     let own = own_node().or_else(|| os::host_name().split('.').next().map(String::from));
     let is_own = |host: &Host| Some(&host.name) == own.as_ref();
     if let Some(choice) = &request.options.nodes {
-        let names: Vec<&str> = hosts.iter().map(|host| host.name.as_str()).collect();
-        hosts =
-            choice.positions(&names)?.into_iter().map(|position| hosts[position].clone()).collect();
+        hosts = choice.choose(&hosts, |host| &host.name)?;
     }
     hosts.retain(|host| host.gpus > 0 || request.options.ray);
     ensure!(

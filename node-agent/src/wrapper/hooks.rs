@@ -8,7 +8,8 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use slurm_vllm_plan::{names, text};
 use std::path::Path;
 
-const SITECUSTOMIZE: &str = include_str!("../../python/sitecustomize.py");
+const SITECUSTOMIZE: &str =
+    concat!(include_str!("../../python/catch_server.py"), include_str!("../../python/make_way.py"));
 const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/catch.so"));
 
 pub struct Hooks(PrivateDir);

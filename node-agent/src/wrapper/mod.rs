@@ -18,6 +18,7 @@ use crate::{record, say};
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
+use slurm_vllm_plan::network::bypass_proxy;
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::{names, text};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -185,16 +186,8 @@ impl Script<'_> {
             .nth(2)
             .and_then(|host| host.rsplit_once(':'))
             .map(|(host, _)| host.trim_matches(['[', ']']).to_owned());
-        if let (Some(host), true) =
-            (host, environment.keys().any(|name| name.to_lowercase().ends_with("_proxy")))
-        {
-            let own = environment
-                .get("no_proxy")
-                .or(environment.get("NO_PROXY"))
-                .map_or("localhost", String::as_str);
-            let direct = if own == "*" { own.into() } else { format!("{own},{host}") };
-            environment.extend(["no_proxy", "NO_PROXY"].map(|name| (name.into(), direct.clone())));
-        }
+        let direct = host.map(|host| bypass_proxy(environment, &host));
+        environment.extend(direct.unwrap_or_default());
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 
 use super::engine::{PATIENCE_SECONDS, Shared};
 use super::{Cache, Launch, Planner};
+use crate::network::bypass_proxy;
 use crate::vllm::command::container_parts;
 use crate::vllm::version::Feature;
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,11 +24,15 @@ const MISREAD: [&str; 7] = [
 const SECOND_FILTERS: [&str; 2] = ["ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
 const GPU_LISTS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"];
 const INTERFACES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
-const PROXIES: [&str; 4] = ["http_proxy", "https_proxy", "all_proxy", "grpc_proxy"];
 
 /// Whether a variable's value must stay out of command lines and of what is printed.
 pub fn is_secret(name: &str) -> bool {
     ["KEY", "TOKEN", "SECRET", "PASSWORD"].iter().any(|word| name.ends_with(word))
+}
+
+/// The folder with the engines' `sitecustomize`, which agents write.
+pub fn python_path(scratch: &str) -> String {
+    format!("{scratch}/python")
 }
 
 pub fn set(env: &mut Env, name: &str, value: impl ToString) {
@@ -60,6 +65,16 @@ impl Planner<'_> {
         }
         // Through a pipe Python would hold back the lines that scripts wait for.
         set(&mut env, "PYTHONUNBUFFERED", "1");
+        // A container has a PYTHONPATH of its own, and `--vllm-ray` runs the user's programs.
+        let is_plain_server = !self.request.server.in_container() && !self.request.options.ray;
+        if is_plain_server && self.inventory.software.has_torch {
+            let own = self
+                .script_variable("PYTHONPATH")
+                .or(env.get("PYTHONPATH").and_then(Option::as_deref));
+            let ours = python_path(&self.inventory.scratch);
+            let path = own.map_or(ours.clone(), |own| format!("{ours}:{own}"));
+            set(&mut env, "PYTHONPATH", path);
+        }
         let ready_timeout = "VLLM_ENGINE_READY_TIMEOUT_S";
         if self.inventory.software.vllm.has(Feature::EngineReadyTimeout)
             && self.script_variable(ready_timeout).is_none()
@@ -89,16 +104,8 @@ impl Planner<'_> {
                 set(&mut env, name, &node.interface);
             }
         }
-        let proxied = |name: &&str| {
-            self.script_variable(name).or(self.script_variable(&name.to_uppercase())).is_some()
-        };
-        if PROXIES.iter().any(proxied) {
-            let own = self.script_variable("no_proxy").or(self.script_variable("NO_PROXY"));
-            let direct = [own.unwrap_or("localhost"), "127.0.0.1", &self.addresses].join(",");
-            if own != Some("*") {
-                set(&mut env, "no_proxy", &direct);
-                set(&mut env, "NO_PROXY", &direct);
-            }
+        for (name, hosts) in bypass_proxy(&self.inventory.env, &self.addresses) {
+            set(&mut env, &name, hosts);
         }
         env
     }

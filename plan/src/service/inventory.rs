@@ -74,6 +74,8 @@ pub struct Software {
     pub ray: Option<Vec<String>>,
     /// Ray opens a client port only when gRPC for Python is installed.
     pub ray_client: bool,
+    /// With PyTorch, importing vLLM takes long enough to be worth a hook.
+    pub has_torch: bool,
 }
 
 impl Software {
@@ -84,6 +86,7 @@ impl Software {
             python,
             ray: Some(vec!["ray".into()]),
             ray_client: false,
+            has_torch: false,
         }
     }
 }

@@ -8,7 +8,7 @@ mod plan;
 mod ray;
 mod request;
 
-pub use environment::is_secret;
+pub use environment::{is_secret, python_path};
 pub use inventory::{Inventory, Node, Software, narrowed_gpus};
 pub use plan::{Cache, Group, Launch, Listener, Plan, Role};
 pub use ray::token_path;

@@ -1,10 +1,9 @@
-"""Hands a vLLM server to slurm-vllm before vLLM is imported, then makes way for the real one.
+"""Hands a vLLM server to slurm-vllm before vLLM is imported.
 
 Every Python of the job runs this, however old, so it keeps to Python 2.7's syntax.
 """
 
 import os
-import sys
 
 
 def _may_start_a_server(word):  # type: (bytes) -> bool
@@ -26,21 +25,8 @@ def _catch():  # type: () -> None
         os.execv(program, (program, "catch", executable) + tuple(words))
 
 
-def _make_way():  # type: () -> None
-    here = os.path.dirname(__file__)
-    sys.path[:] = [entry for entry in sys.path if entry != here]
-    ours = sys.modules.pop("sitecustomize")
-    try:
-        __import__("sitecustomize")
-    except ImportError as error:
-        sys.modules["sitecustomize"] = ours
-        if "sitecustomize" not in str(error):
-            raise
-
-
 try:  # noqa: SIM105 (importing contextlib would slow every Python down)
     _catch()
 except OSError:
     # The server then runs as it would have, and the wrapper reports it.
     pass
-_make_way()
