@@ -10,7 +10,7 @@ import os
 import sys
 
 if False:  # only for the type checker: importing typing would slow every Python down
-    pass
+    from typing import Any  # noqa: F401
 
 # So many new objects are a large import's, which are there to stay.
 _MANY = 100000
