@@ -81,7 +81,11 @@ fn check_partitions(report: &mut Report, installation: &Installation) -> Result<
 
 fn step(nodes: &[String], partition: Option<&str>) -> Result<Command> {
     let mut srun = match slurm::own_job() {
-        Some(job) => slurm::own_step(job)?,
+        Some(job) => {
+            let mut srun = slurm::own_step(job)?;
+            srun.arg("--quiet");
+            srun
+        }
         None => {
             let mut srun = Command::new(slurm::program("srun")?);
             srun.args(["--ntasks-per-node=1", "--mem=256M", "--time=5", "--mpi=none", "--chdir=/"]);
