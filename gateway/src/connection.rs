@@ -4,8 +4,6 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, FutureExt};
-use hyper::body::Incoming;
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
@@ -16,7 +14,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::Limits;
-use crate::answer::{self, Answer};
+use crate::answer;
 use crate::latch::Latch;
 use crate::listener::Listener;
 use crate::service::Service;
@@ -117,7 +115,7 @@ impl Connections {
     ) -> impl Future<Output = ()> + Send + use<I> {
         let draining = self.draining.clone();
         let cut = seat.cut.clone();
-        let handler = service_fn(move |request| respond(service.clone(), request, seat.clone()));
+        let handler = service_fn(move |request| service.clone().handle(request, seat.clone()));
         let mut connection = Box::pin(self.http.serve_connection(io, handler).with_upgrades());
         async move {
             if draining.unless_set(connection.as_mut()).await.is_none() {
@@ -157,15 +155,6 @@ impl Connections {
             drop(self.seats.acquire_many(self.capacity).await);
         }
     }
-}
-
-/// Boxed, so that its memory is free again while the answer streams.
-fn respond(
-    service: Arc<Service>,
-    request: Request<Incoming>,
-    seat: Arc<Seat>,
-) -> BoxFuture<'static, Result<Answer, Infallible>> {
-    Box::pin(service.handle(request, seat).map(Ok))
 }
 
 /// Returns the soft limit that holds afterwards.

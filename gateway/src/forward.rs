@@ -1,5 +1,6 @@
 //! Sending a request to one replica, and to another if that one fails before it has answered.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use http_body_util::BodyExt;
 use hyper::header::CONTENT_TYPE;
 use hyper::http::response::Parts;
 use hyper::upgrade::OnUpgrade;
-use hyper::{Response, StatusCode};
+use hyper::{HeaderMap, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
 
@@ -44,13 +45,15 @@ enum Begun {
     Upgraded(Parts, Link),
 }
 
+/// `spare` is an empty map for the answer's headers, which hyper then reuses for the next request.
 pub async fn forward(
     service: &Service,
     call: &Call,
-    path: &str,
     hints: &Hints,
+    spare: &mut HeaderMap,
     upgrade: Option<Upgrade>,
 ) -> Answer {
+    let path = &*call.path();
     let creates_response = path == "/v1/responses";
     let stored_id = (id_in_path(path).map(str::as_bytes))
         .or(hints.previous_response.as_deref().filter(|_| creates_response));
@@ -68,7 +71,7 @@ pub async fn forward(
     {
         let replica = visit.replica.clone();
         let sent_at = Instant::now();
-        let begun = replica.gone.unless_set(begin(&replica, call)).await;
+        let begun = replica.gone.unless_set(pin!(begin(&replica, call, spare))).await;
         match begun.unwrap_or(Err(Failure::Removed)) {
             Ok(Begun::Upgraded(head, server)) => {
                 let Some(upgrade) = upgrade else {
@@ -108,7 +111,7 @@ pub async fn forward(
                     replica.shun();
                 }
                 failures += usize::from(!stored_elsewhere && !is_monitoring);
-                last_answer = Some(answer);
+                last_answer = Some(Box::new(answer));
             }
             Err(failure) => {
                 replica.shun();
@@ -121,16 +124,17 @@ pub async fn forward(
                     replica.number
                 );
                 tracing::debug!("replica {} failed: {failure}", replica.number);
-                last_answer = Some(answer::error(StatusCode::SERVICE_UNAVAILABLE, &message));
+                last_answer =
+                    Some(Box::new(answer::error(StatusCode::SERVICE_UNAVAILABLE, &message)));
             }
         }
         tried.push(replica.serial);
     }
-    last_answer.unwrap_or_else(answer::no_replica)
+    last_answer.map_or_else(answer::no_replica, |answer| *answer)
 }
 
-async fn begin(replica: &Replica, call: &Call) -> Result<Begun, Failure> {
-    let (head, mut rest) = replica.send(call).await?.into_parts();
+async fn begin(replica: &Replica, call: &Call, spare: &mut HeaderMap) -> Result<Begun, Failure> {
+    let (head, mut rest) = replica.send(call, spare).await?.into_parts();
     if head.status == StatusCode::SWITCHING_PROTOCOLS
         && let Some(server) = rest.take_link()
     {

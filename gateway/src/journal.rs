@@ -7,7 +7,7 @@ use hyper::Method;
 use serde_json::Value;
 
 use crate::Error;
-use crate::request::{Call, decoded_path};
+use crate::request::Call;
 use crate::upload::Upload;
 
 /// Far more than any real use needs, as calls that undo each other are dropped.
@@ -84,13 +84,13 @@ pub struct Journal {
 impl Journal {
     /// Notes a call that succeeded. `body` is `None` if it was too large to keep.
     pub fn record(&mut self, effect: Effect, call: &Call, body: Option<Bytes>) {
-        let path = decoded_path(&call.uri).into_owned();
+        let path = call.path().into_owned();
         let Some(body) = body else {
             self.unrepeatable.get_or_insert(path);
             return;
         };
         let json = serde_json::from_slice(&body).unwrap_or(Value::Null);
-        let call = Call { body: Upload::Memory(body), ..call.clone() };
+        let call = call.with_copy_of_body(Upload::Memory(body));
         match effect {
             Effect::Passing => {}
             Effect::LoadAdapter | Effect::UnloadAdapter => {
@@ -123,7 +123,7 @@ impl Journal {
     }
 
     fn wake(&mut self, call: Call) {
-        let query = call.uri.query().unwrap_or_default().split('&');
+        let query = call.query().split('&');
         let tags: Vec<_> = query.filter_map(|pair| pair.strip_prefix("tags=")).collect();
         self.weights_awake |= tags.is_empty() || tags.contains(&"weights");
         self.cache_awake |= tags.is_empty() || tags.contains(&"kv_cache");

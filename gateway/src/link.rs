@@ -3,15 +3,16 @@
 //! hyper's client keeps a task, a channel and two buffers for each connection, which doubles the
 //! memory of an open stream. This one keeps only the bytes that it has not yet handed on.
 
+use std::future::poll_fn;
 use std::io;
 use std::mem::MaybeUninit;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::{Buf, Bytes};
 use hyper::body::{Body, Frame, SizeHint};
 use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderName, HeaderValue};
-use hyper::{Response, StatusCode, Version};
+use hyper::{HeaderMap, Response, StatusCode, Version};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use crate::framing::{Framing, invalid};
@@ -22,6 +23,8 @@ const READ_BYTES: usize = 16 << 10;
 /// The bound on an answer's headers, and on a line of its framing.
 const UNREAD_BYTES: usize = 64 << 10;
 const HEADERS: usize = 100;
+/// The one status below 200 that is final.
+const SWITCHING: &[u8] = b"HTTP/1.1 101";
 
 pub struct Link {
     pub io: Box<dyn Io>,
@@ -39,22 +42,14 @@ impl Link {
         self.unread.is_empty() && poll_more(&mut self.io, &mut self.unread, cx).is_pending()
     }
 
-    pub async fn send(mut self, call: &Call) -> io::Result<Response<Download>> {
-        let mut sent = false;
-        let mut head = {
-            let (mut reader, mut writer) = tokio::io::split(&mut self.io);
-            let sending = async {
-                sent = write_call(&mut writer, call).await?;
-                std::future::pending().await
-            };
-            let receiving = std::future::poll_fn(|cx| poll_head(&mut reader, &mut self.unread, cx));
-            // A server may refuse a large body without reading it.
-            tokio::select! {
-                biased;
-                failed = sending => failed,
-                head = receiving => head,
-            }
-        }?;
+    /// The answer's headers go into the map that it takes from `spare`.
+    pub async fn send(
+        mut self,
+        call: &Call,
+        spare: &mut HeaderMap,
+    ) -> io::Result<Response<Download>> {
+        let sent = self.write(call).await?;
+        let mut head = poll_fn(|cx| self.poll_head(spare, cx)).await?;
         let framing = Framing::of(&call.method, &head)?;
         if framing.is_chunked() {
             head.headers_mut().remove(CONTENT_LENGTH);
@@ -67,21 +62,70 @@ impl Link {
         *head.version_mut() = Version::HTTP_11;
         Ok(head.map(|()| Download { link: Some(self), framing, reusable }))
     }
-}
 
-/// Returns whether the server took all of it; if not, reading tells why. An error is our own.
-async fn write_call(writer: &mut (impl AsyncWrite + Unpin), call: &Call) -> io::Result<bool> {
-    let (mut head, mut offset) = (Bytes::from(call.head()), 0);
-    loop {
-        let piece = call.body.piece(offset).await?;
-        offset += piece.len() as u64;
-        // One write for the head and the body's start, so that the server wakes once.
-        if writer.write_all_buf(&mut std::mem::take(&mut head).chain(piece)).await.is_err() {
-            return Ok(false);
+    /// Returns whether the server took all of it; if not, reading tells why. An error is our own.
+    async fn write(&mut self, call: &Call) -> io::Result<bool> {
+        let (mut head, mut offset) = (call.head(), 0);
+        loop {
+            let piece = call.body.piece(offset).await?;
+            offset += piece.len() as u64;
+            // One write for the head and the body's start, so that the server wakes once.
+            let mut bytes = Buf::chain(std::mem::take(&mut head), piece);
+            if !poll_fn(|cx| self.poll_write(&mut bytes, cx)).await {
+                return Ok(false);
+            }
+            if offset == call.body.len() {
+                return Ok(true);
+            }
         }
-        if offset == call.body.len() {
-            return Ok(writer.flush().await.is_ok());
+    }
+
+    /// False if the write fails, or if the server answers first: it may refuse a large body
+    /// without reading it.
+    fn poll_write(&mut self, bytes: &mut impl Buf, cx: &mut Context<'_>) -> Poll<bool> {
+        let written = pin!(self.io.write_all_buf(bytes)).poll(cx);
+        match written {
+            Poll::Ready(Err(_)) => return Poll::Ready(false),
+            Poll::Ready(Ok(())) => {
+                if let Poll::Ready(flushed) = Pin::new(&mut self.io).poll_flush(cx) {
+                    return Poll::Ready(flushed.is_ok());
+                }
+            }
+            Poll::Pending => {}
         }
+        self.poll_answer(cx).map(|_| false)
+    }
+
+    /// Skips interim answers, and is ready at the start of the final one.
+    fn poll_answer(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        loop {
+            let start = self.unread.get(..SWITCHING.len());
+            if start.is_some_and(|start| !start.starts_with(b"HTTP/1.1 1") || start == SWITCHING) {
+                return Poll::Ready(Ok(()));
+            }
+            if start.is_none() || take_head(&mut self.unread, &mut HeaderMap::new())?.is_none() {
+                ready!(self.poll_expected(cx))?;
+            }
+        }
+    }
+
+    fn poll_head(
+        &mut self,
+        spare: &mut HeaderMap,
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<Response<()>>> {
+        ready!(self.poll_answer(cx))?;
+        loop {
+            match take_head(&mut self.unread, spare)? {
+                Some(head) => return Poll::Ready(Ok(head)),
+                None => ready!(self.poll_expected(cx))?,
+            }
+        }
+    }
+
+    fn poll_expected(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let is_open = ready!(poll_more(&mut self.io, &mut self.unread, cx))?;
+        Poll::Ready(is_open.then_some(()).ok_or_else(closed_early))
     }
 }
 
@@ -108,27 +152,7 @@ fn closed_early() -> io::Error {
     io::Error::new(io::ErrorKind::UnexpectedEof, "it closed the connection")
 }
 
-fn poll_head(
-    reader: &mut (impl AsyncRead + Unpin),
-    unread: &mut Bytes,
-    cx: &mut Context<'_>,
-) -> Poll<io::Result<Response<()>>> {
-    loop {
-        match take_head(unread)? {
-            Some(head)
-                if head.status().is_informational()
-                    && head.status() != StatusCode::SWITCHING_PROTOCOLS => {}
-            Some(head) => return Poll::Ready(Ok(head)),
-            None if ready!(poll_more(reader, unread, cx))? => {}
-            None => return Poll::Ready(Err(closed_early())),
-        }
-    }
-}
-
-fn take_head(unread: &mut Bytes) -> io::Result<Option<Response<()>>> {
-    if unread.is_empty() {
-        return Ok(None);
-    }
+fn take_head(unread: &mut Bytes, spare: &mut HeaderMap) -> io::Result<Option<Response<()>>> {
     let mut headers = [MaybeUninit::uninit(); HEADERS];
     let mut parsed = httparse::Response::new(&mut []);
     let parser = httparse::ParserConfig::default();
@@ -137,6 +161,7 @@ fn take_head(unread: &mut Bytes) -> io::Result<Option<Response<()>>> {
         return Ok(None);
     };
     let mut head = Response::new(());
+    *head.headers_mut() = std::mem::take(spare);
     *head.status_mut() = StatusCode::from_u16(parsed.code.unwrap_or_default()).map_err(invalid)?;
     if parsed.version == Some(0) {
         *head.version_mut() = Version::HTTP_10;

@@ -6,10 +6,12 @@ use std::fmt::Write;
 use futures_util::future::join_all;
 use hyper::StatusCode;
 use hyper::header::{ACCEPT, ACCEPT_ENCODING};
+use hyper::http::request::Parts;
 
 use crate::answer::{self, Answer};
 use crate::request::Call;
 use crate::service::Service;
+use crate::upload::Upload;
 
 const UP: &str = "slurm_vllm_replica_up";
 
@@ -106,10 +108,11 @@ fn merge<'a>(pages: impl IntoIterator<Item = (usize, &'a str)>) -> String {
     merged
 }
 
-pub async fn gather(service: &Service, call: &mut Call) -> Answer {
+pub async fn gather(service: &Service, mut request: Parts, body: Upload) -> Answer {
     // Without these the servers answer in plain text.
-    call.headers.remove(ACCEPT);
-    call.headers.remove(ACCEPT_ENCODING);
+    request.headers.remove(ACCEPT);
+    request.headers.remove(ACCEPT_ENCODING);
+    let call = &Call::new(&request, body);
     let replicas = service.fleet.serving();
     let fetches = replicas
         .iter()

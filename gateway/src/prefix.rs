@@ -15,6 +15,7 @@ pub struct Fingerprinter {
     hash: u64,
     /// Of the blocks that are in `hash`.
     length: u64,
+    next_mark: u64,
     /// The start of the next block, and how much of it has come.
     partial: [u8; BLOCK_BYTES],
     filled: usize,
@@ -25,7 +26,14 @@ impl Default for Fingerprinter {
     fn default() -> Self {
         // Room for a prompt of 64 KiB.
         let marks = Vec::with_capacity(64);
-        Fingerprinter { hash: 0, length: 0, partial: [0; BLOCK_BYTES], filled: 0, marks }
+        Fingerprinter {
+            hash: 0,
+            length: 0,
+            next_mark: BLOCK_BYTES as u64,
+            partial: [0; BLOCK_BYTES],
+            filled: 0,
+            marks,
+        }
     }
 }
 
@@ -54,21 +62,26 @@ impl Fingerprinter {
         self.partial[self.filled..][..start.len()].copy_from_slice(start);
         self.filled += start.len();
         if self.filled == BLOCK_BYTES {
-            self.absorb(digest(&self.partial));
+            self.absorb(&[self.partial]);
             let (blocks, end) = rest.as_chunks();
-            blocks.iter().for_each(|block| self.absorb(digest(block)));
+            self.absorb(blocks);
             self.partial[..end.len()].copy_from_slice(end);
             self.filled = end.len();
         }
     }
 
-    fn absorb(&mut self, digest: u64) {
-        self.hash = mix(self.hash, digest);
-        self.length += BLOCK_BYTES as u64;
-        // Eight marks for each doubling in length, so that a long prompt costs few more.
-        let spacing = 1 << self.length.ilog2() >> 3;
-        if self.length & (spacing - 1) == 0 {
-            self.marks.push((self.hash, self.length));
+    fn absorb(&mut self, mut blocks: &[[u8; BLOCK_BYTES]]) {
+        while !blocks.is_empty() {
+            let due = ((self.next_mark - self.length) as usize / BLOCK_BYTES).min(blocks.len());
+            self.hash =
+                blocks[..due].iter().fold(self.hash, |hash, block| mix(hash, digest(block)));
+            self.length += (due * BLOCK_BYTES) as u64;
+            blocks = &blocks[due..];
+            if self.length == self.next_mark {
+                // Eight marks for each doubling in length, so that a long prompt costs few more.
+                self.next_mark += (1 << self.length.ilog2() >> 3).max(BLOCK_BYTES as u64);
+                self.marks.push((self.hash, self.length));
+            }
         }
     }
 
@@ -88,7 +101,30 @@ pub struct PrefixTable(Vec<Bucket>);
 /// Exactly one line of the CPU's cache.
 #[derive(Clone, Default)]
 #[repr(align(64))]
-struct Bucket([(u32, u32); WAYS]);
+struct Bucket {
+    tags: [u32; WAYS],
+    replicas: [u32; WAYS],
+}
+
+impl Bucket {
+    /// With no branch, the CPU compares several at once.
+    fn count(&self, tag: u32) -> u32 {
+        self.tags.iter().map(|&other| u32::from(other == tag)).sum()
+    }
+
+    fn put_first(&mut self, tag: u32, replica: u32) {
+        let is_it = |&way: &usize| (self.tags[way], self.replicas[way]) == (tag, replica);
+        let place = if self.count(tag) == 0 { None } else { (0..WAYS).find(is_it) };
+        for (column, value) in [(&mut self.tags, tag), (&mut self.replicas, replica)] {
+            match place {
+                Some(place) => column.copy_within(..place, 1),
+                // A fixed length needs no call.
+                None => column.copy_within(..WAYS - 1, 1),
+            }
+            column[0] = value;
+        }
+    }
+}
 
 impl Default for PrefixTable {
     fn default() -> Self {
@@ -105,29 +141,29 @@ impl PrefixTable {
     pub fn record(&mut self, prefix: &Prefix, replica: u32) {
         for &(hash, _) in &prefix.0 {
             let (bucket, tag) = locate(hash);
-            let bucket = &mut self.0[bucket].0;
-            let place = bucket.iter().position(|&entry| entry == (tag, replica));
-            bucket.copy_within(..place.unwrap_or(WAYS - 1), 1);
-            bucket[0] = (tag, replica);
+            self.0[bucket].put_first(tag, replica);
         }
     }
 
     /// The `eligible` replicas that hold the most of `prefix`; none if it makes no difference.
     pub fn holders(&self, prefix: &Prefix, eligible: impl Fn(u32) -> bool) -> Vec<u32> {
         // Touched in a loop with no branch, the buckets come from memory side by side.
-        let touched = prefix.0.iter().map(|&(hash, _)| self.0[locate(hash).0].0[0].0);
+        let touched = prefix.0.iter().map(|&(hash, _)| self.0[locate(hash).0].tags[0]);
         std::hint::black_box(touched.fold(0, u32::wrapping_add));
         let whole = prefix.0.last().map_or(0, |&(_, length)| length);
         let worthwhile = |&&(_, length): &&(u64, u64)| length * SMALLEST_SHARE >= whole;
         for &(hash, _) in prefix.0.iter().rev().take_while(worthwhile) {
             let (bucket, tag) = locate(hash);
-            let entries = self.0[bucket].0.iter().filter(|entry| entry.0 == tag);
-            if entries.clone().count() == WAYS {
+            let bucket = &self.0[bucket];
+            match bucket.count(tag) as usize {
+                0 => continue,
                 // So common that more replicas hold it than a bucket can name.
-                break;
+                WAYS => break,
+                _ => {}
             }
+            let ways = (0..WAYS).filter(|&way| bucket.tags[way] == tag);
             let holders: Vec<u32> =
-                entries.map(|entry| entry.1).filter(|&replica| eligible(replica)).collect();
+                ways.map(|way| bucket.replicas[way]).filter(|&replica| eligible(replica)).collect();
             if !holders.is_empty() {
                 return holders;
             }

@@ -90,7 +90,7 @@ impl Target {
         let request = request.body(()).map_err(|_| {
             Error::Unverifiable("its API key cannot be sent in an HTTP header".to_owned())
         })?;
-        let call = Call::new(request.into_parts().0, Upload::Memory(body));
+        let call = Call::new(&request.into_parts().0, Upload::Memory(body));
         match self.upstream.fetch(&call).await {
             Ok(reply) => Ok(reply),
             Err(failure) if self.is_tls_refusal(&failure) => Err(Error::Unverifiable(format!(

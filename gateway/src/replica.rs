@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use hyper::Response;
+use hyper::{HeaderMap, Response};
 
 use crate::latch::Latch;
 use crate::link::{Download, Link};
@@ -72,14 +72,18 @@ impl Replica {
         lock(&self.idle).clear();
     }
 
-    pub async fn send(&self, call: &Call) -> Result<Response<Download>, Failure> {
+    pub async fn send(
+        &self,
+        call: &Call,
+        spare: &mut HeaderMap,
+    ) -> Result<Response<Download>, Failure> {
         // A failure here may only mean that the server closed the idle connection just now.
         if let Some(link) = self.take_idle()
-            && let Ok(response) = link.send(call).await
+            && let Ok(response) = link.send(call, spare).await
         {
             return Ok(response);
         }
-        Ok(self.upstream.connect().await?.send(call).await?)
+        Ok(Box::pin(self.upstream.connect()).await?.send(call, spare).await?)
     }
 
     /// Sends the call exactly once and reads the whole answer.

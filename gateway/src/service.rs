@@ -1,23 +1,26 @@
 //! What is done with each request: check it, read it, and send it to one replica or to all.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use hyper::header::EXPECT;
+use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
-use hyper::{Method, Request, StatusCode};
+use hyper::{Method, Request, StatusCode, Uri};
 
 use crate::answer::{self, Answer};
 use crate::connection::Seat;
 use crate::fleet::Fleet;
 use crate::forward::{Upgrade, forward};
 use crate::journal::{Effect, Journal};
-use crate::request::{Call, decoded_path};
-use crate::scan::Scanner;
+use crate::request::{Call, decoded};
+use crate::scan::{Hints, Scanner};
 use crate::stored::Owners;
-use crate::upload::Uploads;
+use crate::upload::{Upload, Uploads};
 use crate::{Keys, Limits, metrics, state_change};
 
 const DISCARD_TIME: Duration = Duration::from_secs(5);
@@ -44,38 +47,54 @@ impl Service {
         }
     }
 
-    pub async fn handle(self: Arc<Self>, request: Request<Incoming>, seat: Arc<Seat>) -> Answer {
+    /// Boxed, so that its memory is free again while the answer streams. The rarer paths are boxed
+    /// once more, to keep the common one's future small.
+    pub fn handle(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        seat: Arc<Seat>,
+    ) -> BoxFuture<'static, Result<Answer, Infallible>> {
         let (mut head, mut body) = request.into_parts();
-        let uri = head.uri.clone();
-        let path = decoded_path(&uri);
-        let mut scanner = Scanner::default();
-        let upload = if !self.keys.allow(&head.method, &path, &head.headers) {
-            Err(answer::unauthorized())
-        } else if head.method == Method::CONNECT {
-            Err(answer::error(StatusCode::METHOD_NOT_ALLOWED, "this is not a proxy"))
-        } else {
-            let upload = self.uploads.receive(&mut body, |piece| scanner.feed(piece)).await;
-            upload.map_err(|refusal| answer::error(refusal.status(), &refusal.to_string()))
-        };
-        let upload = match upload {
-            Ok(upload) => upload,
-            Err(refusal) => {
-                if !body.is_end_stream() && !head.headers.contains_key(EXPECT) {
-                    tokio::spawn(tokio::time::timeout(DISCARD_TIME, discard(body)));
+        Box::pin(async move {
+            let (upload, hints) = match self.receive(&head, &mut body).await {
+                Ok(received) => received,
+                Err(refusal) => {
+                    if !body.is_end_stream() && !head.headers.contains_key(EXPECT) {
+                        tokio::spawn(tokio::time::timeout(DISCARD_TIME, discard(body)));
+                    }
+                    return Ok(refusal);
                 }
-                return refusal;
+            };
+            if head.method == Method::GET
+                && matches!(&*decoded(head.uri.path()), "/metrics" | "/metrics/")
+            {
+                return Ok(Box::pin(metrics::gather(&self, head, upload)).await);
             }
-        };
-        let upgrade = head.extensions.remove::<OnUpgrade>();
-        let mut call = Call::new(head, upload);
-        // The rarer paths are boxed to keep the common one's future small.
-        if let Some(effect) = Effect::of(&call.method, &path) {
-            Box::pin(state_change::apply(self, call, effect, seat)).await
-        } else if call.method == Method::GET && matches!(&*path, "/metrics" | "/metrics/") {
-            Box::pin(metrics::gather(&self, &mut call)).await
-        } else {
-            let upgrade = upgrade.map(|client| Upgrade { client, seat });
-            forward(&self, &call, &path, &scanner.finish(), upgrade).await
+            let call = Call::new(&head, upload);
+            // These are slices of the connection's buffer.
+            head.uri = Uri::default();
+            head.headers.clear();
+            if let Some(effect) = Effect::of(&call.method, &call.path()) {
+                return Ok(Box::pin(state_change::apply(self, call, effect, seat)).await);
+            }
+            let upgrade =
+                head.extensions.remove::<OnUpgrade>().map(|client| Upgrade { client, seat });
+            Ok(forward(&self, &call, &hints, &mut head.headers, upgrade).await)
+        })
+    }
+
+    /// The body, or the answer that refuses the request.
+    async fn receive(&self, head: &Parts, body: &mut Incoming) -> Result<(Upload, Hints), Answer> {
+        if !self.keys.allow(&head.method, &decoded(head.uri.path()), &head.headers) {
+            return Err(answer::unauthorized());
+        }
+        if head.method == Method::CONNECT {
+            return Err(answer::error(StatusCode::METHOD_NOT_ALLOWED, "this is not a proxy"));
+        }
+        let mut scanner = Scanner::default();
+        match self.uploads.receive(body, |piece| scanner.feed(piece)).await {
+            Ok(upload) => Ok((upload, scanner.finish())),
+            Err(refusal) => Err(answer::error(refusal.status(), &refusal.to_string())),
         }
     }
 }

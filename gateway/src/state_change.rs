@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use hyper::header::CONTENT_LENGTH;
-use hyper::{Response, StatusCode, Uri};
+use hyper::{Response, StatusCode};
 use serde_json::{Value, json};
 
 use crate::Error;
@@ -62,7 +61,7 @@ async fn broadcast(service: &Service, call: &Call, effect: Effect) -> Answer {
     for (replica, reason) in lost {
         service
             .fleet
-            .remove_stale(&replica, format!("it missed a call to {}: {reason}", call.uri.path()));
+            .remove_stale(&replica, format!("it missed a call to {}: {reason}", call.path()));
     }
     if !refused.is_empty() {
         return disagreement(&refused, "the others carried it out, so repeat or undo it");
@@ -83,15 +82,11 @@ async fn undo_new_adapter(
 ) -> bool {
     let body = body.and_then(|body| serde_json::from_slice(body).ok()).unwrap_or(Value::Null);
     let name = adapter_name(&body).filter(|name| !journal.has_adapter(name));
-    let Some(name) = name.filter(|_| load.uri.path() == "/v1/load_lora_adapter") else {
+    let Some(name) = name.filter(|_| load.path() == "/v1/load_lora_adapter") else {
         return false;
     };
-    let mut unload = Call {
-        uri: Uri::from_static("/v1/unload_lora_adapter"),
-        body: Upload::Memory(json!({"lora_name": name}).to_string().into()),
-        ..load.clone()
-    };
-    unload.headers.insert(CONTENT_LENGTH, unload.body.len().into());
+    let body = Upload::Memory(json!({"lora_name": name}).to_string().into());
+    let unload = load.redirected("/v1/unload_lora_adapter", body);
     join_all(done.iter().map(|(replica, _)| replica.fetch(&unload))).await;
     true
 }
@@ -112,7 +107,7 @@ pub async fn replay(journal: &Journal, replica: &Replica) -> Result<(), Error> {
             Err(_) if replica.gone.is_set() => return Err(Error::Removed),
             Err(failure) => failure.to_string(),
         };
-        return Err(Error::Replay { call: call.uri.path().to_owned(), reason });
+        return Err(Error::Replay { call: call.path().into(), reason });
     }
     Ok(())
 }

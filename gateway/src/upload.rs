@@ -17,6 +17,8 @@ use crate::Limits;
 
 /// A larger body always goes to a file.
 const MEMORY_BODY_BYTES: usize = 1 << 20;
+/// So large a piece fills enough of the connection's buffer to keep that, in place of a copy.
+const UNCOPIED_BYTES: usize = 16 << 10;
 const READ_BYTES: u64 = 64 << 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -103,23 +105,40 @@ impl Uploads {
         let mut kept = Vec::new();
         while let Some(piece) = self.next_piece(body, kept.len() as u64).await? {
             inspect(&piece);
+            let is_whole = kept.is_empty() && body.is_end_stream();
+            if is_whole && piece.len() >= UNCOPIED_BYTES && share.grow_to(piece.len() as u64) {
+                return Ok(Upload::Memory(Bytes::from_owner(Kept { bytes: piece, _share: share })));
+            }
             let needed = (kept.len() + piece.len()).max(announced as usize);
             let capacity = if announced > 0 { needed } else { needed.next_power_of_two() };
             if capacity > MEMORY_BODY_BYTES || !share.grow_to(capacity as u64) {
-                let mut spool = Spool::new(Share::of(&self.free_disk)).await?;
-                spool.append(kept.into()).await?;
-                drop(share);
-                spool.append(piece).await?;
-                while let Some(piece) = self.next_piece(body, spool.share.held).await? {
-                    inspect(&piece);
-                    spool.append(piece).await?;
-                }
-                return Ok(Upload::File(Arc::new(spool)));
+                let start = [kept.into(), piece];
+                return Box::pin(self.spool(body, start, share, inspect)).await;
             }
             kept.reserve_exact(capacity - kept.len());
             kept.extend_from_slice(&piece);
         }
         Ok(Upload::Memory(Bytes::from_owner(Kept { bytes: kept, _share: share })))
+    }
+
+    /// Moves the body's start from memory to a file, and adds the rest.
+    async fn spool(
+        &self,
+        body: &mut Incoming,
+        start: [Bytes; 2],
+        memory: Share,
+        mut inspect: impl FnMut(&[u8]),
+    ) -> Result<Upload, Refusal> {
+        let mut spool = Spool::new(Share::of(&self.free_disk)).await?;
+        for piece in start {
+            spool.append(piece).await?;
+        }
+        drop(memory);
+        while let Some(piece) = self.next_piece(body, spool.share.held).await? {
+            inspect(&piece);
+            spool.append(piece).await?;
+        }
+        Ok(Upload::File(Arc::new(spool)))
     }
 
     async fn next_piece(&self, body: &mut Incoming, so_far: u64) -> Result<Option<Bytes>, Refusal> {
@@ -137,14 +156,14 @@ impl Uploads {
     }
 }
 
-struct Kept {
-    bytes: Vec<u8>,
+struct Kept<B> {
+    bytes: B,
     _share: Share,
 }
 
-impl AsRef<[u8]> for Kept {
+impl<B: AsRef<[u8]>> AsRef<[u8]> for Kept<B> {
     fn as_ref(&self) -> &[u8] {
-        &self.bytes
+        self.bytes.as_ref()
     }
 }
 

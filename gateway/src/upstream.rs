@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
-use hyper::Response;
+use hyper::{HeaderMap, Response};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 
@@ -81,7 +81,8 @@ impl Upstream {
 
     /// One exchange on a connection of its own, so it is never sent twice.
     pub(crate) async fn fetch(&self, call: &Call) -> Result<Response<Bytes>, Failure> {
-        let (head, body) = self.connect().await?.send(call).await?.into_parts();
+        let (head, body) =
+            self.connect().await?.send(call, &mut HeaderMap::new()).await?.into_parts();
         let body = Limited::new(body, WHOLE_ANSWER_BYTES).collect().await;
         let body = body.map_err(|error| Failure::Answer(error.to_string()))?;
         Ok(Response::from_parts(head, body.to_bytes()))

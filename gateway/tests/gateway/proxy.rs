@@ -141,6 +141,23 @@ async fn a_large_chunked_upload_arrives_whole_even_after_a_retry() {
 }
 
 #[tokio::test]
+async fn bodies_of_every_size_follow_each_other_on_one_connection() {
+    let mock = Mock::answering(|_| reply(200, "")).await;
+    let gateway = start(&[&mock]).await;
+    let mut client = connect(&gateway).await;
+    // The connection's buffer grows to fit, and then takes a whole body at once.
+    let sizes = [20_000, 20_000, 20_000, 20_000, 0, 1, 16_384, 70_000, 20_000];
+    let bodies: Vec<String> =
+        ('a'..).zip(sizes).map(|(c, size)| c.to_string().repeat(size)).collect();
+    for body in &bodies {
+        let text = format!("POST /x HTTP/1.1\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+        client.write_all(text.as_bytes()).await.unwrap();
+        assert!(read_head(&mut client).await.starts_with("HTTP/1.1 200"));
+    }
+    assert_eq!(mock.seen().iter().map(|seen| seen.body().clone()).collect::<Vec<_>>(), bodies);
+}
+
+#[tokio::test]
 async fn a_server_may_answer_before_it_has_read_an_upload_and_end_by_closing() {
     let (listener, address) = listener().await;
     let gateway = start(&[]).await;
