@@ -33,7 +33,7 @@ def cargo(*arguments: str) -> str:
 
 @cache
 def rig() -> str:
-    """gateway/benches/rig.rs, built."""
+    """gateway/benches/rig, built."""
     target = ("--package", "slurm-vllm-gateway", "--bench", "rig")
     lines = cargo("build", "--release", "--message-format=json-render-diagnostics", *target)
     built = (json.loads(line).get("executable") for line in lines.splitlines())

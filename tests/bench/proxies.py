@@ -3,7 +3,7 @@
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,9 @@ from local import cpu_seconds, on_cpu, private_network, server
 from report import Settings, in_turn, medians, table, verdict
 
 REPLICAS = range(9000, 9004)
-PORTS = {"gateway": 8000, "nginx": 8001, "HAProxy": 8002, "vllm-router": 8003}
+# The last two only move bytes: see gateway/benches/rig/floors.rs.
+NAMES = ("gateway", "nginx", "HAProxy", "vllm-router", "TCP relay", "bare hyper")
+PORTS = {name: 8000 + number for number, name in enumerate(NAMES)}
 # The rig's kind of request: a title, connections, requests on each, and the kind for latency.
 LOADS = {
     "short": ("2 kB prompt", 64, 250, "short"),
@@ -61,8 +63,8 @@ listen replicas
 """
 
 
-def gateway(port: int, replicas: Sequence[int]) -> list[str]:
-    return [needs.rig(), "gateway", str(port), *map(str, replicas)]
+def gateway(port: int, replicas: Sequence[int], program: str = "gateway") -> list[str]:
+    return [needs.rig(), program, str(port), *map(str, replicas)]
 
 
 def nginx(port: int, folder: Path, buffering: bool) -> list[str]:
@@ -96,8 +98,8 @@ def requests_per_cpu_second(kind: str, port: int, pid: int) -> float:
     return connections * requests / (cpu_seconds(pid) - before)
 
 
-def added_microseconds(kind: str) -> list[float]:
-    ports = [REPLICAS[0], *PORTS.values()]
+def added_microseconds(kind: str, proxies: Iterable[str]) -> list[float]:
+    ports = [REPLICAS[0], *(PORTS[name] for name in proxies)]
     command = on_cpu(0, [needs.rig(), "latency", kind, LATENCY_REQUESTS, *ports])
     direct, *through = map(float, subprocess.check_output(command).split())
     return [each - direct for each in through]
@@ -110,16 +112,19 @@ def measure(kind: str, rounds: int, folder: Path) -> tuple[list[float], list[flo
         "nginx": nginx(PORTS["nginx"], folder, buffering=kind != "stream"),
         "HAProxy": haproxy(PORTS["HAProxy"], folder),
         "vllm-router": vllm_router(PORTS["vllm-router"], REPLICAS, "--policy", "round_robin"),
+        "TCP relay": gateway(PORTS["TCP relay"], REPLICAS, "relay"),
     }
+    if kind != "stream":
+        commands["bare hyper"] = gateway(PORTS["bare hyper"], REPLICAS, "hyper")
     with private_network(), ExitStack() as stack:
         stack.enter_context(server(on_cpu(0, [needs.rig(), "replicas", *REPLICAS]), REPLICAS[-1]))
         loads = {}
-        for name, port in PORTS.items():
-            pid = stack.enter_context(server(on_cpu(-1, commands[name]), port))
-            loads[name] = partial(requests_per_cpu_second, kind, port, pid)
+        for name, command in commands.items():
+            pid = stack.enter_context(server(on_cpu(-1, command), PORTS[name]))
+            loads[name] = partial(requests_per_cpu_second, kind, PORTS[name], pid)
         in_turn(1, loads)  # opens the connections to the replicas
         rates = [statistics.median(each) for each in in_turn(rounds, loads).values()]
-        return rates, medians(added_microseconds(LOADS[kind][3]) for _ in range(rounds))
+        return rates, medians(added_microseconds(LOADS[kind][3], commands) for _ in range(rounds))
 
 
 def cost(settings: Settings) -> None:
@@ -127,7 +132,7 @@ def cost(settings: Settings) -> None:
     latency_rows: list[list[str]] = []
     with tempfile.TemporaryDirectory() as folder:
         for kind, (title, *_) in LOADS.items():
-            rates, delays = measure(kind, settings.rounds or 7, Path(folder))
+            rates, delays = measure(kind, settings.rounds or 15, Path(folder))
             for rows, values, speeds in (
                 (rate_rows, rates, rates),
                 (latency_rows, delays, [1 / delay for delay in delays]),
@@ -137,7 +142,8 @@ def cost(settings: Settings) -> None:
                     f"{plain:.2f}× {verdict(plain >= 0.9)}",
                     f"{router:.2f}× {verdict(router >= 2)}",
                 )
-                rows.append([title, *(f"{value:,.0f}" for value in values), *ratios])
+                cells = [f"{value:,.0f}" for value in values] + [""] * (len(NAMES) - len(values))
+                rows.append([title, *cells, *ratios])
     targets = ["To the better of nginx and HAProxy (0.9×)", "To vllm-router (2×)"]
     table(["Requests a CPU-second", *PORTS, *targets], rate_rows)
     table(["Added µs to the first byte", *PORTS, *targets], latency_rows)

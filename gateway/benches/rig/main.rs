@@ -1,9 +1,12 @@
 //! The programs with which `tests/bench` compares the gateway to other proxies, all on loopback.
 //!
 //!     rig gateway PORT REPLICA_PORT...
+//!     rig hyper|relay PORT REPLICA_PORT...                    the least that a proxy can do
 //!     rig replicas PORT...
 //!     rig load short|long|stream CONNECTIONS REQUESTS PORT    so many requests on each connection
 //!     rig latency short|long|first-event REQUESTS PORT...     median microseconds for each port
+
+mod floors;
 
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
@@ -31,12 +34,18 @@ fn main() {
     let words: Vec<&str> = words.iter().map(String::as_str).collect();
     let numbers: Vec<u16> = words.iter().filter_map(|word| word.parse().ok()).collect();
     // The gateway gets the supervisor's kind of runtime, with a worker for each CPU that it may use.
-    let is_gateway = words.first() == Some(&"gateway");
+    let is_gateway = matches!(words[..], ["gateway" | "hyper" | "relay", ..]);
     let mut runtime =
         if is_gateway { Builder::new_multi_thread() } else { Builder::new_current_thread() };
     runtime.enable_all().build().unwrap().block_on(async {
         match (&words[..], &numbers[..]) {
             (["gateway", ..], [port, replicas @ ..]) => gateway(*port, replicas).await,
+            (["hyper", ..], [port, replicas @ ..]) => {
+                floors::serve(*port, replicas, floors::bare_hyper).await
+            }
+            (["relay", ..], [port, replicas @ ..]) => {
+                floors::serve(*port, replicas, floors::relay).await
+            }
             (["replicas", ..], ports) => drop(join_all(ports.iter().copied().map(replica)).await),
             (["load", kind, ..], &[connections, requests, port]) => {
                 load(Kind::named(kind), connections, requests, port).await
