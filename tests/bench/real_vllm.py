@@ -78,8 +78,10 @@ def ray_by_hand(cluster: Cluster) -> float:
 
 
 def as_new_user(cluster: Cluster, measure: Callable[[], float]) -> float:
-    """vLLM keeps caches in the home folder, which would favour whichever ran second."""
-    shutil.rmtree(cluster.sandbox.folder / "home/alice/.cache", ignore_errors=True)
+    """vLLM keeps caches at home, and torch in /tmp, which would favour whichever ran second."""
+    for pattern in ("home/alice/.cache", "hosts/*/tmp/torchinductor_*"):
+        for cache in cluster.sandbox.folder.glob(pattern):
+            shutil.rmtree(cache)
     return measure()
 
 
