@@ -1,21 +1,38 @@
 """What shortens a start: one download, one read of shared storage, and warm caches."""
 
 import os
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from harness import engines, wait_until
-from serving import ONE_GPU_EACH, complete, finish, model_folder, serve, submit
+from serving import (
+    ONE_GPU_EACH,
+    complete,
+    finish,
+    kill_server,
+    model_folder,
+    our_lines,
+    serve,
+    submit,
+)
 
 DP = (*ONE_GPU_EACH, "--vllm-instances=2")
+ON_RAY = (*ONE_GPU_EACH, "--vllm-backend=ray")
 WEIGHTS = os.urandom(9 << 20)
 
 
 def on_node(cluster, host, path):
     return cluster.tmp(host) / path.removeprefix("/tmp/")
+
+
+def with_torch(cluster):
+    cluster.write("own/torch-2.0.dist-info/METADATA", "Version: 2.0")
+    return "export PYTHONPATH=$PWD/own"
 
 
 def with_site(cluster, settings):
@@ -57,7 +74,6 @@ def test_a_read_only_environment_without_bytecode_gets_a_cache_for_it(cluster):
 
 
 def test_the_collector_rests_only_while_a_real_vllm_is_imported(cluster):
-    cluster.write("own/torch-2.0.dist-info/METADATA", "Version: 2.0")
     cluster.write("own/sitecustomize.py", "import builtins; builtins.customised = True")
     show = "import gc; print(__name__, gc.isenabled())\n"
     cluster.write("probe/vllm/__init__.py", f"import inner\n{show}")
@@ -76,7 +92,7 @@ def test_the_collector_rests_only_while_a_real_vllm_is_imported(cluster):
             print(gc.isenabled(), customised, sys.path[1].endswith("/own"))
     """
     cluster.write("probe/run.py", probe)
-    job = serve(cluster, *DP, before="export PYTHONPATH=$PWD/own")
+    job = serve(cluster, *DP, before=with_torch(cluster))
     (path,) = {record["env"]["PYTHONPATH"] for record in cluster.records()}
     assert path.split(":")[1:] == [f"{cluster.work}/own"]
     env = {"PYTHONPATH": path, "PYTHONPYCACHEPREFIX": f"{cluster.work}/bytecode"}
@@ -90,6 +106,61 @@ def test_the_collector_rests_only_while_a_real_vllm_is_imported(cluster):
     ]
     assert not (cluster.work / "bytecode/tmp").exists()
     finish(job)
+
+
+def waits_at_a_gate(job):
+    with suppress(FileNotFoundError):
+        servers = job.processes(r"^\S*python\S* \S*vllm serve")
+        files = (file for server in servers for file in (server.folder / "fd").iterdir())
+        return any(file.readlink().suffix == ".gate" for file in files)
+
+
+@pytest.mark.parametrize("shape", [["--vllm-tp=2"], ["--vllm-instances=2"]])
+def test_a_real_vllm_is_imported_while_ray_starts_and_then_waits_for_it(cluster, shape):
+    cluster.set_faults("ray-hang-at-start@n2")
+    job = submit(cluster, *ON_RAY, *shape, before=with_torch(cluster))
+    wait_until(lambda: waits_at_a_gate(job), "the server to wait")
+    job.wait_for_output("slowest: Ray on n2")
+    assert waits_at_a_gate(job)
+    cluster.set_faults()
+    job.wait_for_output("slurm-vllm: ready")
+    assert len(cluster.records()) == 1
+    finish(job)
+
+
+def test_a_server_that_waits_for_ray_ends_with_it(cluster):
+    cluster.set_faults("ray-hang-at-start@n2")
+    job = submit(cluster, *ON_RAY, "--vllm-tp=2", before=with_torch(cluster))
+    wait_until(lambda: waits_at_a_gate(job), "the server to wait")
+    job.wait_for_output("slowest: Ray on n2")
+    job.signal("ray start", signal.SIGKILL, "n2")
+    assert job.wait() != 0
+    assert any("Ray on n2" in line and "SIGKILL" in line for line in our_lines(job))
+
+
+def test_a_restarted_replica_waits_for_its_new_ray(cluster):
+    options = (*ON_RAY, "--vllm-tp=2", "--vllm-layout=replicas")
+    job = serve(cluster, *options, before=with_torch(cluster))
+    cluster.set_faults("ray-hang-at-start@n2")
+    kill_server(job, "n1")
+    wait_until(lambda: waits_at_a_gate(job), "the new server to wait")
+    cluster.set_faults()
+    job.wait_for_output("is serving again")
+    assert complete(cluster, job)["hosts"] == ["n1", "n2"]
+    finish(job)
+
+
+@pytest.mark.parametrize("runner", ["python -E $(command -v vllm)", "wrapper/vllm"])
+def test_a_server_that_might_not_wait_starts_after_ray(cluster, runner):
+    # A script of the user's may replace PYTHONPATH, and -E ignores it.
+    cluster.write("wrapper/vllm", '#!/bin/sh\nPYTHONPATH= exec vllm "$@"')
+    options = "--tp 2 --backend ray"
+    line = f"exec slurm-vllm serve {options} -- {runner} serve org/model"
+    job = cluster.submit(f"{with_torch(cluster)}\n{line}", *ONE_GPU_EACH)
+    job.wait_for_output("slurm-vllm: ready")
+    assert "SLURM_VLLM_RAY_GATE" not in cluster.records()[0]["env"]
+    job.cancel()
+    job.wait()
 
 
 def test_the_sites_cache_is_used_unless_another_user_has_taken_the_folder(cluster):

@@ -32,6 +32,8 @@ def main() -> None:
             if is_metadata and package in PACKAGES and package not in found:
                 found[package] = os.path.join(folder, name)
                 found[package + "_version"] = version(found[package])
+    if not sys.flags.ignore_environment and not sys.flags.no_site:
+        found["runs_hooks"] = "yes"
     ray = os.path.join(os.path.dirname(sys.executable), "ray")
     if os.path.isfile(ray):
         found["ray_program"] = ray

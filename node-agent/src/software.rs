@@ -22,8 +22,7 @@ pub struct Installation {
     pub note: Option<String>,
 }
 
-/// The Python that a `#!` line names, or else the one beside the script.
-fn python_of(script: &Path) -> Option<Vec<String>> {
+fn python_in_first_line(script: &Path) -> Option<Vec<String>> {
     let mut start = [0; 512];
     let length = std::fs::File::open(script).ok()?.read(&mut start).ok()?;
     let start = text::from_bytes(&start[..length]);
@@ -34,9 +33,10 @@ fn python_of(script: &Path) -> Option<Vec<String>> {
         .split_whitespace()
         .map(String::from)
         .collect();
-    if named.iter().any(|word| text::base_name(word).starts_with("python")) {
-        return Some(named);
-    }
+    named.iter().any(|word| text::base_name(word).starts_with("python")).then_some(named)
+}
+
+fn python_beside(script: &Path) -> Option<Vec<String>> {
     let beside = script.canonicalize().ok()?.with_file_name("python3");
     beside.exists().then(|| vec![text::from_os(beside)])
 }
@@ -60,8 +60,11 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
             "{first_word} is not a program on PATH here; activate its environment first, or give its path (for a managed service or Ray, with the command option)"
         );
     };
+    let mut starts_python = server.runner.is_empty();
     if server.runner.is_empty() && server.python.is_empty() {
-        python = python_of(&program).unwrap_or(python);
+        let named = python_in_first_line(&program);
+        starts_python = named.is_some();
+        python = named.or_else(|| python_beside(&program)).unwrap_or(python);
     }
     paths.push(text::from_os(call.cwd.join(program)));
     // An image file is copied to a node that lacks it; a root folder cannot be.
@@ -108,6 +111,7 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
             ray,
             ray_client: found.contains_key("grpcio"),
             has_torch: found.contains_key("torch"),
+            runs_hooks: starts_python && found.contains_key("runs_hooks"),
         },
         paths,
         package: on_host("vllm").map(|metadata| env::path(metadata).with_file_name("vllm")),

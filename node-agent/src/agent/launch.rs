@@ -9,10 +9,12 @@ use crate::os::{self, env};
 use crate::wire::{End, FromAgent, LaunchId};
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::stat::Mode;
 use nix::sys::wait::{WaitPidFlag, waitpid};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, mkfifo};
 use slurm_vllm_plan::service::{Launch, Role};
 use slurm_vllm_plan::text;
+use std::fs::File;
 use std::sync::PoisonError;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
@@ -34,9 +36,14 @@ const LAST_WORDS: Duration = Duration::from_millis(100);
 pub struct Running {
     keeper: watch::Receiver<Option<Pid>>,
     stops: mpsc::UnboundedSender<Duration>,
+    gate: Option<File>,
 }
 
 impl Running {
+    pub fn open_gate(&mut self) {
+        self.gate = None;
+    }
+
     pub fn stop(&self, grace: Duration) {
         let _ = self.stops.send(grace);
     }
@@ -57,6 +64,16 @@ fn prepare_files(launch: &Launch) -> Result<()> {
         let _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
     }
     launch.files.iter().try_for_each(|(path, content)| write_file(path, content))
+}
+
+/// A named pipe whose readers wait until the returned end is dropped.
+fn close_gate(path: &str) -> Result<File> {
+    let pipe = env::path(path);
+    let _ = std::fs::remove_file(&pipe);
+    mkfifo(&pipe, Mode::S_IRUSR | Mode::S_IWUSR)
+        .map_err(std::io::Error::from)
+        .and_then(|()| File::options().read(true).write(true).open(&pipe))
+        .with_context(|| format!("cannot make the pipe {path}"))
 }
 
 /// The other end of a [`Running`].
@@ -158,6 +175,7 @@ impl Agent {
 
     fn spawn(&mut self, id: LaunchId, launch: Launch, pin_cpus: bool) -> Result<()> {
         prepare_files(&launch)?;
+        let gate = launch.gate.as_deref().map(close_gate).transpose()?;
         let order = self.order(&launch, pin_cpus);
         let cache_seeded = self.warm.seed_cache(id, &launch);
         let (keeper, stdout, stderr) = Keeper::start()?;
@@ -170,7 +188,7 @@ impl Agent {
         });
         let (stops, stop_requests) = mpsc::unbounded_channel();
         let (keeper_pid, watched_pid) = watch::channel(Some(keeper.pid));
-        self.running.insert(id, Running { keeper: watched_pid, stops });
+        self.running.insert(id, Running { keeper: watched_pid, stops, gate });
         let is_check = launch.role == Role::RayCheck;
         let life = Life { pump, reading, stop_requests, keeper_pid, is_check };
         tokio::spawn(life.follow(keeper, async {

@@ -219,6 +219,9 @@ impl Agent {
             ToAgent::EndShare { keep } => self.warm.end_share(keep),
             ToAgent::Warm(weights) => self.warm.read_ahead(*weights),
             ToAgent::Start { id, launch, pin_cpus } => self.start(id, *launch, pin_cpus),
+            ToAgent::OpenGate(id) => {
+                self.running.get_mut(&id).into_iter().for_each(launch::Running::open_gate)
+            }
             ToAgent::Serving(id) => {
                 self.progress.forget(id);
                 self.warm.serving(id);

@@ -4,7 +4,7 @@ use super::failure::{Clues, Diagnosis, Trigger};
 use super::state::Action;
 use super::usage::Usage;
 use crate::wire::{End, LaunchId, ToAgent};
-use slurm_vllm_plan::service::{Group, Role};
+use slurm_vllm_plan::service::{Group, Launch, Role};
 use slurm_vllm_plan::vllm::log::{Stage, Weight};
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ pub enum Phase {
 pub enum Step {
     #[default]
     Pending,
+    /// It has started ahead of its stage, and cannot pass its gate.
+    Gated,
     Running,
     /// It has done what the next stage waits for.
     Up,
@@ -107,7 +109,7 @@ impl GroupState {
 
     pub fn start_member(&mut self, index: usize, actions: &mut Vec<Action>) {
         let launch = Box::new(self.plan.launches[index].clone());
-        self.members[index].step = Step::Running;
+        self.members[index].step = if launch.gate.is_some() { Step::Gated } else { Step::Running };
         actions.push(Action::Send(
             launch.node,
             ToAgent::Start { id: self.id(index), launch, pin_cpus: self.pin_cpus },
@@ -125,16 +127,22 @@ impl GroupState {
         {
             return false;
         }
-        let pending =
-            || (0..self.members.len()).filter(|index| self.members[*index].step == Step::Pending);
-        let Some(stage) = pending().map(|index| self.plan.launches[index].stage).min() else {
+        let waiting: Vec<usize> = (0..self.members.len())
+            .filter(|index| matches!(self.members[*index].step, Step::Pending | Step::Gated))
+            .collect();
+        let Some(next) = waiting.iter().map(|index| self.plan.launches[*index].stage).min() else {
             return true;
         };
-        for index in
-            pending().filter(|index| self.plan.launches[*index].stage == stage).collect::<Vec<_>>()
-        {
-            self.start_member(index, actions);
-            if self.plan.launches[index].role == Role::Head {
+        for index in waiting {
+            let Launch { node, role, stage, ref gate, .. } = self.plan.launches[index];
+            if self.members[index].step == Step::Pending && (stage == next || gate.is_some()) {
+                self.start_member(index, actions);
+            }
+            if stage == next && self.members[index].step == Step::Gated {
+                self.members[index].step = Step::Running;
+                actions.push(Action::Send(node, ToAgent::OpenGate(self.id(index))));
+            }
+            if stage == next && role == Role::Head {
                 actions.push(Action::Watch { group: self.index, run: self.run });
             }
         }
@@ -162,7 +170,7 @@ impl GroupState {
             match self.members[index].step {
                 Step::Pending | Step::Gone => self.members[index].step = Step::Gone,
                 Step::Ending => {}
-                Step::Running | Step::Up | Step::Retrying => {
+                Step::Gated | Step::Running | Step::Up | Step::Retrying => {
                     self.members[index].step = Step::Ending;
                     actions.push(Action::Send(
                         self.plan.launches[index].node,
@@ -241,8 +249,10 @@ impl GroupState {
 
     /// Ends a stop that is complete or overdue, with the diagnosis if it was a failure.
     pub fn settle(&mut self, now: Duration, actions: &mut Vec<Action>) -> Option<Diagnosis> {
-        let any_runs =
-            self.members.iter().any(|member| matches!(member.step, Step::Running | Step::Up));
+        let any_runs = self
+            .members
+            .iter()
+            .any(|member| matches!(member.step, Step::Gated | Step::Running | Step::Up));
         if matches!(self.phase, Phase::Stopping { inquest: Some(end), .. } if now >= end || !any_runs)
         {
             self.end_inquest(actions);

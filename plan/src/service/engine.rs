@@ -264,8 +264,10 @@ impl Planner<'_> {
         }
         let mut files: BTreeMap<String, String> =
             config.map(|text| (copy, text)).into_iter().collect();
+        let mut gate = None;
         if stage > 0 && !self.inventory.own_ray {
             files.extend([self.keep_node_variables_from_workers(&mut env)]);
+            gate = self.gate(&label, &mut env);
         }
         let mut command =
             [&request.server.python[..], &request.server.entry, &["serve".into()], &args].concat();
@@ -278,6 +280,7 @@ impl Planner<'_> {
             node,
             role,
             stage,
+            gate,
             argv: self.through_runner(command, &env),
             env,
             gpus,

@@ -50,6 +50,19 @@ impl Planner<'_> {
         self.addresses = Vec::from_iter(addresses).join(",");
     }
 
+    /// A container has a PYTHONPATH of its own, and `--vllm-ray` runs the user's programs.
+    fn gives_python_hook(&self) -> bool {
+        let is_plain_server = !self.request.server.in_container() && !self.request.options.ray;
+        is_plain_server && self.inventory.software.has_torch
+    }
+
+    /// Where a server waits for its Ray cluster, if our hook is sure to make it wait.
+    pub(super) fn gate(&self, label: &str, env: &mut Env) -> Option<String> {
+        (self.gives_python_hook() && self.inventory.software.runs_hooks)
+            .then(|| format!("{}/{label}.gate", self.inventory.scratch))
+            .inspect(|path| set(env, "SLURM_VLLM_RAY_GATE", path))
+    }
+
     /// What every process gets, wherever it runs.
     pub(super) fn base_env(&self) -> Env {
         let site =
@@ -65,9 +78,7 @@ impl Planner<'_> {
         }
         // Through a pipe Python would hold back the lines that scripts wait for.
         set(&mut env, "PYTHONUNBUFFERED", "1");
-        // A container has a PYTHONPATH of its own, and `--vllm-ray` runs the user's programs.
-        let is_plain_server = !self.request.server.in_container() && !self.request.options.ray;
-        if is_plain_server && self.inventory.software.has_torch {
+        if self.gives_python_hook() {
             let own = self
                 .script_variable("PYTHONPATH")
                 .or(env.get("PYTHONPATH").and_then(Option::as_deref));

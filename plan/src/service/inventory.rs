@@ -76,6 +76,9 @@ pub struct Software {
     pub ray_client: bool,
     /// With PyTorch, importing vLLM takes long enough to be worth a hook.
     pub has_torch: bool,
+    /// Whether a `sitecustomize` on `PYTHONPATH` is sure to run: nothing stands between us and
+    /// Python, and it has no `-I` or the like.
+    pub runs_hooks: bool,
 }
 
 impl Software {
@@ -87,6 +90,7 @@ impl Software {
             ray: Some(vec!["ray".into()]),
             ray_client: false,
             has_torch: false,
+            runs_hooks: false,
         }
     }
 }
