@@ -1,6 +1,6 @@
 //! With `--export-file`, sbatch drops its own environment, so what we add must be in that file.
 
-use crate::client::{environment, variable};
+use crate::client::environment;
 use crate::spank;
 use slurm_vllm_plan::{names, text};
 use std::fs::File;
@@ -18,8 +18,6 @@ pub fn extend(name: &str, is_overruled: bool) -> io::Result<()> {
     let mut entries = with_tripwires(&content);
     let ours = environment().into_iter().filter(|(name, _)| name.starts_with("SLURM_VLLM_"));
     entries.extend(ours.map(|(name, value)| format!("{name}={value}")));
-    let export = variable("SLURM_EXPORT_ENV").filter(|export| is_overruled && export == "NIL");
-    entries.extend(export.map(|export| format!("SLURM_EXPORT_ENV={export}")));
 
     let mut copy = spank::memory_file()?;
     copy.write_all(&text::to_bytes(&(entries.join("\0") + "\0")))?;
