@@ -80,11 +80,13 @@ def test_a_sound_node_shows_no_trace_of_the_tripwires(site):
     cluster.write("variables", "B=2\0BASH_ENV=/dev/zero\0BASH_ENV=/dev/null\0\0A=3\0")
     lists = ("ALL", "NONE", "NIL", "A,BASH_ENV", "ALL,A=2")
     exports = [[f"--export={each}"] for each in lists]
-    exports += [[FROM_FILE], [FROM_FILE, "--export=NONE"], [FROM_FILE, "--export=NIL"]]
+    exports += [[FROM_FILE, f"--export={each}"] for each in ("ALL", "NONE", "NIL")]
     pairs = [
         [cluster.sbatch(*export, *options, script, env=env) for options in ([], ["--vllm-tp=1"])]
         for export in exports
     ]
+    # Slurm 26.05 drops the file of a plain job that does not say ALL, so that one is the model.
+    pairs.append([pairs[-3][0], cluster.sbatch(FROM_FILE, "--vllm-tp=1", script, env=env)])
     for plain, ours in pairs:
         assert (plain.wait(), ours.wait()) == (0, 0)
         assert ours.output().splitlines()[0] == plain.output().splitlines()[0]

@@ -24,6 +24,10 @@ pub fn extend(name: &str, is_overruled: bool) -> io::Result<()> {
     copy.rewind()?;
     // sbatch closes it.
     spank::set_slurm_option("export-file", &copy.into_raw_fd().to_string());
+    // It is the default, but without it Slurm 26.05 reads the file and then drops it.
+    if spank::slurm_option("export").is_none() {
+        spank::set_slurm_option("export", "ALL");
+    }
     Ok(())
 }
 
