@@ -6,6 +6,7 @@ import subprocess
 import openai
 import pytest
 
+from harness import wait_until
 from harness.engines import CHAT_MODEL, REAL_VLLM, SMALL_FLAGS, TP2_MODEL, real_vllm_environment
 from harness.paths import BUILD
 from serving import ONE_GPU_EACH, kill_server, slow, submit
@@ -134,6 +135,28 @@ def test_data_parallel_over_ray(real_cluster):
         headers = {"X-data-parallel-rank": rank}
         assert "Paris" in complete(real_cluster, CHAT_MODEL, "The capital of France is", headers)
     stop(job)
+
+
+@slow
+@pytest.mark.timeout(1800)
+def test_a_second_job_finds_what_the_first_compiled(real_cluster):
+    site = f'format = 1\ncache_dir = "{real_cluster.work}"'
+    env = {"SLURM_VLLM_CONFIG": str(real_cluster.write("site.toml", site))}
+    flags = SMALL_FLAGS.replace("--enforce-eager", "")
+    found = []
+    for node in ("n1", "n2"):
+        # Another node each time, so that nothing can come from /tmp.
+        options = ("--vllm-tp=1", "-w", node)
+        job = submit(real_cluster, *options, model=TP2_MODEL, flags=flags, env=env)
+        job.wait_for_output("slurm-vllm: ready", 1200)
+        request = {"model": TP2_MODEL, "prompt": "1, 2, 3, 4, 5, 6,", "temperature": 0}
+        answer = real_cluster.http(f"http://{job.nodes[0]}:8000/v1/completions", request)
+        assert answer.json()["choices"][0]["text"].startswith(" 7, 8")
+        wait_until(lambda: list(real_cluster.work.glob("*/compiled/*.generation")), "the cache")
+        stop(job)
+        # The CPU build reads its own file and then fails on it, as it lacks `finalize_loading`.
+        found.append(any(sign in job.output() for sign in ("Directly load", "finalize_loading")))
+    assert found == [False, True]
 
 
 PARSE = """
