@@ -4,7 +4,7 @@ use super::{HEARTBEAT, Outbox};
 use crate::os::env;
 use crate::wire::auth::{PROOF_TIME, Secret};
 use crate::wire::{self, Hello, Setup, ToAgent};
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -46,7 +46,7 @@ impl Uplink {
         let hello = Hello { protocol: wire::PROTOCOL, node: node.into() };
         writer.write_all(&wire::encode(&hello)).await?;
         let mut reader = BufReader::new(reader);
-        let Some(setup) = wire::receive::<Setup>(&mut reader).await? else {
+        let Some(setup) = receive_setup(&mut reader, LINK_TIMEOUT).await? else {
             return Ok(None);
         };
         let (outbox, outgoing) = mpsc::unbounded_channel();
@@ -86,6 +86,15 @@ impl Uplink {
             }
         }
     }
+}
+
+/// No heartbeat goes out yet, so the kernel would never notice that the link has gone.
+async fn receive_setup(
+    reader: &mut (impl AsyncBufRead + Unpin),
+    patience: Duration,
+) -> Result<Option<Setup>> {
+    let answer = tokio::time::timeout(patience, wire::receive(reader)).await;
+    Ok(answer.context("the script's node stopped answering; check it and the network")??)
 }
 
 async fn read(reader: &mut (impl AsyncBufRead + Unpin)) -> io::Result<News> {
@@ -129,6 +138,14 @@ async fn connect(secret: &Secret) -> Result<TcpStream> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test]
+    async fn a_link_that_goes_silent_before_the_setup_is_given_up() {
+        let (near, mut far) = tokio::io::duplex(64);
+        far.write_all(b"{\"job\":").await.unwrap();
+        let answer = receive_setup(&mut BufReader::new(near), Duration::ZERO).await;
+        assert!(answer.is_err_and(|error| error.to_string().contains("stopped answering")));
+    }
 
     #[tokio::test]
     async fn pulses_come_between_orders_and_before_the_end() {
