@@ -1,5 +1,7 @@
 """Every way in which a job script starts its server is taken over."""
 
+import time
+
 import pytest
 
 from harness import wait_until
@@ -182,6 +184,10 @@ def test_a_requeued_job_is_taken_over_again(make_cluster):
     job.wait_for_output("^answered by")
     cluster.slurm("scontrol", "requeue", str(job.id))
     job.wait_for_state("PENDING")
+    # slurmd takes a launch in the second of the kill for the old one, and the job then ends.
+    wait_until(lambda: not cluster.slurm("squeue", "-h", "--states=COMPLETING"), "the kill")
+    killed = int(time.time())
+    wait_until(lambda: int(time.time()) > killed + 1, "a later second")
 
     def has_answered_again():
         # Slurm may put the start off again, or hold a job that it launched too soon.
