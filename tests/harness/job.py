@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from .cluster import Cluster
 
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
+# srun says this when it asks for a step just before Slurm has heard that the last one ended.
+BRIEF_WAIT = re.compile(
+    r"^srun: (Step created for |Job \d+ step creation temporarily disabled).*\n", re.M
+)
 
 
 class Refused(AssertionError):
@@ -58,7 +62,8 @@ class Job:
     def output(self) -> str:
         """The job's output so far; for an array, that of all elements in order."""
         files = [self._output] if self._output else self._output_files()
-        return "".join(file.read_text(errors="replace") for file in files if file.exists())
+        text = "".join(file.read_text(errors="replace") for file in files if file.exists())
+        return BRIEF_WAIT.sub("", text)
 
     def _output_files(self) -> list[Path]:
         elements = self.elements()
