@@ -5,6 +5,7 @@ pub mod names;
 pub mod network;
 pub mod options;
 pub mod placement;
+pub mod script_shape;
 pub mod service;
 pub mod sizing;
 pub mod slurm;

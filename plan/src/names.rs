@@ -8,7 +8,7 @@ pub const OPTIONS: &str = "SLURM_VLLM_OPTIONS";
 pub const TABLE: &str = "SLURM_VLLM_TABLE";
 /// The process id of a Slurm command that runs again after sizing.
 pub const SIZED: &str = "SLURM_VLLM_SIZED";
-/// A [`crate::sizing::ScriptShape`], where sizing added nodes.
+/// A [`crate::script_shape::ScriptShape`].
 pub const SCRIPT_SHAPE: &str = "SLURM_VLLM_SCRIPT_SHAPE";
 /// The `--cpus-per-task` that sizing filled in for a job that had none.
 pub const FILLED_CPUS: &str = "SLURM_VLLM_FILLED_CPUS";

@@ -63,14 +63,22 @@ pub const TABLE: &[Spec] = &[
         |text| nodes = Some(NodeChoice::parse(text)?)),
     spec!("iface", Some("NAME|CIDR"), "network for rendezvous (default: the one that reaches the head)",
         |text| iface = Some(Iface::parse(text)?)),
-    spec!("timeout", Some("DURATION"), "give up when a start makes no progress for this long (default: 30m)",
-        |text| timeout = Some(values::duration(text)?)),
+    spec!("timeout", Some("DURATION|off"), "give up when a start makes no progress for this long (default: 30m)",
+        |text| timeout = Some(values::limit(text)?)),
+    spec!("stall-timeout", Some("DURATION|off"), "give up on a server that has work and makes no token for this long (default: vLLM's own limit, 5m)",
+        |text| stall_timeout = Some(values::limit(text)?)),
+    spec!("silence-timeout", Some("DURATION|off"), "give up on a node that has been silent for this long (default: 12s)",
+        |text| silence_timeout = Some(values::limit(text)?)),
+    spec!("script-timeout", Some("DURATION|off"), "end a script that has waited for a dead service for this long (default: 1m)",
+        |text| script_timeout = Some(values::limit(text)?)),
     spec!("restarts", Some("N"), "restarts of a group that had been serving (default: 3 for replicas, else 0)",
         |text| restarts = Some(values::whole_number(text, 0, MAX_COUNT)?)),
     spec!("idle-timeout", Some("DURATION"), "end a service that has had no request for this long (default: off)",
         |text| idle_timeout = if text.eq_ignore_ascii_case("off") { None } else { Some(values::duration(text)?) }),
     spec!("log-dir", Some("DIR"), "per-rank logs and the service's state (default: slurm-JOB.vllm beside the job's output)",
         |text| log_dir = Some(text.into())),
+    spec!("log-mode", Some("MODE"), "permissions of the logs and the state, such as 640 for your group (default: 600)",
+        |text| log_mode = Some(values::file_mode(text)?)),
 ];
 
 /// How the user spells an option where it is being read: `--vllm-tp` or `--tp`.
@@ -107,9 +115,13 @@ pub struct Options {
     pub nodes: Option<NodeChoice>,
     pub iface: Option<Iface>,
     pub timeout: Option<Duration>,
+    pub stall_timeout: Option<Duration>,
+    pub silence_timeout: Option<Duration>,
+    pub script_timeout: Option<Duration>,
     pub restarts: Option<u32>,
     pub idle_timeout: Option<Duration>,
     pub log_dir: Option<String>,
+    pub log_mode: Option<u32>,
     pub spelling: Spelling,
     /// Each option as it was written, for passing on.
     written: BTreeMap<&'static str, String>,
@@ -220,7 +232,15 @@ impl Options {
 
     /// Only the options that say nothing about a server's size or place.
     pub fn for_another_server(&self) -> Result<Self> {
-        let general = ["iface", "timeout", "log-dir"];
+        let general = [
+            "iface",
+            "timeout",
+            "stall-timeout",
+            "silence-timeout",
+            "script-timeout",
+            "log-dir",
+            "log-mode",
+        ];
         self.rebuilt(self.written.iter().filter(|(name, _)| general.contains(name)))
     }
 

@@ -80,6 +80,25 @@ pub fn duration(text: &str) -> Result<Duration> {
     }
 }
 
+/// What `off` stands for: longer than any job, and small enough to add and multiply.
+pub const NEVER: Duration = Duration::from_secs(10 * 365 * 86_400);
+
+/// The time after which something is given up, or [`NEVER`] for `off`.
+pub fn limit(text: &str) -> Result<Duration> {
+    if text.eq_ignore_ascii_case("off") {
+        return Ok(NEVER);
+    }
+    duration(text).or_else(|advice| refuse!("{advice}, or off"))
+}
+
+/// Permissions in octal, as for `chmod`.
+pub fn file_mode(text: &str) -> Result<u32> {
+    match u32::from_str_radix(text, 8) {
+        Ok(mode) if mode & !0o066 == 0o600 => Ok(mode),
+        _ => refuse!("give a mode such as 600 (you alone), 640 (your group too) or 644 (everyone)"),
+    }
+}
+
 fn slurm_seconds(text: &str) -> Option<f64> {
     let number = |text: &str| text.parse::<u32>().ok().map(f64::from);
     let (days, clock) = match text.split_once('-') {

@@ -29,7 +29,10 @@ fn inventory(gpus: &[u32], release: &str) -> Inventory {
         name: format!("n{at}"),
         address: [10, 0, 0, at as u8 + 1].into(),
         interface: "eth0".into(),
-        interfaces: vec!["eth0".into()],
+        interfaces: vec![slurm_vllm_plan::network::Interface {
+            name: "eth0".into(),
+            address: [10, 0, 0, 1].into(),
+        }],
         gpus: (0..*gpus).map(|gpu| format!("GPU-{at}-{gpu}")).collect(),
         job_gpus: *gpus,
         cpus: 32,

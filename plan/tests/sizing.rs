@@ -6,7 +6,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use slurm_vllm_plan::Result;
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::sizing::{self, Ask, Hints, Policy, ScriptShape, Sized};
+use slurm_vllm_plan::script_shape::ScriptShape;
+use slurm_vllm_plan::sizing::{self, Ask, Hints, Policy, Sized};
 use slurm_vllm_plan::slurm::command_line::{self, READ};
 use slurm_vllm_plan::slurm::records::{Node, Partition};
 use std::collections::BTreeMap;
@@ -234,11 +235,12 @@ fn the_headline_request_in_each_spelling() {
 
 #[test]
 fn the_scripts_shape_is_recorded_only_where_nodes_were_added() {
-    let shape = |ours| size(ours, "--nodes=1 --ntasks=3", "", &STANDARD).unwrap().script_shape;
-    assert_eq!(shape("tp=8"), None);
-    assert_eq!(shape("tp=8 instances=2"), Some(ScriptShape { nodes: 1, tasks: 3 }));
-    assert_eq!("1:3".parse(), Ok(ScriptShape { nodes: 1, tasks: 3 }));
-    assert_eq!("0:3".parse::<ScriptShape>(), Err(()));
+    let shape =
+        size("tp=8 instances=2", "--nodes=1 --ntasks=3", "", &STANDARD).unwrap().script_shape;
+    let own = ScriptShape { nodes: 1, tasks: 3, gpus: 0, claimed: Vec::new() };
+    assert_eq!(shape.as_ref(), Some(&own));
+    assert_eq!(own.to_string().parse(), Ok(own));
+    assert_eq!("0:3:0".parse::<ScriptShape>(), Err(()));
 }
 
 #[test]

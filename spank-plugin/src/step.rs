@@ -5,7 +5,7 @@ use crate::settings::Settings;
 use crate::spank::{self, Spank};
 use crate::{Outcome, given};
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::sizing::ScriptShape;
+use slurm_vllm_plan::script_shape::ScriptShape;
 use slurm_vllm_plan::slurm::command_line::{self, CommandLine};
 use slurm_vllm_plan::tasks::Table;
 use slurm_vllm_plan::vllm::command::ServerCommand;
@@ -13,11 +13,11 @@ use slurm_vllm_plan::{names, text};
 use std::process::{Command, Stdio};
 
 fn script_shape() -> Option<ScriptShape> {
-    variable(names::SCRIPT_SHAPE)?.parse().ok()
+    variable(names::ADDED_NODES).and(variable(names::SCRIPT_SHAPE))?.parse().ok()
 }
 
 /// Whether a step asks for more than the script had before nodes were added.
-fn is_wide(words: &[String], line: &CommandLine, shape: ScriptShape) -> bool {
+fn is_wide(words: &[String], line: &CommandLine, shape: &ScriptShape) -> bool {
     let exceeds = |name, had: u32| {
         line.typed.get(name).is_some_and(|value| value.parse::<u32>().map_or(true, |n| n > had))
     };
@@ -32,7 +32,7 @@ fn is_wide(words: &[String], line: &CommandLine, shape: ScriptShape) -> bool {
 /// The wrapper lowered these to the script's own size; a wide step must not be held to it.
 pub fn widen_if_asked(words: &[String]) {
     let line = command_line::scan(words, None);
-    if !script_shape().is_some_and(|shape| is_wide(words, &line, shape)) {
+    if !script_shape().is_some_and(|shape| is_wide(words, &line, &shape)) {
         return;
     }
     for name in ScriptShape::LOWERED.into_iter().chain([names::SCRIPT_SHAPE]) {
@@ -69,7 +69,7 @@ pub fn prepare(typed: &Options) -> Outcome {
     let words = arguments();
     let line = command_line::scan(&words, Some(spank::option_words()));
     if let (Some(shape), Some(added)) = (script_shape(), variable(names::ADDED_NODES))
-        && !is_wide(&words, &line, shape)
+        && !is_wide(&words, &line, &shape)
     {
         let excluded =
             spank::slurm_option("exclude").map_or(added.clone(), |own| format!("{own},{added}"));

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::ArgMatches;
 use serde_json::json;
 use slurm_vllm_model::Location;
+use slurm_vllm_plan::network::Interface;
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::service::{self, Inventory, Launch, Node, Plan, Software};
 use slurm_vllm_plan::slurm::records;
@@ -63,11 +64,13 @@ fn cluster(matches: &ArgMatches) -> Result<Option<Vec<(String, u32)>>> {
 
 /// Addresses, ports and CPU counts stand in for those that the agents would report.
 fn imagined(position: usize, (name, gpus): &(String, u32)) -> Node {
+    let address =
+        Ipv4Addr::from_bits(Ipv4Addr::new(10, 0, 0, 1).to_bits() + position as u32).into();
     Node {
         name: name.clone(),
-        address: Ipv4Addr::from_bits(Ipv4Addr::new(10, 0, 0, 1).to_bits() + position as u32).into(),
+        address,
         interface: "eth0".into(),
-        interfaces: vec!["eth0".into()],
+        interfaces: vec![Interface { name: "eth0".into(), address }],
         gpus: (0..*gpus).map(|gpu| gpu.to_string()).collect(),
         job_gpus: *gpus,
         cpus: gpus * 8,
@@ -154,6 +157,7 @@ pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
         site_env: site.env.clone(),
         site_layout: site.layout,
         scratch: format!("{}/slurm-XXXXXXXXXXXX", site.tmp_dir().display()),
+        scratch_is_noexec: false,
         local_model: None,
         own_caches: site.cache_dir.is_some(),
         own_ray: false,

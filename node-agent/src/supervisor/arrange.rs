@@ -76,6 +76,7 @@ pub async fn arrange(
         site_env: service.engine_variables(&homework.installation, offline),
         site_layout: service.site.layout,
         scratch: service.scratch.clone(),
+        scratch_is_noexec: false,
         local_model: None,
         own_caches: service.site.cache_dir.is_some(),
         own_ray: homework.own_ray,

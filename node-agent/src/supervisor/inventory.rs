@@ -85,7 +85,7 @@ fn node(request: &Request, seen: &Seen, own_ray: bool) -> Result<Node> {
         name: host.name.clone(),
         address: interface.address,
         interface: interface.name.clone(),
-        interfaces: report.interfaces.iter().map(|interface| interface.name.clone()).collect(),
+        interfaces: report.interfaces.clone(),
         gpus,
         job_gpus: host.gpus,
         cpus: report.cpus,

@@ -5,7 +5,7 @@ use super::endpoint::{self, Front};
 use super::links::Links;
 use super::report::{self, Facts};
 use super::state::{Action, Ending, State};
-use super::watch::{Verdict, Watch};
+use super::watch::{self, Verdict, Watch};
 use super::{Event, Service};
 use crate::record::{self, Record};
 use crate::wire::{FromAgent, ToAgent};
@@ -20,8 +20,6 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::task::{JoinHandle, JoinSet};
 
-/// vLLM's own limit for one model step: a server with work and no token for longer has hung.
-const STALL_LIMIT: Duration = Duration::from_secs(300);
 const LAST_SAMPLE_TIME: Duration = Duration::from_millis(500);
 /// Progress lines in a log come ever more rarely, between these bounds.
 const PROGRESS_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(300));
@@ -63,7 +61,7 @@ pub async fn run(
     let shape = report::shape(request, plan);
     service.console.say(&format!("starting {shape}; logs are in {}", service.log_dir.display()));
 
-    let limit = service.patience.min(STALL_LIMIT);
+    let limit = watch::stall_limit(service);
     let facts = Facts {
         job: service.job,
         service: service.name.clone(),
@@ -195,16 +193,9 @@ impl Running<'_> {
     fn watch(&mut self, group: usize, run: u32) {
         let Some(target) = self.targets[group].clone() else { return };
         let wake = Arc::new(Notify::new());
-        let watch = Watch {
-            group,
-            run,
-            ranks: self.state.groups[group].plan.addressable_ranks,
-            target,
-            gateway: self.front.gateway.clone(),
-            limit: self.service.patience.min(STALL_LIMIT),
-            wake: wake.clone(),
-            events: self.service.events.clone(),
-        };
+        let (ranks, gateway) =
+            (self.state.groups[group].plan.addressable_ranks, self.front.gateway.clone());
+        let watch = Watch::new(self.service, group, run, ranks, target, gateway, wake.clone());
         self.watches.insert(group, (tokio::spawn(watch.run()), wake));
     }
 

@@ -1,6 +1,6 @@
 //! Follows one run of a group: waits for its first real token, then for the day they stop.
 
-use super::{Event, Events};
+use super::{Event, Events, Service};
 use slurm_vllm_gateway::probe::{self, Counters, Target};
 use slurm_vllm_gateway::{Error, Gateway, health};
 use slurm_vllm_plan::values::show_duration;
@@ -14,6 +14,13 @@ use tokio::sync::Notify;
 const FIRST_KNOCK: Duration = Duration::from_millis(2);
 const SLOWEST_KNOCK: Duration = Duration::from_millis(500);
 const COUNTER_CHECK: Duration = Duration::from_secs(1);
+/// vLLM's own limit for one model step: a server with work and no token for longer has hung.
+const STALL_LIMIT: Duration = Duration::from_secs(300);
+
+/// How long a server may go without a token.
+pub fn stall_limit(service: &Service) -> Duration {
+    service.request.options.stall_timeout.unwrap_or(service.patience.min(STALL_LIMIT))
+}
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
@@ -44,6 +51,19 @@ pub struct Watch {
 }
 
 impl Watch {
+    pub fn new(
+        service: &Service,
+        group: usize,
+        run: u32,
+        ranks: u32,
+        target: Target,
+        gateway: Option<Gateway>,
+        wake: Arc<Notify>,
+    ) -> Self {
+        let (limit, events) = (stall_limit(service), service.events.clone());
+        Self { group, run, ranks, target, gateway, limit, wake, events }
+    }
+
     pub async fn run(self) {
         let (reason, may_restart) = self.until_broken().await;
         self.tell(Verdict::Broken { reason, may_restart });

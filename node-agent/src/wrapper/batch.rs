@@ -6,7 +6,7 @@ use crate::slurm::Job;
 use anyhow::Result;
 use slurm_vllm_plan::names;
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::sizing::ScriptShape;
+use slurm_vllm_plan::script_shape::ScriptShape;
 use slurm_vllm_plan::slurm::records;
 use slurm_vllm_plan::tasks::{self, Task};
 
@@ -41,7 +41,7 @@ pub fn set_variables(
     nodes.sort_by_key(|(name, _)| *name != node);
     let shape =
         environment.get(names::SCRIPT_SHAPE).and_then(|shape| shape.parse::<ScriptShape>().ok());
-    if let Some(ScriptShape { nodes: own, tasks }) =
+    if let Some(ScriptShape { nodes: own, tasks, .. }) =
         shape.filter(|shape| (shape.nodes as usize) < nodes.len())
     {
         let (kept, added) = nodes.split_at(own as usize);

@@ -182,8 +182,10 @@ impl Planner<'_> {
 
 /// Whether a value of `NCCL_SOCKET_IFNAME` or Gloo's variable can work between nodes: a list of
 /// prefixes, perhaps exact (`=`) or excluding (`^`).
-fn names_an_interface(value: &str, interfaces: &[String]) -> bool {
+fn names_an_interface(value: &str, interfaces: &[crate::network::Interface]) -> bool {
     let prefixes = value.trim_start_matches('=').split(',').filter(|prefix| *prefix != "lo");
     value.starts_with('^')
-        || prefixes.into_iter().any(|prefix| interfaces.iter().any(|name| name.starts_with(prefix)))
+        || prefixes
+            .into_iter()
+            .any(|prefix| interfaces.iter().any(|own| own.name.starts_with(prefix)))
 }

@@ -1,5 +1,6 @@
 //! What there is to plan with.
 
+use crate::network::Interface;
 use crate::values::Layout;
 use crate::vllm::version::{NEWEST, Version};
 use std::collections::BTreeMap;
@@ -19,6 +20,8 @@ pub struct Inventory {
     pub site_layout: Option<Layout>,
     /// A private folder with the same short path on every node.
     pub scratch: String,
+    /// Whether that folder is on a `noexec` mount, from which compiled code cannot be loaded.
+    pub scratch_is_noexec: bool,
     /// A copy of the model's folder with the same path on every node, to load instead.
     pub local_model: Option<String>,
     /// Whether every group compiles in a folder of its own, as replicas always do.
@@ -40,6 +43,7 @@ impl Inventory {
             site_env: BTreeMap::new(),
             site_layout: None,
             scratch,
+            scratch_is_noexec: false,
             local_model: None,
             own_caches: false,
             own_ray: false,
@@ -53,8 +57,8 @@ pub struct Node {
     pub name: String,
     pub address: IpAddr,
     pub interface: String,
-    /// The names of all its interfaces.
-    pub interfaces: Vec<String>,
+    /// Every address that it has, in the kernel's order.
+    pub interfaces: Vec<Interface>,
     /// The GPUs that the service may take, by the names that the node shows.
     pub gpus: Vec<String>,
     /// All that the job has on this node.
@@ -93,37 +97,4 @@ impl Software {
             runs_hooks: false,
         }
     }
-}
-
-/// The GPUs of the job on the script's node to which the script has narrowed itself, if it has.
-///
-/// `visible` is what the script sees, and `held` what the agent sees. With device cgroups each
-/// step counts its own GPUs from 0; the `*_wide` lists then give their node-wide numbers.
-pub fn narrowed_gpus(
-    visible: &[String],
-    visible_wide: &[String],
-    held: &[String],
-    held_wide: &[String],
-) -> Option<Vec<String>> {
-    let from_zero =
-        |names: &[String]| names.iter().enumerate().all(|(at, name)| *name == at.to_string());
-    let renumbered = from_zero(held)
-        && held.len() == held_wide.len()
-        && !visible_wide.is_empty()
-        && visible_wide.len() < held.len()
-        && !visible.iter().all(|name| visible_wide.contains(name));
-    let translate = |name: &String| match renumbered {
-        true => {
-            let wide = visible_wide.get(name.parse::<usize>().ok()?)?;
-            held.get(held_wide.iter().position(|other| other == wide)?).cloned()
-        }
-        false => held.contains(name).then(|| name.clone()),
-    };
-    let mut narrowed: Vec<String> = Vec::new();
-    for name in visible.iter().filter_map(translate) {
-        if !narrowed.contains(&name) {
-            narrowed.push(name);
-        }
-    }
-    (narrowed.len() < held.len()).then_some(narrowed)
 }

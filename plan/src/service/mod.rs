@@ -2,6 +2,7 @@
 
 mod engine;
 mod environment;
+mod gpus;
 mod inventory;
 mod layout;
 mod plan;
@@ -9,7 +10,8 @@ mod ray;
 mod request;
 
 pub use environment::{is_secret, python_path};
-pub use inventory::{Inventory, Node, Software, narrowed_gpus};
+pub use gpus::narrowed_gpus;
+pub use inventory::{Inventory, Node, Software};
 pub use plan::{Cache, Group, Launch, Listener, Plan, Role};
 pub use ray::token_path;
 pub use request::{Endpoint, Request};

@@ -11,13 +11,12 @@ pub use hints::Hints;
 
 use crate::options::Options;
 use crate::placement::Shape;
+use crate::script_shape::ScriptShape;
 use crate::slurm::records::Partition;
 use crate::text::count;
 use crate::values::{Instances, Layout};
 use crate::{Refusal, Result, refuse};
 use pool::Pool;
-use std::fmt;
-use std::str::FromStr;
 
 /// What the site lets sizing do.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -36,43 +35,6 @@ pub struct Sized {
     /// The line for standard error, if there is something to say.
     pub summary: Option<String>,
     pub script_shape: Option<ScriptShape>,
-}
-
-/// What the script asked for before nodes were added; its own `srun` keeps to that.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct ScriptShape {
-    pub nodes: u32,
-    pub tasks: u32,
-}
-
-impl ScriptShape {
-    /// The variables from which `srun` takes its size, which the wrapper lowers to the script's.
-    pub const LOWERED: [&str; 6] = [
-        "SLURM_JOB_NUM_NODES",
-        "SLURM_NNODES",
-        "SLURM_NTASKS",
-        "SLURM_NPROCS",
-        "SLURM_TASKS_PER_NODE",
-        "SLURM_GPUS",
-    ];
-}
-
-impl fmt::Display for ScriptShape {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}:{}", self.nodes, self.tasks)
-    }
-}
-
-impl FromStr for ScriptShape {
-    type Err = ();
-
-    fn from_str(text: &str) -> std::result::Result<Self, ()> {
-        let (nodes, tasks) = text.split_once(':').ok_or(())?;
-        match (nodes.parse(), tasks.parse()) {
-            (Ok(nodes @ 1..), Ok(tasks @ 1..)) => Ok(Self { nodes, tasks }),
-            _ => Err(()),
-        }
-    }
 }
 
 /// What the job has to hold.
@@ -154,8 +116,12 @@ pub fn size(
         true => assumes.then(|| format!("{wanted}, which the job has")),
         false => Some(format!("{wanted}; {verb}: {}", flags.join(" "))),
     };
-    let script_shape = (choice.nodes > ask.nodes_before() && choice.gpus.is_some())
-        .then(|| ScriptShape { nodes: ask.nodes_before(), tasks: ask.tasks_before() });
+    let script_shape = choice.gpus.map(|_| ScriptShape {
+        nodes: ask.nodes_before(),
+        tasks: ask.tasks_before(),
+        gpus: ask.gpus_a_node().unwrap_or(0),
+        claimed: Vec::new(),
+    });
     Ok(Sized { flags, summary, script_shape })
 }
 
