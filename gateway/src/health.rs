@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
-use crate::probe::{self, Engine, Target};
+use crate::probe::{self, Engine, Rest, Target};
 use crate::stall::{Verdict, Watch};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -15,11 +15,13 @@ pub enum Report {
     Counters(Vec<probe::Counters>),
     Suspect,
     Recovered,
+    /// It was put to sleep or paused, or no longer is.
+    Sleeping(bool),
 }
 
 enum Event {
     Sampled(Option<Result<Vec<Engine>, probe::Error>>),
-    Resting(bool),
+    Resting(Rest, Option<bool>),
     Probed { rank: Option<u32>, answered: bool },
 }
 
@@ -40,7 +42,9 @@ pub async fn until_stalled(
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let patience = watch.suspect_after();
     let mut pending: FuturesUnordered<BoxFuture<'_, Event>> = FuturesUnordered::new();
-    let (mut sampling, mut asking, mut suspect) = (false, false, false);
+    let (mut sampling, mut sleeping, mut suspect) = (false, false, false);
+    // Away while a question is open.
+    let mut rest = Some(Rest::default());
     loop {
         tokio::select! {
             _ = ticks.tick() => {
@@ -61,19 +65,23 @@ pub async fn until_stalled(
                         Some(Err(probe::Error::NotListening(_))) | None => {}
                         Some(Err(_)) => watch.sampled(&[], in_flight()),
                     }
-                    if watch.is_in_doubt() && !std::mem::replace(&mut asking, true) {
-                        pending.push(Box::pin(ask_if_resting(target, patience)));
+                    if let Some(rest) = rest.take() {
+                        pending.push(Box::pin(ask_if_resting(rest, target, patience)));
                     }
                 }
-                Event::Resting(true) => {
-                    asking = false;
-                    watch.resting();
-                }
-                // Only now, because a request can crash a sleeping vLLM.
-                Event::Resting(false) => {
-                    asking = false;
-                    for rank in watch.awake() {
-                        pending.push(Box::pin(ask_for_token(target, rank)));
+                Event::Resting(asked, answer) => {
+                    rest = Some(asked);
+                    if answer == Some(!sleeping) {
+                        sleeping = !sleeping;
+                        report(Report::Sleeping(sleeping));
+                    }
+                    if answer == Some(true) {
+                        watch.resting();
+                    } else if !sleeping {
+                        // Only now, because a request can crash a sleeping vLLM.
+                        for rank in watch.awake() {
+                            pending.push(Box::pin(ask_for_token(target, rank)));
+                        }
                     }
                 }
                 Event::Probed { rank, answered } => watch.probed(rank, answered),
@@ -94,9 +102,9 @@ async fn sample(target: &Target, patience: Duration) -> Event {
     Event::Sampled(timeout(patience, target.engines()).await.ok())
 }
 
-/// The question goes to the engine, so a hung one never answers.
-async fn ask_if_resting(target: &Target, patience: Duration) -> Event {
-    Event::Resting(timeout(patience, target.is_resting()).await.unwrap_or(false))
+async fn ask_if_resting(mut rest: Rest, target: &Target, patience: Duration) -> Event {
+    let answer = timeout(patience, rest.ask(target)).await.ok().flatten();
+    Event::Resting(rest, answer)
 }
 
 async fn ask_for_token(target: &Target, rank: Option<u32>) -> Event {

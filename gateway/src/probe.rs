@@ -163,16 +163,35 @@ impl Target {
             _ => Err(Error::Unverifiable(format!("/metrics answered {}", summary(&reply)))),
         }
     }
+}
 
-    /// Whether it was put to sleep or paused. Servers that cannot be have no such routes.
-    pub(crate) async fn is_resting(&self) -> bool {
-        for question in ["/is_paused", "/is_sleeping"] {
-            let reply = self.call(question, None, None).await;
-            if reply.is_ok_and(|reply| json_of(&reply)[&question[1..]] == true) {
-                return true;
+/// Asks a server whether it was put to sleep or paused. vLLM's sleep metric would miss a pause,
+/// and is absent under `--disable-log-stats`.
+pub struct Rest {
+    /// Most servers have neither route, and each one is asked only until it says so.
+    routes: Vec<&'static str>,
+}
+
+impl Default for Rest {
+    fn default() -> Self {
+        Self { routes: vec!["/is_sleeping", "/is_paused"] }
+    }
+}
+
+impl Rest {
+    /// `None` if it could not say. The question goes to the engine, so a hung one never answers.
+    pub async fn ask(&mut self, target: &Target) -> Option<bool> {
+        let mut resting = Some(false);
+        for route in self.routes.clone() {
+            let Ok(reply) = target.call(route, None, None).await else { return None };
+            match json_of(&reply)[&route[1..]].as_bool() {
+                Some(true) => return Some(true),
+                Some(false) => {}
+                None if reply.status().is_server_error() => resting = None,
+                None => self.routes.retain(|other| *other != route),
             }
         }
-        false
+        resting
     }
 }
 

@@ -107,11 +107,6 @@ impl Watch {
         self.quiet_for(rank).is_some_and(|quiet| quiet + self.period() > self.suspect_after() / 2)
     }
 
-    /// Whether to ask if the server is asleep or paused.
-    pub fn is_in_doubt(&self) -> bool {
-        self.ranks.iter().any(|rank| self.needs_explaining(rank))
-    }
-
     /// It is asleep or paused on purpose.
     pub fn resting(&mut self) {
         for rank in &mut self.ranks {
@@ -274,6 +269,14 @@ mod tests {
             relief(watch);
             assert_eq!(watch.verdict(), Verdict::Fine);
         }
+    }
+
+    #[test]
+    fn a_limit_of_years_samples_as_often_and_ends_nothing() {
+        let watch = &mut Watch::new(Duration::from_secs(10 * 365 * 86_400));
+        assert_eq!(watch.period(), Duration::from_secs(2));
+        run(watch, 9000, 1, |_| vec![engine(1, 5)]);
+        assert_eq!(watch.verdict(), Verdict::Suspect);
     }
 
     #[test]

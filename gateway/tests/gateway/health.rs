@@ -50,6 +50,34 @@ async fn idle_busy_sleeping_and_paused_servers_are_neither_ended_nor_probed() {
 }
 
 #[tokio::test]
+async fn sleep_and_pause_are_reported_when_they_change_even_without_counters() {
+    for question in ["/is_sleeping", "/is_paused"] {
+        let asked = AtomicU64::new(0);
+        let mock = Mock::answering(move |request| match request.uri().path() {
+            path if path == question => {
+                let resting = (2..5).contains(&asked.fetch_add(1, Relaxed));
+                reply(200, format!("{{\"{}\": {resting}}}", &path[1..]))
+            }
+            _ => reply(404, "{}"),
+        })
+        .await;
+        let times = |path| mock.uris().iter().filter(|uri| uri.starts_with(path)).count();
+        let mut changes = Vec::new();
+        let report = |report| {
+            if let Report::Sleeping(now) = report {
+                changes.push(now);
+            }
+        };
+        tokio::select! {
+            reason = until_stalled(target(&mock), LIMIT, || 0, report) => panic!("{reason}"),
+            () = until(|| times(question) > 7) => {}
+        }
+        assert_eq!(changes, [true, false]);
+        assert_eq!(times("/is_"), times(question) + 1, "a missing route is asked for once");
+    }
+}
+
+#[tokio::test]
 async fn a_server_without_counters_is_cleared_by_a_token() {
     assert!(left_alone(crate::probe::serving("/v1/completions", TOKEN).await, 1).await);
 }

@@ -1,7 +1,7 @@
 //! Follows one run of a group: waits for its first real token, then for the day they stop.
 
 use super::{Event, Events, Service};
-use slurm_vllm_gateway::probe::{self, Counters, Target};
+use slurm_vllm_gateway::probe::{self, Counters, Rest, Target};
 use slurm_vllm_gateway::{Error, Gateway, health};
 use slurm_vllm_plan::values::show_duration;
 use std::sync::Arc;
@@ -32,6 +32,8 @@ pub enum Verdict {
     Counters(Vec<Counters>),
     /// Each rank is about to get a request of ours.
     Probing,
+    /// The server was put to sleep or paused, or no longer is. Each run begins awake.
+    Sleeping(bool),
     Broken {
         reason: String,
         may_restart: bool,
@@ -115,6 +117,7 @@ impl Watch {
                     self.tell(Verdict::Probing);
                 }
             }
+            (health::Report::Sleeping(sleeping), _) => self.tell(Verdict::Sleeping(sleeping)),
             (report, Some(gateway)) => {
                 gateway.set_suspect(self.group, matches!(report, health::Report::Suspect))
             }
@@ -137,7 +140,7 @@ impl Watch {
         loop {
             let outcome = tokio::select! {
                 outcome = probe::first_token(&self.target, self.ranks) => outcome,
-                outcome = self.tokens_for_others() => outcome,
+                outcome = self.other_proof() => outcome,
             };
             if !matches!(outcome, Err(probe::Error::NotListening(_))) {
                 return outcome;
@@ -150,7 +153,9 @@ impl Watch {
     }
 
     /// A script can fill the queue before the probe is in it; its tokens are as good as ours.
-    async fn tokens_for_others(&self) -> Result<(), probe::Error> {
+    /// It can also put the server to sleep first, which holds the probe for as long as it likes.
+    async fn other_proof(&self) -> Result<(), probe::Error> {
+        let mut rest = Rest::default();
         let mut idle = Duration::ZERO;
         let mut before = 0;
         while idle < self.limit {
@@ -158,6 +163,9 @@ impl Watch {
             let sampled = tokio::time::timeout(COUNTER_CHECK, probe::counters(&self.target)).await;
             let counters = sampled.ok().and_then(Result::ok).unwrap_or_default();
             if !counters.is_empty() && counters.iter().all(|rank| rank.generated_tokens > 0) {
+                return Ok(());
+            }
+            if tokio::time::timeout(COUNTER_CHECK, rest.ask(&self.target)).await == Ok(Some(true)) {
                 return Ok(());
             }
             let work = counters.iter().map(|rank| rank.prompt_tokens + rank.generated_tokens).sum();
