@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Leftovers, Nodes, Refused, Sandbox, Spec, wait_until
+from harness import Leftovers, Nodes, Refused, Sandbox, Spec, wait_until, without_step_handovers
 
 WEB_SERVER = "python3 -u -m http.server 8000"
 
@@ -90,6 +90,62 @@ def test_mixed_nodes_settings_and_a_second_network(make_plain):
     job.wait_for_output("Serving")
     assert cluster.http(f"http://{cluster.address('n1', 'ib0')}:8000/", host="n2").status == 200
     job.cancel()
+
+
+def test_shards_and_a_resource_that_is_only_counted(make_plain):
+    cluster = make_plain(Nodes(gpus=2, gres="shard:8,nic:2"), Nodes(gpus=0, gres="nic:1"))
+    shown = cluster.run("srun", "--gres=shard:3", "printenv", "CUDA_VISIBLE_DEVICES")
+    assert shown.stdout == "0\n"
+    assert cluster.run("srun", "--gres=gpu:1,nic:2", "hostname").stdout == "n1\n"
+    assert cluster.run("srun", "-wn2", "--gres=nic:1", "hostname").stdout == "n2\n"
+    with pytest.raises(Refused):
+        cluster.submit("true", "--gres=nic:3")
+
+
+@pytest.mark.parametrize("noexec", [False, True])
+def test_programs_in_tmp_run_unless_it_is_noexec(make_plain, noexec):
+    cluster = make_plain(noexec_tmp=noexec)
+    cluster.allow_in_tmp("true")
+    job = cluster.submit("cp /bin/true /tmp && /tmp/true")
+    assert job.wait() == (126 if noexec else 0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "mend", "message"),
+    [("pause", "resume", "timed out"), ("stop", "start", "Unable to contact")],
+)
+def test_a_job_outlives_a_fault_of_the_controller(make_plain, fault, mend, message):
+    cluster = make_plain(Nodes(1), conf=["MessageTimeout=2"])
+    cluster.run("mkfifo", "go")
+    job = cluster.submit("echo started; read -r <go; srun echo done")
+    job.wait_for_output("started")
+    getattr(cluster, f"{fault}_controller")()
+    assert message in cluster.run("squeue", check=False).stderr
+    getattr(cluster, f"{mend}_controller")()
+    cluster.run("tee", "go", input="\n")
+    assert (job.wait(), job.output()) == (0, "started\ndone\n")
+
+
+def test_a_delayed_step_shows_in_the_output(plain):
+    plain.run("mkfifo", "held", "go")
+    script = """
+        srun sh -c 'echo first; echo >held; read -r line <go' &
+        read -r <held
+        srun echo second
+        """
+    job = plain.submit(script)
+
+    def is_waiting():
+        # srun says nothing until the wait is over, but it opens a port to be woken at.
+        sockets = plain.run("ss", "-Hltnp", host="n1").stdout
+        return any(f"pid={each.pid}," in sockets for each in job.processes("^srun echo"))
+
+    wait_until(is_waiting, "the second step to wait")
+    plain.run("tee", "go", input="\n")
+    assert job.wait() == 0
+    assert "step creation temporarily disabled" in job.output()
+    assert without_step_handovers(job.output(), after="another") == job.output()
+    assert without_step_handovers(job.output(), after="first") == "first\nsecond\n"
 
 
 def test_sixteen_nodes(make_plain):

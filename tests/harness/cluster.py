@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -62,10 +62,11 @@ class Cluster:
             "STANDIN_FAULT_FILE": str(self._faults),
         }
         self.jobs: list[Job] = []
-        self.disturbed = False  # whether a host was cut off or killed
+        self.disturbed = False  # whether a host or the controller had a fault
         self.patience = 20.0  # seconds for leftovers to go at the end
         self._cut: set[str] = set()
         self._killed: set[str] = set()
+        self._mend_controller: Callable[[], None] | None = None
         self._allowed_in_tmp: list[str] = []
         self._started: list[subprocess.Popen[str]] = []
 
@@ -255,6 +256,28 @@ class Cluster:
         self.sandbox.control("revive", node)
         self._killed.discard(node)
 
+    # Faults of the controller. Meanwhile, whatever asks Slurm fails, and most of `Job` does.
+
+    def pause_controller(self) -> None:
+        """An overloaded slurmctld: it accepts connections, and commands time out."""
+        self.disturbed = True
+        self.sandbox.control("controller", "pause")
+        self._mend_controller = self.resume_controller
+
+    def resume_controller(self) -> None:
+        self.sandbox.control("controller", "resume")
+        self._mend_controller = None
+
+    def stop_controller(self) -> None:
+        """An absent slurmctld: it saves its state and ends, and connections are refused."""
+        self.disturbed = True
+        self.sandbox.control("controller", "stop")
+        self._mend_controller = self.start_controller
+
+    def start_controller(self) -> None:
+        self.sandbox.control("controller", "start")
+        self._mend_controller = None
+
     # The end of a test
 
     def leftovers(self) -> list[str]:
@@ -272,6 +295,8 @@ class Cluster:
 
     def assert_clean(self) -> None:
         """Brings lost hosts back, then waits for the cluster to be as the test found it."""
+        if self._mend_controller:
+            self._mend_controller()
         for host in sorted(self._cut):
             self.heal(host)
         for node in sorted(self._killed):
@@ -284,7 +309,9 @@ class Cluster:
     def report(self) -> str:
         """What helps to understand a failure."""
         parts = [f"sbatch of job {job.id} said: {job.stderr}" for job in self.jobs if job.stderr]
-        with suppress(AssertionError, TimeoutError):
+        with suppress(AssertionError, TimeoutError, RuntimeError):
+            if self._mend_controller:
+                self._mend_controller()
             parts.append(self.slurm("squeue", "--all"))
         parts += [f"{each.host} {each.pid}: {each.command}" for each in self.processes()]
         for pattern, lines in (("*.out", 100), ("*.err", 100), ("*.log", 40)):

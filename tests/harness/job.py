@@ -12,10 +12,16 @@ if TYPE_CHECKING:
     from .cluster import Cluster
 
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
-# srun says this when it asks for a step just before Slurm has heard that the last one ended.
-BRIEF_WAIT = re.compile(
-    r"^srun: (Step created for |Job \d+ step creation temporarily disabled).*\n", re.M
-)
+_ONE_RETRY = r"srun: Job \d+ step creation temporarily disabled.*\nsrun: Step created for .*\n"
+
+
+def without_step_handovers(output: str, after: str) -> str:
+    """Drops srun's note of one retry where it follows a line that matches `after`.
+
+    Between two steps in a row, srun may ask for the second just before Slurm has heard that the
+    first ended. `after` names the first one's output, so that every other delay still shows.
+    """
+    return re.sub(rf"^((?:{after})\n){_ONE_RETRY}", r"\1", output, flags=re.M)
 
 
 class Refused(AssertionError):
@@ -62,8 +68,7 @@ class Job:
     def output(self) -> str:
         """The job's output so far; for an array, that of all elements in order."""
         files = [self._output] if self._output else self._output_files()
-        text = "".join(file.read_text(errors="replace") for file in files if file.exists())
-        return BRIEF_WAIT.sub("", text)
+        return "".join(file.read_text(errors="replace") for file in files if file.exists())
 
     def _output_files(self) -> list[Path]:
         elements = self.elements()

@@ -28,6 +28,7 @@ class Nodes:
     mem: int = 64000
     features: str = ""
     partitions: str = "gpu"  # separated by commas; the first one named is the default
+    gres: str = ""  # beside the GPUs, as "shard:16,nic:2"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Spec:
     plugin: bool = True
     plugstack: str = ""  # instead of the usual line; {bin} is the folder of the built files
     shared_tmp: bool = False
+    noexec_tmp: bool = False
     second_net: bool = False
 
     def arguments(self, folder: Path) -> list[str]:
@@ -48,6 +50,7 @@ class Spec:
             words += ["--conf", line]
         words += ["--no-plugin"] * (not self.plugin)
         words += ["--shared-tmp"] * self.shared_tmp + ["--second-net"] * self.second_net
+        words += ["--noexec-tmp"] * self.noexec_tmp
         return [*words, "", "", self.plugstack.replace("{bin}", str(folder / "bin"))]
 
 
