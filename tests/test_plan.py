@@ -55,10 +55,17 @@ def test_it_suggests_a_size_from_the_configuration_alone(llama, cluster):
     assert 805e9 < advice["weight_bytes"] < 815e9
 
 
+@pytest.mark.parametrize("flags", ["", "--offload-group-size 2", "--cpu_offload_gb=60"])
+def test_weights_that_seem_too_large_are_only_warned_of(llama, flags):
+    server = ("--", "vllm", "serve", llama, *flags.split())
+    done = plan("--cluster", "2x8", "--tp", "8", "--gpu-memory", "80G", *server)
+    assert done.returncode == 0
+    assert ("unlikely to fit" in done.stdout + done.stderr) == (not flags)
+
+
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ("--cluster 2x8 --tp 8 --gpu-memory 80G --model LLAMA", "810 GB"),
         ("--cluster 2x8 --tp 6 --model LLAMA", "128 attention heads"),
         ("--cluster 2x8 --tp 8 --instances 2 --ep --model LLAMA", "no experts"),
         ("--cluster 2x8 --model /no/such/model", "/no/such/model"),

@@ -16,8 +16,8 @@ pub struct Use {
     pub gpu_memory_bytes: Option<u64>,
     pub dtype: Option<String>,
     pub quantization: Option<String>,
-    pub cpu_offload: bool,
-    /// `--hf-overrides` or `--hf-config-path` was given, so nothing is sure.
+    pub offloads: bool,
+    /// vLLM was given another configuration or implementation than we read, so nothing is sure.
     pub overridden: bool,
 }
 
@@ -31,7 +31,7 @@ impl Default for Use {
             gpu_memory_bytes: None,
             dtype: None,
             quantization: None,
-            cpu_offload: false,
+            offloads: false,
             overridden: false,
         }
     }
@@ -106,8 +106,10 @@ fn experts(model: &Model, usage: &Use) -> Option<Finding> {
     finding(model.known_layout, format!("{cause}; leave ep out"))
 }
 
+/// Only ever a warning: vLLM has ever more ways to leave weights out, shrink them or keep them
+/// elsewhere, and some GPUs share the host's memory.
 fn memory(model: &Model, usage: &Use) -> Option<Finding> {
-    let memory = usage.gpu_memory_bytes.filter(|&bytes| bytes > 0 && !usage.cpu_offload)?;
+    let memory = usage.gpu_memory_bytes.filter(|&bytes| bytes > 0 && !usage.offloads)?;
     let quantizing = !model.quantized && usage.quantization.is_some();
     let scale = match (usage.quantization.as_deref(), usage.dtype.as_deref()) {
         (Some(method), _) if quantizing => {
@@ -128,11 +130,9 @@ fn memory(model: &Model, usage: &Use) -> Option<Finding> {
     if total * held <= room * USABLE {
         return None;
     }
-    let sure = !quantizing && model.least_bytes.is_some_and(|b| b as f64 * scale * held > room);
-    let verdict = match (sure, total * held > room) {
-        (true, _) => "cannot fit in",
-        (false, true) => "are unlikely to fit in",
-        (false, false) => "leave little or no room for the KV cache in",
+    let verdict = match total * held > room {
+        true => "are unlikely to fit in",
+        false => "leave little or no room for the KV cache in",
     };
     let share = if held < 1.0 {
         format!(", {} for each instance", weights_text(total * held))
@@ -148,5 +148,7 @@ fn memory(model: &Model, usage: &Use) -> Option<Finding> {
         usage.tp,
         usage.pp
     );
-    finding(sure, format!("{cause}; raise tp x pp to {needed} or more, or use a quantized model"))
+    Some(Finding::Warn(format!(
+        "{cause}; raise tp x pp to {needed} or more, or use a quantized model"
+    )))
 }

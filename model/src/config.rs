@@ -22,8 +22,6 @@ pub struct Model {
     pub kv_heads: Option<u32>,
     pub layers: Option<u32>,
     pub experts: Option<u32>,
-    /// The weights are certain to take this much.
-    pub(crate) least_bytes: Option<u64>,
     /// The experts' part of the weights, from 0 to 1.
     pub(crate) expert_share: f64,
     pub(crate) known_layout: bool,
@@ -102,7 +100,6 @@ impl Model {
             kv_heads: count::kv_heads(text),
             layers: count::layers(text),
             experts,
-            least_bytes: weight_bytes.filter(|_| known_layout).map(|bytes| bytes - bytes / 50),
             expert_share,
             known_layout,
             looks_dense,
@@ -122,10 +119,7 @@ impl Model {
             ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
                 .iter()
                 .any(|file| folder.join(file).exists());
-        if quantized_elsewhere && !model.quantized {
-            model.quantized = true;
-            model.least_bytes = model.least_bytes.map(|bytes| bytes / 8);
-        }
+        model.quantized |= quantized_elsewhere;
         let found = weights::survey(folder);
         if found.is_complete() {
             model.measure(found.files.iter().fold(0, |sum, (_, size)| size.saturating_add(sum)));
@@ -146,7 +140,5 @@ impl Model {
             return;
         }
         self.weight_bytes = Some(loaded);
-        // Files may hold what is never loaded, such as a draft layer, or hold it twice as wide.
-        self.least_bytes = Some(self.least_bytes.map_or(loaded / 5 * 2, |least| least.min(loaded)));
     }
 }

@@ -12,6 +12,7 @@ mod json;
 mod locate;
 mod memory;
 mod near_miss;
+mod offline;
 mod weights;
 
 pub use advise::{Advice, advise};
@@ -19,6 +20,7 @@ pub use check::{Finding, Use, check};
 pub use config::Model;
 pub use locate::{Location, Query, locate};
 pub use memory::parse_memory;
+pub use offline::fetches_nothing;
 pub use weights::weight_files;
 
 /// Fetches a hub model once, with the engine's own Python. Its docstring gives the exit statuses.

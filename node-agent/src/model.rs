@@ -65,10 +65,11 @@ pub fn check(
         gpu_memory_bytes,
         dtype: flags.value("dtype").map(String::from),
         quantization: flags.value("quantization").map(String::from),
-        cpu_offload: flags.value("cpu-offload-gb").is_some_and(|amount| amount != "0"),
-        overridden: flags.has("hf-config-path")
-            || flags.all_values().any(|word| word.replace('_', "-").starts_with("--hf-ov"))
-            || flags.has("hf-overrides"),
+        offloads: flags.offloads_weights(),
+        overridden: flags.all().iter().any(|(name, _)| {
+            ["hf-config-path", "hf-overrides", "config-format"].contains(&name.as_str())
+                || name.starts_with("model-")
+        }),
     };
     let mut warnings = Vec::new();
     for finding in slurm_vllm_model::check(model, &usage) {

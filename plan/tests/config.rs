@@ -95,3 +95,42 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn all_flags_are_listed_however_they_are_given() {
+    let flags = with_config(
+        "m -sc.model a/b --spec_model=c --tensor-par 2 -q fp8 --novel x y",
+        "speculative_config: {model: d/e}\nenable-lora: false\nenforce-eager: true\n",
+    );
+    let all = flags.all().into_iter().map(|(name, words)| format!("{name}={}", words.join(",")));
+    assert_eq!(
+        all.collect::<Vec<_>>().join(" "),
+        "speculative-config=d/e enforce-eager= sc=a/b spec-model=c tensor-parallel-size=2 \
+         quantization=fp8 novel=x,y config=s.yaml"
+    );
+}
+
+#[test]
+fn only_a_connector_that_is_known_to_bear_it_gets_a_plain_request() {
+    let takes = |args: &str, text| with_config(&format!("m {args}"), text).takes_plain_requests();
+    let json = |connector, role| {
+        format!(r#"--kv-transfer-config '{{"kv_connector": "{connector}", "kv_role": "{role}"}}'"#)
+    };
+    let none = "seed: 1";
+    assert!(takes("--weight-transfer-config.backend nccl", none));
+    assert!(takes(&json("NixlConnector", "kv_both"), none));
+    assert!(!takes(&json("NixlConnector", "kv_consumer"), none));
+    assert!(!takes(&json("P2pNcclConnector", "kv_both"), none));
+    assert!(!takes(&json("Novel", "kv_both"), none));
+    assert!(!takes("--kv_transfer_config.kv_connector=P2pNcclConnector", none));
+    assert!(!takes("--ec-transfer-config.ec_role ec_producer", none));
+    assert!(!takes("", "kv-transfer-config:\n  kv_connector: P2pNcclConnector\n"));
+}
+
+#[test]
+fn every_way_to_offload_weights_counts() {
+    let offloads = |args, text| with_config(args, text).offloads_weights();
+    assert!(offloads("m --offload-group-size 4", "seed: 1"));
+    assert!(offloads("m", "cpu_offload_gb: 2.5"));
+    assert!(!offloads("m --cpu-offload-gb=0.0 --kv-offloading-size 8", "seed: 1"));
+}

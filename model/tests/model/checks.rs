@@ -61,37 +61,33 @@ fn ep_needs_experts() {
 }
 
 #[test]
-fn weights_must_fit() {
+fn weights_that_do_not_fit_warn() {
     assert_eq!(
         found(&llama_405b(), on_80g(8)),
-        "refuse: the weights of M (about 810 GB) cannot fit in 8 GPUs of 80 GB (tp 8 x pp 1); \
+        "warn: the weights of M (about 810 GB) are unlikely to fit in 8 GPUs of 80 GB (tp 8 x pp 1); \
          raise tp x pp to 12 or more, or use a quantized model"
     );
     assert_eq!(found(&llama_405b(), Use { pp: 2, ..on_80g(8) }), "");
-    assert_starts(found(&llama_405b(), Use { instances: 8, ..on_80g(8) }), "refuse");
+    assert_starts(found(&llama_405b(), Use { instances: 8, ..on_80g(8) }), "warn");
     assert_eq!(found(&llama_70b(), on_80g(2)), "");
-    assert_starts(
-        found(&llama_70b(), Use { dtype: Some("float32".into()), ..on_80g(2) }),
-        "refuse",
-    );
+    assert_starts(found(&llama_70b(), Use { dtype: Some("float32".into()), ..on_80g(2) }), "warn");
     let tight = Use { gpu_memory_bytes: Some(16 * GIB), ..tp(1) };
     assert!(found(&llama_8b(), tight).contains("little or no room for the KV cache"));
 }
 
 #[test]
-fn a_fit_that_is_not_sure_is_never_refused() {
+fn offloading_and_quantizing_make_room() {
     let fp8 = |size| Use { quantization: Some("fp8".into()), ..on_80g(size) };
     assert_eq!(found(&llama_405b(), tp(1)), "");
-    assert_eq!(found(&llama_405b(), Use { cpu_offload: true, ..on_80g(8) }), "");
+    assert_eq!(found(&llama_405b(), Use { offloads: true, ..on_80g(8) }), "");
     assert_eq!(found(&llama_405b(), fp8(8)), "");
     assert_starts(found(&llama_405b(), fp8(2)), "warn");
-    assert_starts(found(&with(llama_405b(), json!({"model_type": "novel"})), on_80g(8)), "warn");
 }
 
 #[test]
 fn a_group_shares_out_its_experts() {
     let group = |instances, ep| found(&deepseek_v3(), Use { instances, ep, ..on_80g(1) });
-    assert_starts(group(8, true), "refuse");
+    assert_starts(group(8, true), "warn");
     assert_eq!(group(16, true), "");
     assert_eq!(group(16, false), "");
 }

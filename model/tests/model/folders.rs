@@ -179,9 +179,7 @@ fn file_sizes_beat_the_estimate_where_they_apply() {
     assert_eq!(bytes(134), model(&smollm2()).weight_bytes, "a Git LFS pointer");
 
     let usage = Use { gpu_memory_bytes: Some(GIB / 4), ..Use::default() };
-    let findings = |size| check(&read_with_file(&json!({}), size), &usage);
-    assert!(matches!(findings(GIB / 3)[..], [Finding::Warn(_)]));
-    assert!(matches!(findings(GIB)[..], [Finding::Refuse(_)]));
+    assert!(matches!(check(&read_with_file(&json!({}), GIB), &usage)[..], [Finding::Warn(_)]));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 mod checks;
 mod estimates;
 mod folders;
+mod offline;
 mod properties;
 mod zoo;

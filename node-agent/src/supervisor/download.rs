@@ -23,23 +23,9 @@ pub async fn once(
     let Some(model) = call.flags.model() else {
         return Ok(false);
     };
-    // These may name other repositories, which an offline rank could not fetch.
-    let others = [
-        "tokenizer",
-        "lora-modules",
-        "hf-config-path",
-        "generation-config",
-        "hf-token",
-        "hf-overrides",
-    ];
-    let is_other = |word: &str| {
-        ["--speculative", "--tokenizer-rev", "--code-rev", "--enable-lora"]
-            .iter()
-            .any(|start| word.replace('_', "-").starts_with(start))
-    };
-    if others.iter().any(|name| call.flags.has(name)) || call.flags.all_values().any(is_other) {
-        return Ok(false);
-    }
+    // With another flag vLLM may need more, or get at the model in a way that we cannot.
+    let is_plain = (call.flags.all().iter())
+        .all(|(name, values)| slurm_vllm_model::fetches_nothing(name, values));
     let mut words =
         [python, &["-c".into(), slurm_vllm_model::DOWNLOAD_SCRIPT.into(), model.into()]].concat();
     for name in ["revision", "download-dir", "load-format"] {
@@ -73,7 +59,7 @@ pub async fn once(
         }
     }
     match child.wait().await?.code() {
-        Some(1) => bail!(last),
-        status => Ok(status == Some(0)),
+        Some(1) if is_plain => bail!(last),
+        status => Ok(is_plain && status == Some(0)),
     }
 }

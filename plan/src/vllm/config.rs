@@ -43,6 +43,17 @@ impl Config {
         self.entries.iter().flat_map(|entry| strings(&entry.value))
     }
 
+    /// Each key with the words in its value. A switch that is off is left out.
+    pub(super) fn all(&self) -> impl Iterator<Item = (&str, Vec<&str>)> {
+        self.entries.iter().filter_map(|entry| {
+            let words = match &entry.value {
+                Yaml::Array(_) | Yaml::Hash(_) => strings(&entry.value),
+                _ => entry.words.as_ref()?.iter().map(String::as_str).collect(),
+            };
+            Some((entry.key.as_str(), words))
+        })
+    }
+
     /// The file without the flags in `dropped`; `None` if it sets none of them.
     pub(super) fn without(&self, dropped: &[&str]) -> Option<String> {
         let is_dropped = |key: &str| long_name(key).is_some_and(|name| dropped.contains(&name));

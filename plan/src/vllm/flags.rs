@@ -66,7 +66,7 @@ const KNOWN: &[(&str, Option<&str>, Takes)] = &[
     ("safetensors-load-strategy", None, Takes::One),
     ("dtype", None, Takes::One),
     ("quantization", Some("-q"), Takes::One),
-    ("cpu-offload-gb", None, Takes::One),
+    ("kv-transfer-config", None, Takes::One),
     ("gpu-memory-utilization", None, Takes::One),
     ("enable-sleep-mode", None, Takes::Nothing),
     ("device-ids", None, Takes::One),
@@ -230,6 +230,72 @@ impl Flags {
     pub fn all_values(&self) -> impl Iterator<Item = &str> {
         let typed = self.items.iter().flat_map(|item| &item.words).map(String::as_str);
         self.model.as_deref().into_iter().chain(typed).chain(self.config.all_values())
+    }
+
+    /// Every flag, ours or not, typed or configured, with the words that follow it. Names have no
+    /// dashes in front, and no `.key` behind.
+    pub fn all(&self) -> Vec<(String, Vec<&str>)> {
+        let plain = |name: &str| {
+            let name = name.trim_start_matches('-').split('.').next().unwrap_or("");
+            name.replace('_', "-")
+        };
+        let in_full = |name: String| long_name(&name).map_or(name, String::from);
+        let mut all: Vec<_> =
+            self.config.all().map(|(key, words)| (in_full(plain(key)), words)).collect();
+        for item in &self.items {
+            let word = item.words[0].as_str();
+            let (name, attached) = name_and_value(word);
+            let name = match item.name {
+                Some(known) => {
+                    all.push((known.into(), item.values.iter().map(String::as_str).collect()));
+                    continue;
+                }
+                None if is_value(word) => {
+                    all.last_mut().into_iter().for_each(|(_, words)| words.push(word));
+                    continue;
+                }
+                None if name.starts_with("--") => in_full(plain(name)),
+                None => plain(name),
+            };
+            all.push((name, attached.into_iter().collect()));
+        }
+        all
+    }
+
+    /// Whether weights may lie outside the GPUs' memory.
+    pub fn offloads_weights(&self) -> bool {
+        let is_zero = |word: &&str| word.parse() == Ok(0.0);
+        self.all().iter().any(|(name, words)| {
+            let is_for_weights = name.contains("offload") && !name.starts_with("kv-");
+            is_for_weights && !words.first().is_some_and(is_zero)
+        })
+    }
+
+    /// Whether a plain request is safe. One half of a disaggregated pair expects each request to
+    /// name its peer: `P2pNcclConnector` raises in the worker, and a consumer waits for ever.
+    pub fn takes_plain_requests(&self) -> bool {
+        const SELF_SUFFICIENT: [&str; 6] = [
+            "NixlConnector",
+            "OffloadingConnector",
+            "SimpleCPUOffloadConnector",
+            "LMCacheConnectorV1",
+            "LMCacheMPConnector",
+            "MultiConnector",
+        ];
+        let all = self.all();
+        let transfers = all.iter().filter(|(name, _)| name.ends_with("-transfer-config"));
+        let transfers: Vec<_> = transfers.filter(|(name, _)| !name.starts_with("weight")).collect();
+        let words: Vec<&str> = (transfers.iter().flat_map(|(_, words)| words))
+            .flat_map(|word| word.split(|c: char| !c.is_alphanumeric() && c != '_'))
+            .collect();
+        let is_in_doubt = |word: &&str| {
+            word.ends_with("_producer")
+                || word.ends_with("_consumer")
+                || word.contains("Connector") && !SELF_SUFFICIENT.contains(word)
+        };
+        transfers.is_empty()
+            || words.iter().any(|word| SELF_SUFFICIENT.contains(word))
+                && !words.iter().any(is_in_doubt)
     }
 
     /// The flag by which this command places itself, or is no plain server, and must be left alone.
