@@ -7,7 +7,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
-use crate::probe::{self, Engine, Rest, Target};
+use crate::probe::{self, Engine, Rest, Target, Test};
 use crate::stall::{Verdict, Watch};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +32,7 @@ enum Event {
 /// request is sent only to a rank that has work and shows no progress.
 pub async fn until_stalled(
     target: Target,
+    test: Test,
     limit: Duration,
     in_flight: impl Fn() -> u64 + Send,
     mut report: impl FnMut(Report) + Send,
@@ -75,12 +76,12 @@ pub async fn until_stalled(
                         sleeping = !sleeping;
                         report(Report::Sleeping(sleeping));
                     }
-                    if answer == Some(true) {
+                    if sleeping {
                         watch.resting();
-                    } else if !sleeping {
+                    } else {
                         // Only now, because a request can crash a sleeping vLLM.
                         for rank in watch.awake() {
-                            pending.push(Box::pin(ask_for_token(target, rank)));
+                            pending.push(Box::pin(ask_if_working(target, test, rank)));
                         }
                     }
                 }
@@ -107,8 +108,11 @@ async fn ask_if_resting(mut rest: Rest, target: &Target, patience: Duration) -> 
     Event::Resting(rest, answer)
 }
 
-async fn ask_for_token(target: &Target, rank: Option<u32>) -> Event {
-    let result = async { target.generate(&target.model().await?, rank).await }.await;
+async fn ask_if_working(target: &Target, test: Test, rank: Option<u32>) -> Event {
+    let result = match test {
+        Test::Token => async { target.generate(&target.model().await?, rank).await }.await,
+        Test::Health => probe::healthy(target).await,
+    };
     let answered = matches!(result, Ok(()) | Err(probe::Error::Unverifiable(_)));
     Event::Probed { rank, answered }
 }

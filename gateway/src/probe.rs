@@ -24,6 +24,14 @@ pub struct Target {
     pub key: Option<String>,
 }
 
+/// How a server is asked whether it works.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Test {
+    Token,
+    /// For one that a request of ours would crash or hang.
+    Health,
+}
+
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("it is not listening ({0})")]
@@ -51,6 +59,15 @@ pub async fn first_token(target: &Target, ranks: u32) -> Result<(), Error> {
     let model = target.model().await?;
     let ranks = (0..ranks.max(1)).map(|rank| target.generate(&model, (ranks > 1).then_some(rank)));
     try_join_all(ranks).await.map(drop)
+}
+
+/// One attempt to hear from `/health` that all is well.
+pub async fn healthy(target: &Target) -> Result<(), Error> {
+    let reply = target.call("/health", None, None).await?;
+    match reply.status().is_server_error() {
+        true => Err(Error::NoToken(format!("/health answered {}", summary(&reply)))),
+        false => Ok(()),
+    }
 }
 
 /// One entry for each data-parallel rank, in order; none with `--disable-log-stats`.

@@ -1,9 +1,10 @@
 //! Follows one run of a group: waits for its first real token, then for the day they stop.
 
 use super::{Event, Events, Service};
-use slurm_vllm_gateway::probe::{self, Counters, Rest, Target};
+use slurm_vllm_gateway::probe::{self, Counters, Rest, Target, Test};
 use slurm_vllm_gateway::{Error, Gateway, health};
-use slurm_vllm_plan::values::show_duration;
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::values::{NEVER, show_duration};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -15,11 +16,36 @@ const FIRST_KNOCK: Duration = Duration::from_millis(2);
 const SLOWEST_KNOCK: Duration = Duration::from_millis(500);
 const COUNTER_CHECK: Duration = Duration::from_secs(1);
 /// vLLM's own limit for one model step: a server with work and no token for longer has hung.
-const STALL_LIMIT: Duration = Duration::from_secs(300);
+const STEP_LIMIT: Duration = Duration::from_secs(300);
+const STEP_LIMIT_VARIABLE: &str = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS";
 
 /// How long a server may go without a token.
 pub fn stall_limit(service: &Service) -> Duration {
-    service.request.options.stall_timeout.unwrap_or(service.patience.min(STALL_LIMIT))
+    Limits::of(service).later
+}
+
+struct Limits {
+    /// The first request may compile kernels, and is a part of the start.
+    first: Duration,
+    later: Duration,
+}
+
+impl Limits {
+    fn of(service: &Service) -> Self {
+        let by_site = service.site.env.get(STEP_LIMIT_VARIABLE).map(String::as_str);
+        let step_limit = service.call.server_variable(STEP_LIMIT_VARIABLE).or(by_site);
+        Self::new(&service.request.options, step_limit)
+    }
+
+    fn new(options: &Options, step_limit: Option<&str>) -> Self {
+        if let Some(limit) = options.stall_timeout {
+            return Self { first: limit, later: limit };
+        }
+        let seconds = step_limit.and_then(|seconds| seconds.trim().replace('_', "").parse().ok());
+        let vllms = Duration::from_secs(seconds.unwrap_or(0)).min(NEVER);
+        let ours = options.timeout.unwrap_or(STEP_LIMIT);
+        Self { first: ours.max(vllms), later: ours.min(STEP_LIMIT).max(vllms) }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -46,8 +72,8 @@ pub struct Watch {
     pub ranks: u32,
     pub target: Target,
     pub gateway: Option<Gateway>,
-    /// How long a server may go without a token.
-    pub limit: Duration,
+    test: Test,
+    limits: Limits,
     pub wake: Arc<Notify>,
     pub events: Events,
 }
@@ -62,8 +88,10 @@ impl Watch {
         gateway: Option<Gateway>,
         wake: Arc<Notify>,
     ) -> Self {
-        let (limit, events) = (stall_limit(service), service.events.clone());
-        Self { group, run, ranks, target, gateway, limit, wake, events }
+        let (limits, events) = (Limits::of(service), service.events.clone());
+        let test =
+            if service.call.flags.takes_plain_requests() { Test::Token } else { Test::Health };
+        Self { group, run, ranks, target, gateway, test, limits, wake, events }
     }
 
     pub async fn run(self) {
@@ -110,8 +138,10 @@ impl Watch {
                 if counters != quiet.0 {
                     quiet = (counters.clone(), Instant::now());
                 }
-                let doubt =
-                    gateway.is_none() && !counters.is_empty() && quiet.1.elapsed() > self.limit;
+                let doubt = gateway.is_none()
+                    && self.test == Test::Token
+                    && !counters.is_empty()
+                    && quiet.1.elapsed() > self.limits.later;
                 self.tell(Verdict::Counters(counters));
                 if !in_doubt.swap(doubt, Relaxed) && doubt {
                     self.tell(Verdict::Probing);
@@ -129,8 +159,10 @@ impl Watch {
                 None => std::future::pending().await,
             }
         };
+        let (target, limit) = (self.target.clone(), self.limits.later);
+        let stalled = health::until_stalled(target, self.test, limit, in_flight, report);
         tokio::select! {
-            reason = health::until_stalled(self.target.clone(), self.limit, in_flight, report) => (reason, true),
+            reason = stalled => (reason, true),
             reason = stale => (reason, true),
         }
     }
@@ -139,7 +171,7 @@ impl Watch {
         let mut pause = FIRST_KNOCK;
         loop {
             let outcome = tokio::select! {
-                outcome = probe::first_token(&self.target, self.ranks) => outcome,
+                outcome = self.ask() => outcome,
                 outcome = self.other_proof() => outcome,
             };
             if !matches!(outcome, Err(probe::Error::NotListening(_))) {
@@ -152,13 +184,23 @@ impl Watch {
         }
     }
 
+    async fn ask(&self) -> Result<(), probe::Error> {
+        if self.test == Test::Token {
+            return probe::first_token(&self.target, self.ranks).await;
+        }
+        probe::healthy(&self.target).await?;
+        Err(probe::Error::Unverifiable(
+            "its transfer connector may take only requests that name a peer".into(),
+        ))
+    }
+
     /// A script can fill the queue before the probe is in it; its tokens are as good as ours.
     /// It can also put the server to sleep first, which holds the probe for as long as it likes.
     async fn other_proof(&self) -> Result<(), probe::Error> {
         let mut rest = Rest::default();
         let mut idle = Duration::ZERO;
         let mut before = 0;
-        while idle < self.limit {
+        while idle < self.limits.first {
             tokio::time::sleep(COUNTER_CHECK).await;
             let sampled = tokio::time::timeout(COUNTER_CHECK, probe::counters(&self.target)).await;
             let counters = sampled.ok().and_then(Result::ok).unwrap_or_default();
@@ -176,8 +218,34 @@ impl Watch {
             };
         }
         Err(probe::Error::NoToken(format!(
-            "a request has waited for {}",
-            show_duration(self.limit)
+            "a request has waited for {}; if it needs longer, raise the stall-timeout option",
+            show_duration(self.limits.first)
         )))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_option_wins_then_vllms_own_limit_then_the_timeout() {
+        let never = NEVER.as_secs();
+        for (options, step_limit, expected) in [
+            ("", None, (300, 300)),
+            ("", Some("1800"), (1800, 1800)),
+            ("", Some("60"), (300, 300)),
+            ("", Some("soon"), (300, 300)),
+            ("", Some("18446744073709551615"), (never, never)),
+            ("timeout=2h", None, (7200, 300)),
+            ("timeout=off", None, (never, 300)),
+            ("timeout=9s", None, (9, 9)),
+            ("timeout=9s", Some("1800"), (1800, 1800)),
+            ("timeout=2h stall-timeout=20s", Some("1800"), (20, 20)),
+            ("timeout=9s stall-timeout=off", None, (never, never)),
+        ] {
+            let limits = Limits::new(&Options::decode(options).unwrap(), step_limit);
+            assert_eq!((limits.first.as_secs(), limits.later.as_secs()), expected, "{options}");
+        }
     }
 }
