@@ -65,3 +65,12 @@ def test_our_ports_avoid_an_odd_ephemeral_range(cluster):
         job = serve(cluster, *ON_TWO, "--vllm-instances=2")
         assert 29900 < int(cluster.records()[0]["args"]["data_parallel_rpc_port"]) < 30000
         finish(job)
+
+
+def test_nccl_is_kept_from_an_address_that_leads_to_no_other_node(make_cluster):
+    cluster = make_cluster(second_net=True)
+    address = (f"{cluster.address('n2', 'ib0')}/24", "dev", "ib0")
+    with changed(cluster, "n2", ("ip", "addr", "del", *address), ("ip", "addr", "add", *address)):
+        job = serve(cluster, *ON_TWO, "--vllm-instances=2")
+        assert cluster.records()[0]["env"]["NCCL_SOCKET_IFNAME"] == "eth0"
+        finish(job)

@@ -139,13 +139,13 @@ def test_each_rank_has_its_own_gpus_address_and_interface(make_cluster, iface, d
     )
     for record in cluster.records():
         env = record["env"]
-        lists = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
-        assert [env[name] for name in lists] == ["0,1"] * 3
+        assert env["CUDA_VISIBLE_DEVICES"] == "0,1"
         assert env["VLLM_HOST_IP"] == cluster.address(record["host"], device)
-        assert env["GLOO_SOCKET_IFNAME"] == env["NCCL_SOCKET_IFNAME"] == device
+        assert env["GLOO_SOCKET_IFNAME"] == device
+        assert env.get("NCCL_SOCKET_IFNAME") == (iface and device)
         assert record["args"]["data_parallel_address"] == cluster.address("n1", device)
         gone = ("ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "VLLM_PORT", "VLLM_DP_SIZE")
-        assert not set(gone) & set(env)
+        assert not {*gone, "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"} & set(env)
     finish(job)
 
 

@@ -3,9 +3,9 @@
 use crate::call::Call;
 use crate::os::env;
 use anyhow::{Result, bail};
-use slurm_vllm_plan::service::Software;
+use slurm_vllm_plan::service::{Software, Vendor};
 use slurm_vllm_plan::text;
-use slurm_vllm_plan::vllm::version::{NEWEST, Version};
+use slurm_vllm_plan::vllm::version::{Build, MARKS};
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
@@ -41,6 +41,15 @@ fn python_beside(script: &Path) -> Option<Vec<String>> {
     beside.exists().then(|| vec![text::from_os(beside)])
 }
 
+fn build(found: &BTreeMap<&str, &str>) -> Build {
+    let marks: Option<Vec<&str>> = found.get("marks").map(|marks| marks.split(' ').collect());
+    // An editable install's metadata dates from the day of the install, and that of another copy
+    // on the path says nothing of this one.
+    let parent = |name| found.get(name).and_then(|path| Path::new(path).parent());
+    let is_apart = marks.is_some() && parent("vllm") != parent("vllm_package");
+    Build::found(found.get("vllm_version").copied().filter(|_| !is_apart), marks.as_deref())
+}
+
 /// A Ray cluster alone does not need vLLM.
 pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
     let server = &call.server;
@@ -70,9 +79,10 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
     // An image file is copied to a node that lacks it; a root folder cannot be.
     paths.extend(call.image().filter(|image| image.is_dir()).map(text::from_os));
 
-    let mut command = tokio::process::Command::from(
-        call.beside_server(&[&python[..], &["-c".into(), INSPECT.into()]].concat()),
-    );
+    let imports_from = if server.entry.iter().any(|word| word == "-m") { "cwd" } else { "path" };
+    let arguments = ["-c", INSPECT, imports_from].into_iter().chain(MARKS.map(|(_, mark)| mark));
+    let words: Vec<String> = python.iter().cloned().chain(arguments.map(String::from)).collect();
+    let mut command = tokio::process::Command::from(call.beside_server(&words));
     let output = command.kill_on_drop(true).output().await;
     let printed =
         output.as_ref().map(|output| text::from_bytes(&output.stdout)).unwrap_or_default();
@@ -80,12 +90,15 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
         .lines()
         .filter_map(|line| line.strip_prefix("slurm-vllm ")?.split_once('='))
         .collect();
-    let version = found.get("vllm_version").and_then(|version| Version::parse(version));
-    let note = (needs_vllm && version.is_none())
-        .then(|| "cannot tell which vLLM this is, so it is taken for the newest".to_owned());
-    if !found.contains_key("python") || note.is_some() {
+    let vllm = build(&found);
+    let note = (needs_vllm && !vllm.is_known()).then(|| {
+        "cannot tell which vLLM this is, so it gets only the flags that this shape needs".to_owned()
+    });
+    // A wrapper of the site's may run another Python than the one that we asked.
+    let has_vllm = found.contains_key("vllm_package") || found.contains_key("vllm");
+    if !found.contains_key("python") || (needs_vllm && !has_vllm) {
         return Ok(Installation {
-            software: Software::assumed(version, python),
+            software: Software { vllm, ..Software::assumed(None, python) },
             paths,
             package: None,
             has_hub_client: false,
@@ -99,14 +112,20 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
     });
     let on_host = |name: &str| found.get(name).filter(|_| !server.in_container());
     paths.extend(
-        ["python", "real_python", "vllm", "ray"]
+        ["python", "real_python", "vllm_package", "ray"]
             .into_iter()
             .filter_map(on_host)
             .map(|path| path.to_string()),
     );
     Ok(Installation {
         software: Software {
-            vllm: version.unwrap_or(NEWEST),
+            vllm,
+            vendor: match found.get("vendor").copied() {
+                Some("cuda") => Some(Vendor::Nvidia),
+                Some("hip") => Some(Vendor::Amd),
+                Some("xpu") => Some(Vendor::Intel),
+                _ => None,
+            },
             python,
             ray,
             ray_client: found.contains_key("grpcio"),
@@ -114,7 +133,7 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
             runs_hooks: starts_python && found.contains_key("runs_hooks"),
         },
         paths,
-        package: on_host("vllm").map(|metadata| env::path(metadata).with_file_name("vllm")),
+        package: on_host("vllm_package").map(|folder| env::path(folder)),
         has_hub_client: found.contains_key("huggingface_hub"),
         note,
     })

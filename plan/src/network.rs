@@ -21,6 +21,12 @@ impl Interface {
             IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
         }
     }
+
+    /// Whether its name is one that container and VPN software gives.
+    fn is_virtual(&self) -> bool {
+        let kinds = "docker virbr cni podman br- veth lxc lxd flannel cali cilium kube- tailscale";
+        kinds.split(' ').any(|kind| self.name.starts_with(kind))
+    }
 }
 
 /// The variables that keep `hosts`, a list with commas, away from a proxy; none if none is set.
@@ -107,13 +113,10 @@ pub fn choose<'a>(
         .iter()
         .filter(|interface| iface.is_none_or(|iface| iface.matches(interface)))
         .min_by_key(|interface| {
-            let virtual_bridge = ["docker", "virbr", "cni", "podman"]
-                .iter()
-                .any(|prefix| interface.name.starts_with(prefix));
             (
                 !interface.is_routable(),
                 Some(interface.address) != in_use,
-                virtual_bridge,
+                interface.is_virtual(),
                 interface.address.is_ipv6(),
             )
         });
@@ -135,4 +138,75 @@ pub fn host_in_url(address: IpAddr) -> String {
         IpAddr::V4(address) => address.to_string(),
         IpAddr::V6(address) => format!("[{address}]"),
     }
+}
+
+/// Whether a value of `GLOO_SOCKET_IFNAME`, a list of exact names, can work on each of `nodes`.
+pub fn suits_gloo(value: &str, nodes: &[&[Interface]]) -> bool {
+    value.split(',').all(|name| on_each(nodes, |interface| interface.name == name))
+}
+
+/// The same for `NCCL_SOCKET_IFNAME`: prefixes, unless exact (`=`), and perhaps excluding (`^`).
+pub fn suits_nccl(value: &str, nodes: &[&[Interface]]) -> bool {
+    let list = value.trim_start_matches('^');
+    let is_listed = |name: &str| match list.strip_prefix('=') {
+        Some(names) => names.split(',').any(|exact| name == exact),
+        None => list.split(',').any(|prefix| name.starts_with(prefix)),
+    };
+    on_each(nodes, |interface| is_listed(&interface.name) != value.starts_with('^'))
+}
+
+/// Whether each node has such an interface. Loopback counts only where there is one node.
+fn on_each(nodes: &[&[Interface]], is_meant: impl Fn(&Interface) -> bool) -> bool {
+    let counts = |interface: &&Interface| nodes.len() == 1 || interface.name != "lo";
+    nodes.iter().all(|node| node.iter().filter(counts).any(&is_meant))
+}
+
+/// What NCCL takes by itself: every `ib*`, or else all but loopback and two kinds of bridge, in the
+/// family of the first address.
+fn nccl_takes<'a>(interfaces: &[&'a Interface], with_ib: bool) -> Vec<&'a Interface> {
+    let is_ib = |interface: &Interface| interface.name.starts_with("ib");
+    let has_ib = with_ib && interfaces.iter().any(|interface| is_ib(interface));
+    let mut taken = interfaces.to_vec();
+    taken.retain(|interface| {
+        is_ib(interface) == has_ib && !starts_with_any(&interface.name, &["docker", "lo", "virbr"])
+    });
+    let family = taken.first().map(|first| first.address.is_ipv4());
+    taken.retain(|interface| Some(interface.address.is_ipv4()) == family);
+    taken
+}
+
+/// The interfaces to hold NCCL to on `own`, one of `nodes`; `None` where its own choice can work.
+/// That cannot if it has an address that leads to no other node, as a management controller's or a
+/// container bridge's does, or if only some nodes have InfiniBand.
+pub fn nccl_correction<'a>(own: &'a [Interface], nodes: &[&[Interface]]) -> Option<Vec<&'a str>> {
+    if nodes.len() < 2 {
+        return None;
+    }
+    let leads_out = |interface: &&Interface| {
+        let has_it = |node: &&&[Interface]| node.iter().any(|it| it.address == interface.address);
+        interface.is_routable()
+            && !interface.is_virtual()
+            && nodes.iter().filter(has_it).count() < 2
+    };
+    let all_have_ib = (nodes.iter())
+        .all(|node| node.iter().filter(leads_out).any(|it| it.name.starts_with("ib")));
+    let sound = nccl_takes(&Vec::from_iter(own.iter().filter(leads_out)), all_have_ib);
+    if sound == nccl_takes(&Vec::from_iter(own), true) {
+        return None;
+    }
+    let mut names: Vec<&str> = sound.iter().map(|interface| interface.name.as_str()).collect();
+    names.dedup();
+    Some(names)
+}
+
+/// `names` as a value of `NCCL_SOCKET_IFNAME`, to which a bare `eth1` means `eth10` too.
+pub fn nccl_list(names: &[&str], interfaces: &[Interface]) -> String {
+    let is_caught = |other: &Interface| {
+        starts_with_any(&other.name, names) && !names.contains(&other.name.as_str())
+    };
+    format!("{}{}", if interfaces.iter().any(is_caught) { "=" } else { "" }, names.join(","))
+}
+
+fn starts_with_any(name: &str, prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| name.starts_with(prefix))
 }

@@ -37,6 +37,16 @@ fn a_cause_outweighs_what_follows_from_it() {
 }
 
 #[test]
+fn a_flag_of_ours_is_not_blamed_on_the_user() {
+    let fix = |flags| match meaning(&format!("vllm: error: unrecognized arguments: {flags}")) {
+        Some(Meaning::Error { fix, .. }) => fix.unwrap(),
+        other => panic!("{other:?}"),
+    };
+    assert!(fix("--uds /tmp/s/0.sock").contains("slurm-vllm added"));
+    assert!(fix("--max-modle-len 8").starts_with("correct the flag"));
+}
+
+#[test]
 fn code_in_a_traceback_and_chatter_are_no_errors() {
     assert_eq!(weight(&format!("{TAG}    raise OutOfMemoryError(message)")), None);
     assert_eq!(weight("INFO 01-02 [utils.py:1] prompt: 'what is CUDA out of memory?'"), None);

@@ -1,14 +1,15 @@
 //! Plans for each shape and release, and what must hold for any inventory.
 
 use proptest::prelude::*;
+use slurm_vllm_plan::network::Interface;
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::service::{
-    self, Inventory, Launch, Listener, Node, Plan, Request, Role, Software,
+    self, Inventory, Launch, Listener, Node, Plan, Request, Role, Software, Vendor,
 };
 use slurm_vllm_plan::values::{Backend, Layout};
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::vllm::flags::Flags;
-use slurm_vllm_plan::vllm::version::{NEWEST, Version};
+use slurm_vllm_plan::vllm::version::{Build, Feature, MARKS, NEWEST, Version};
 use std::collections::BTreeSet;
 
 const RELEASES: [&str; 10] = [
@@ -29,9 +30,9 @@ fn inventory(gpus: &[u32], release: &str) -> Inventory {
         name: format!("n{at}"),
         address: [10, 0, 0, at as u8 + 1].into(),
         interface: "eth0".into(),
-        interfaces: vec![slurm_vllm_plan::network::Interface {
+        interfaces: vec![Interface {
             name: "eth0".into(),
-            address: [10, 0, 0, 1].into(),
+            address: [10, 0, 0, at as u8 + 1].into(),
         }],
         gpus: (0..*gpus).map(|gpu| format!("GPU-{at}-{gpu}")).collect(),
         job_gpus: *gpus,
@@ -152,6 +153,187 @@ fn versions_are_read_as_pip_writes_them() {
     assert_eq!(Version::parse("0.1.dev1+gabc"), Some(NEWEST));
     assert_eq!(Version::parse("dev"), None);
     assert!(plan(&[8], "0.8.4", "tp=2").unwrap_err().contains("install 0.8.5 or later"));
+}
+
+#[test]
+fn a_build_from_source_is_judged_by_its_source() {
+    let up_to = |release| -> Vec<&str> {
+        let marks =
+            MARKS.iter().filter(|(feature, _)| Some(feature.since()) <= Version::parse(release));
+        marks.map(|(_, mark)| *mark).collect()
+    };
+    let commands = |build, options| {
+        let mut inventory = inventory(&[8, 8], "");
+        inventory.software.vllm = build;
+        let plan = plan_on(&inventory, options, "vllm serve m").ok()?;
+        Some(
+            plan.launches()
+                .map(|launch| (launch.argv.clone(), launch.env.clone()))
+                .collect::<Vec<_>>(),
+        )
+    };
+    for release in RELEASES {
+        let marks = up_to(release);
+        for metadata in [None, Some("0.1.dev1+gabc"), Some("0.6.4.dev5000"), Some("1.0.0.dev")] {
+            for options in ["tp=2 instances=8", "tp=16", "instances=2 layout=replicas"] {
+                assert_eq!(
+                    commands(Build::found(metadata, Some(&marks)), options),
+                    commands(Build::found(Some(release), None), options),
+                    "{release} as {metadata:?}: {options}"
+                );
+            }
+        }
+    }
+    // A later release may drop a flag, or define it elsewhere.
+    let later = Build::found(Some("0.50.0"), Some(&[]));
+    assert!(later.has(Feature::Headless) && !later.has(Feature::DistributedTimeout));
+    assert!(Build::found(Some("0.9.0"), Some(&up_to("0.32.0"))).has(Feature::RankHeader));
+}
+
+#[test]
+fn a_build_that_cannot_be_read_gets_no_optional_flag_on_a_guess() {
+    for metadata in [None, Some("0.1.dev1+gabc"), Some("0.6.4.dev5000"), Some("0.35.0.dev7")] {
+        let build = Build::found(metadata, None);
+        assert!(build.has(Feature::Headless) && !build.has(Feature::CoordinatorTimeout));
+        assert_eq!(build.has(Feature::DistributedTimeout), metadata == Some("0.35.0.dev7"));
+    }
+}
+
+/// Two nodes of 2 GPUs, and a script that has exported `variables`.
+fn exporting(variables: &str) -> Inventory {
+    let pairs = variables.split_whitespace().filter_map(|word| word.split_once('='));
+    let env = pairs.map(|(name, value)| (name.into(), value.into())).collect();
+    Inventory { env, ..inventory(&[2, 2], "0.32.0") }
+}
+
+/// The value of a variable in each launch, `-` if it has none.
+fn seen(inventory: &Inventory, options: &str, name: &str) -> Vec<String> {
+    let plan = plan_on(inventory, options, "vllm serve m").unwrap();
+    let of = |launch: &Launch| match launch.env.get(name) {
+        Some(changed) => changed.clone(),
+        None => inventory.env.get(name).cloned(),
+    };
+    plan.launches().map(|launch| of(launch).unwrap_or("-".into())).collect()
+}
+
+#[test]
+fn gpus_are_named_in_the_one_variable_that_their_vendor_narrows() {
+    const SLURMS: &str =
+        "CUDA_VISIBLE_DEVICES=9 ROCR_VISIBLE_DEVICES=9 ZE_AFFINITY_MASK=9 GPU_DEVICE_ORDINAL=9";
+    for (vendor, variables, backend, expected) in [
+        (Some(Vendor::Nvidia), SLURMS, "mp", "CUDA"),
+        (Some(Vendor::Nvidia), "HIP_VISIBLE_DEVICES=9", "ray", "CUDA"),
+        (Some(Vendor::Amd), "HIP_VISIBLE_DEVICES=9", "mp", "CUDA"),
+        (Some(Vendor::Amd), SLURMS, "ray", "HIP"),
+        (Some(Vendor::Intel), SLURMS, "mp", "ZE"),
+        (None, "ROCR_VISIBLE_DEVICES=9", "ray", "HIP"),
+        (None, SLURMS, "ray", "CUDA ZE"),
+    ] {
+        let mut inventory = exporting(variables);
+        inventory.software.vendor = vendor;
+        let names = [
+            "CUDA_VISIBLE_DEVICES",
+            "HIP_VISIBLE_DEVICES",
+            "ROCR_VISIBLE_DEVICES",
+            "ZE_AFFINITY_MASK",
+            "GPU_DEVICE_ORDINAL",
+        ];
+        for name in names {
+            let is_expected = expected.split(' ').any(|start| name.starts_with(start));
+            let value = &seen(&inventory, &format!("tp=2 backend={backend}"), name)[0];
+            assert_eq!(
+                value,
+                if is_expected { "GPU-0-0,GPU-0-1" } else { "-" },
+                "{vendor:?} {name}"
+            );
+        }
+    }
+}
+
+#[test]
+fn nccl_chooses_its_network_where_it_can() {
+    let (ib, usb) = ("ib0=10.1.0.N", "usb0=169.254.3.N");
+    for (first, second, own, options, expected) in [
+        (ib, ib, "", "tp=4", "-"),
+        ("hsn0=10.1.0.N docker0=172.17.0.1", "hsn0=10.1.0.N", "", "tp=4", "-"),
+        (ib, ib, "", "tp=4 iface=eth0", "eth0"),
+        ("eth01=10.1.0.N", "", "", "tp=4 iface=eth0", "=eth0"),
+        (ib, "", "", "tp=4", "eth0"),
+        (ib, "", "", "tp=2", "-"),
+        ("ib0=fe80::N", "ib0=fe80::N", "", "tp=4", "eth0"),
+        ("hsn0=10.1.0.N usb0=169.254.3.N", usb, "", "tp=4", "eth0,hsn0"),
+        ("bmc=192.168.9.9", "bmc=192.168.9.9", "", "tp=4", "eth0"),
+        ("cni0=10.42.N.1", "", "", "tp=4", "eth0"),
+        (ib, ib, "eth", "tp=4", "eth"),
+        (ib, ib, "^ib,lo", "tp=4", "^ib,lo"),
+        (ib, ib, "=eth", "tp=4", "-"),
+        (ib, ib, "lo", "tp=4", "-"),
+        (ib, ib, "lo", "tp=2", "lo"),
+    ] {
+        let mut inventory = exporting(&format!("NCCL_SOCKET_IFNAME={own}"));
+        inventory.env.retain(|_, value| !value.is_empty());
+        for (at, (node, more)) in inventory.nodes.iter_mut().zip([first, second]).enumerate() {
+            let more = format!("lo=127.0.0.1 {}", more.replace('N', &(at + 1).to_string()));
+            for (name, address) in more.split(' ').filter_map(|word| word.split_once('=')) {
+                node.interfaces
+                    .push(Interface { name: name.into(), address: address.parse().unwrap() });
+            }
+        }
+        let value = &seen(&inventory, options, "NCCL_SOCKET_IFNAME")[0];
+        assert_eq!(value, expected, "{first}; {second}; {own}; {options}");
+        assert_eq!(seen(&inventory, options, "GLOO_SOCKET_IFNAME")[0], "eth0");
+    }
+}
+
+#[test]
+fn a_server_on_one_node_keeps_the_address_that_the_script_gave_it() {
+    let mut inventory = exporting("VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo");
+    for node in &mut inventory.nodes {
+        node.interfaces.push(Interface { name: "lo".into(), address: [127, 0, 0, 1].into() });
+    }
+    assert_eq!(seen(&inventory, "tp=2", "VLLM_HOST_IP"), ["127.0.0.1"]);
+    assert_eq!(seen(&inventory, "tp=2", "GLOO_SOCKET_IFNAME"), ["lo"]);
+    assert_eq!(seen(&inventory, "tp=4", "VLLM_HOST_IP"), ["10.0.0.1", "10.0.0.2"]);
+    assert_eq!(seen(&inventory, "tp=4", "GLOO_SOCKET_IFNAME"), ["eth0", "eth0"]);
+}
+
+#[test]
+fn sockets_get_a_short_folder_where_they_have_none() {
+    let long = format!("/{}", "x".repeat(70));
+    for (variables, expected) in [
+        (format!("TMPDIR={}", &long[..70]), "-"),
+        (format!("TMPDIR={long}"), "/tmp/s"),
+        (format!("TMPDIR={long} VLLM_RPC_BASE_PATH=/run/u"), "/run/u"),
+        (format!("TMPDIR=/tmp VLLM_RPC_BASE_PATH={long}"), "/tmp/s"),
+    ] {
+        assert_eq!(seen(&exporting(&variables), "tp=4", "VLLM_RPC_BASE_PATH"), [expected; 2]);
+    }
+}
+
+#[test]
+fn replicas_compile_apart_in_a_folder_that_can_hold_code() {
+    let caches =
+        |inventory| seen(&inventory, "tp=2 instances=2 layout=replicas", "VLLM_CACHE_ROOT");
+    assert_eq!(caches(exporting("")), ["/tmp/s/cache-0", "/tmp/s/cache-1"]);
+    assert_eq!(caches(exporting("VLLM_CACHE_ROOT=/big")), ["/big", "/big/replica-1"]);
+    let noexec = Inventory { scratch_is_noexec: true, own_caches: true, ..exporting("") };
+    assert_eq!(caches(noexec), ["-", "~/.cache/vllm/replica-1"]);
+}
+
+#[test]
+fn what_the_script_gives_its_container_is_kept() {
+    let command = "apptainer exec --env VLLM_ENGINE_READY_TIMEOUT_S=5 i.sif vllm serve m";
+    let plan = plan_on(&exporting(""), "tp=2", command).unwrap();
+    assert_eq!(variable(&plan.groups[0].launches[0], "VLLM_ENGINE_READY_TIMEOUT_S"), None);
+}
+
+#[test]
+fn flags_that_the_plan_has_outgrown_do_not_reach_the_engines() {
+    let command = "vllm serve m --device-ids 6,7 --distributed-executor-backend uni";
+    let plan = plan_on(&exporting(""), "tp=2", command).unwrap();
+    let launch = &plan.groups[0].launches[0];
+    assert_eq!(value(launch, "--device-ids"), None);
+    assert_eq!(value(launch, "--distributed-executor-backend"), Some("mp"));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 """Makes a virtual environment that holds the stand-in vLLM and Ray."""
 
 import argparse
+import json
 import os
 import re
 import shutil
@@ -9,7 +10,8 @@ from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parent
 RAY_VERSION = "2.61.0"
-FIRST_WITHOUT_RAY = (0, 18)
+FIRST_WITHOUT_RAY = (0, 18, 0)
+VARIABLES = {"VLLM_RAY_DP_PACK_STRATEGY": (0, 11, 1), "VLLM_ENGINE_READY_TIMEOUT_S": (0, 14, 0)}
 CONSOLE_SCRIPT = """\
 #!{python}
 # -*- coding: utf-8 -*-
@@ -40,8 +42,22 @@ def add_distribution(venv, site, name, version, module, requires=()):
     script.chmod(0o755)
 
 
-def install(venv, version, with_ray, python):
-    release = re.match(r"(\d+)\.(\d+)\.\d+", version)
+def write_source(venv, site, release, vendor):
+    """The files of the real packages that slurm-vllm reads. Nothing imports them."""
+    names = "from vllm.arguments import options; print(*(each[0] for each, _ in options()))"
+    flags = subprocess.check_output([venv / "bin/python3", "-c", names], text=True).split()
+    (site / "vllm/engine").mkdir()
+    (site / "vllm/engine/arg_utils.py").write_text(f"FLAGS = {json.dumps(flags)}\n")
+    variables = [name for name, first in VARIABLES.items() if first <= release]
+    (site / "vllm/envs.py").write_text(f"VARIABLES = {json.dumps(variables)}\n")
+    (site / "torch").mkdir()
+    kinds = {"nvidia": "cuda", "amd": "hip", "intel": "xpu"}
+    lines = [f"{kind} = {'1' if name == vendor else None!r}\n" for name, kind in kinds.items()]
+    (site / "torch/version.py").write_text("".join(lines))
+
+
+def install(venv, version, with_ray, python, vendor):
+    release = re.match(r"(\d+)\.(\d+)\.(\d+)", version)
     if not release:
         raise SystemExit(f"{version} is not a vLLM version: give one like 0.32.0")
     if venv.exists() and any(venv.iterdir()) and not (venv / "pyvenv.cfg").exists():
@@ -51,9 +67,11 @@ def install(venv, version, with_ray, python):
     (site,) = venv.glob("lib/python*/site-packages")
     copy_package(site, "standin")
     requires = ["numpy"]
-    if tuple(map(int, release.groups())) < FIRST_WITHOUT_RAY:
+    numbers = tuple(map(int, release.groups()))
+    if numbers < FIRST_WITHOUT_RAY:
         requires.append("ray[cgraph]>=2.43.0")
     add_distribution(venv, site, "vllm", version, "vllm.entrypoints.cli.main", requires)
+    write_source(venv, site, numbers, vendor)
     if with_ray:
         add_distribution(venv, site, "ray", RAY_VERSION, "ray.scripts.scripts")
     subprocess.run([venv / "bin/python3", "-m", "compileall", "-q", site], check=True)
@@ -65,6 +83,9 @@ if __name__ == "__main__":
     parser.add_argument("dir", type=Path)
     parser.add_argument("--version", default="0.32.0", help="the vLLM release to behave as")
     parser.add_argument("--no-ray", action="store_true")
+    parser.add_argument("--vendor", choices=["nvidia", "amd", "intel"], default="nvidia")
     parser.add_argument("--python", default="/usr/bin/python3")
     options = parser.parse_args()
-    install(options.dir.absolute(), options.version, not options.no_ray, options.python)
+    install(
+        options.dir.absolute(), options.version, not options.no_ray, options.python, options.vendor
+    )

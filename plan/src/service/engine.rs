@@ -1,6 +1,6 @@
 //! vLLM's command line on each node of a group.
 
-use super::environment::{Env, set};
+use super::environment::Env;
 use super::layout::by_node;
 use super::{Group, Launch, Listener, Planner, Role};
 use crate::placement::Instance;
@@ -26,6 +26,8 @@ const PLACEMENT: &[&str] = &[
     "node-rank",
     "master-addr",
     "master-port",
+    // It counts in the script's list of GPUs, and an engine's list holds only its own.
+    "device-ids",
 ];
 /// The flags that describe the endpoint; a gateway takes these over.
 const ENDPOINT: &[&str] = &[
@@ -80,7 +82,7 @@ impl Planner<'_> {
             prefix: replica.map_or(String::new(), |index| format!("replica{index}-")),
             index: replica.unwrap_or(0),
         };
-        self.list_addresses(instances.iter().flatten().map(|share| share.node));
+        self.begin_group(instances.iter().flatten().map(|share| share.node));
         let (mut launches, servers) = match backend {
             Backend::Ray => self.on_ray(&shared),
             Backend::Mp if instances[0].len() > 1 => (Vec::new(), self.spanning(&shared)),
@@ -97,9 +99,7 @@ impl Planner<'_> {
         let stage = launches.iter().map(|launch| launch.stage + 1).max().unwrap_or(0);
         for (position, mut server) in servers.into_iter().enumerate() {
             server.added.splice(0..0, self.common_flags(instances, seed));
-            if let Some(folder) = self.own_cache(&shared) {
-                set(&mut server.env, "VLLM_CACHE_ROOT", folder);
-            }
+            self.set_cache(&mut server.env, &shared);
             let role = if position == 0 { Role::Head } else { Role::Headless };
             launches.push(self.server_launch(server, role, stage, &listener));
         }
@@ -183,13 +183,22 @@ impl Planner<'_> {
             if start > 0 {
                 added.push(("data-parallel-start-rank", start.to_string()));
             }
-            if self.request.script_backend() == Some(Backend::Ray) {
+            // `uni` runs one worker, whatever size the options give.
+            let is_outgrown = self.request.shape.width > 1
+                && self.request.flags.value("distributed-executor-backend") == Some("uni");
+            if is_outgrown || self.request.script_backend() == Some(Backend::Ray) {
                 added.push(("distributed-executor-backend", "mp".into()));
             }
             let gpus = self.gpus(node, local[0][0].gpus.start..local[local.len() - 1][0].gpus.end);
             let label =
                 format!("{}{}", shared.prefix, if start == 0 { "head" } else { "headless" });
-            servers.push(Server { label, node, env: self.node_env(node, &gpus), gpus, added });
+            servers.push(Server {
+                label,
+                node,
+                env: self.node_env(node, &gpus, Backend::Mp),
+                gpus,
+                added,
+            });
             start += local.len();
         }
         servers
@@ -213,7 +222,7 @@ impl Planner<'_> {
             Server {
                 label: format!("{}{}", shared.prefix, if rank == 0 { "head" } else { "headless" }),
                 node: share.node,
-                env: self.node_env(share.node, &gpus),
+                env: self.node_env(share.node, &gpus, Backend::Mp),
                 gpus,
                 added: common.iter().cloned().chain([("node-rank", rank.to_string())]).collect(),
             }
@@ -292,8 +301,7 @@ impl Planner<'_> {
 
     fn wants_one_api_server(&self) -> bool {
         let is_on = |name: &&str| {
-            let value =
-                self.inventory.env.get(*name).map(|value| value.trim().to_ascii_lowercase());
+            let value = self.chosen(name).map(|value| value.trim().to_ascii_lowercase());
             matches!(value.as_deref(), Some("1" | "true"))
         };
         ONE_API_SERVER.iter().any(is_on)

@@ -1,29 +1,37 @@
 //! The variables of a launch, and how they get past a container's walls.
 
 use super::engine::{PATIENCE_SECONDS, Shared};
-use super::{Cache, Launch, Planner};
-use crate::network::bypass_proxy;
-use crate::vllm::command::container_parts;
+use super::{Cache, Launch, Node, Planner, Vendor};
+use crate::network::{self, bypass_proxy};
+use crate::values::Backend;
+use crate::vllm::command::{container_options, container_parts};
 use crate::vllm::version::Feature;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 /// Changes to the script's environment; `None` removes a variable.
 pub type Env = BTreeMap<String, Option<String>>;
 
 /// vLLM reads these for its own ranks and ports, whatever the script meant by them.
-const MISREAD: [&str; 7] = [
+const MISREAD: [&str; 6] = [
     "VLLM_PORT",
     "VLLM_DP_SIZE",
     "VLLM_DP_RANK",
     "VLLM_DP_RANK_LOCAL",
     "VLLM_DP_MASTER_IP",
     "VLLM_DP_MASTER_PORT",
-    "RAY_ADDRESS",
 ];
-/// These would filter the GPUs a second time, on top of the ones that we set.
-const SECOND_FILTERS: [&str; 2] = ["ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
-const GPU_LISTS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"];
-const INTERFACES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
+const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+const HIP: &str = "HIP_VISIBLE_DEVICES";
+const ROCR: &str = "ROCR_VISIBLE_DEVICES";
+const LEVEL_ZERO: &str = "ZE_AFFINITY_MASK";
+/// Slurm sets several of these. One that stayed would filter the GPUs again, on top of ours.
+const GPU_LISTS: [&str; 5] = [CUDA, HIP, ROCR, LEVEL_ZERO, "GPU_DEVICE_ORDINAL"];
+const GLOO: &str = "GLOO_SOCKET_IFNAME";
+const NCCL: &str = "NCCL_SOCKET_IFNAME";
+const HOST_IP: &str = "VLLM_HOST_IP";
+const CACHE_ROOT: &str = "VLLM_CACHE_ROOT";
+/// A Unix socket's path has 107 bytes, of which vLLM's name for it takes 37.
+const LONGEST_SOCKET_FOLDER: usize = 70;
 
 /// Whether a variable's value must stay out of command lines and of what is printed.
 pub fn is_secret(name: &str) -> bool {
@@ -40,14 +48,25 @@ pub fn set(env: &mut Env, name: &str, value: impl ToString) {
 }
 
 impl Planner<'_> {
+    /// A variable as the script gives it to its server, through a container's options too.
     fn script_variable(&self, name: &str) -> Option<&str> {
-        self.inventory.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
+        let server = &self.request.server;
+        let exported = |prefix: &str| self.inventory.env.get(&format!("{prefix}{name}"));
+        let prefixes: &[&str] =
+            if server.in_container() { &["APPTAINERENV_", "SINGULARITYENV_", ""] } else { &[""] };
+        let options = container_options(&server.runner, &["--env"]);
+        let assigned = (options.into_iter().flat_map(|list| list.split(',')))
+            .chain(server.runner.iter().map(String::as_str))
+            .filter_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+            .next_back();
+        assigned
+            .or_else(|| prefixes.iter().find_map(|prefix| exported(prefix)).map(String::as_str))
+            .filter(|value| !value.is_empty())
     }
 
-    pub(super) fn list_addresses(&mut self, nodes: impl Iterator<Item = usize>) {
-        let addresses: BTreeSet<String> =
-            nodes.map(|node| self.inventory.nodes[node].address.to_string()).collect();
-        self.addresses = Vec::from_iter(addresses).join(",");
+    /// The script's value, or else the site's.
+    pub(super) fn chosen(&self, name: &str) -> Option<&str> {
+        self.script_variable(name).or(self.inventory.site_env.get(name).map(String::as_str))
     }
 
     /// A container has a PYTHONPATH of its own, and `--vllm-ray` runs the user's programs.
@@ -79,46 +98,85 @@ impl Planner<'_> {
         // Through a pipe Python would hold back the lines that scripts wait for.
         set(&mut env, "PYTHONUNBUFFERED", "1");
         if self.gives_python_hook() {
-            let own = self
-                .script_variable("PYTHONPATH")
-                .or(env.get("PYTHONPATH").and_then(Option::as_deref));
+            let own = self.chosen("PYTHONPATH");
             let ours = python_path(&self.inventory.scratch);
             let path = own.map_or(ours.clone(), |own| format!("{ours}:{own}"));
             set(&mut env, "PYTHONPATH", path);
         }
         let ready_timeout = "VLLM_ENGINE_READY_TIMEOUT_S";
         if self.inventory.software.vllm.has(Feature::EngineReadyTimeout)
-            && self.script_variable(ready_timeout).is_none()
+            && self.chosen(ready_timeout).is_none()
         {
             set(&mut env, ready_timeout, PATIENCE_SECONDS);
+        }
+        let folders = ["VLLM_RPC_BASE_PATH", "TMPDIR", "TEMP", "TMP"];
+        let sockets = folders.into_iter().find_map(|name| self.chosen(name));
+        if sockets.is_some_and(|path| path.len() > LONGEST_SOCKET_FOLDER || !path.starts_with('/'))
+        {
+            set(&mut env, folders[0], &self.inventory.scratch);
         }
         env
     }
 
     /// What a process gets that runs on `node` with `gpus`.
-    pub(super) fn node_env(&self, node: usize, gpus: &[String]) -> Env {
+    pub(super) fn node_env(&self, node: usize, gpus: &[String], backend: Backend) -> Env {
         let node = &self.inventory.nodes[node];
         let mut env = self.base_env();
-        env.extend(MISREAD.into_iter().chain(SECOND_FILTERS).map(|name| (name.into(), None)));
-        for name in GPU_LISTS {
+        env.extend(MISREAD.into_iter().chain(GPU_LISTS).map(|name| (name.into(), None)));
+        for name in self.gpu_variables(backend) {
             set(&mut env, name, gpus.join(","));
         }
-        set(&mut env, "VLLM_HOST_IP", node.address);
-        for name in INTERFACES {
-            let own = self.script_variable(name).or(self
-                .inventory
-                .site_env
-                .get(name)
-                .map(String::as_str));
-            let usable = own.is_some_and(|own| names_an_interface(own, &node.interfaces));
-            if self.request.options.iface.is_some() || !usable {
-                set(&mut env, name, &node.interface);
-            }
-        }
-        for (name, hosts) in bypass_proxy(&self.inventory.env, &self.addresses) {
+        self.set_network(&mut env, node, backend);
+        let addresses = Vec::from_iter(self.members.iter().map(|node| node.address.to_string()));
+        for (name, hosts) in bypass_proxy(&self.inventory.env, &addresses.join(",")) {
             set(&mut env, &name, hosts);
         }
         env
+    }
+
+    /// AMD's runtime reads two variables, and vLLM dies if they differ. So only that one is set
+    /// which will be narrowed further: vLLM narrows `CUDA_` for each rank, and Ray `HIP_`.
+    fn gpu_variables(&self, backend: Backend) -> &'static [&'static str] {
+        let is_set = |name| self.script_variable(name).is_some();
+        let seems_amd = is_set(HIP) || is_set(ROCR) && !is_set(CUDA);
+        match (self.inventory.software.vendor.or(seems_amd.then_some(Vendor::Amd)), backend) {
+            (Some(Vendor::Amd), Backend::Ray) => &[HIP],
+            (Some(Vendor::Intel), _) => &[LEVEL_ZERO],
+            // By default Slurm sets every vendor's, so this one may be meant or not.
+            (None, _) if is_set(LEVEL_ZERO) => &[CUDA, LEVEL_ZERO],
+            _ => &[CUDA],
+        }
+    }
+
+    /// The user's own settings stay where they can work for the whole group, unless `iface` is
+    /// given. Without any, vLLM follows the default route and Gloo the host's name, which may lead
+    /// to no other node; NCCL looks for the fastest network, and is best left to it.
+    fn set_network(&self, env: &mut Env, node: &Node, backend: Backend) {
+        let nodes = Vec::from_iter(self.members.iter().map(|node| &node.interfaces[..]));
+        let is_forced = self.request.options.iface.is_some();
+        let own = |name| self.chosen(name).filter(|_| !is_forced);
+        let is_here = |address: &str| {
+            node.interfaces.iter().any(|interface| address.parse() == Ok(interface.address))
+        };
+        // Ray knows a node by the address that we start it with.
+        if !(nodes.len() == 1 && backend == Backend::Mp && own(HOST_IP).is_some_and(is_here)) {
+            set(env, HOST_IP, node.address);
+        }
+        if !own(GLOO).is_some_and(|value| network::suits_gloo(value, &nodes)) {
+            set(env, GLOO, &node.interface);
+        }
+        if !own(NCCL).is_some_and(|value| network::suits_nccl(value, &nodes)) {
+            let ours = vec![node.interface.as_str()];
+            let names = match network::nccl_correction(&node.interfaces, &nodes) {
+                _ if is_forced => Some(ours),
+                Some(sound) if sound.is_empty() => Some(ours),
+                correction => correction,
+            };
+            if names.is_some() || self.chosen(NCCL).is_some() {
+                let list = names.map(|names| network::nccl_list(&names, &node.interfaces));
+                env.insert(NCCL.into(), list);
+            }
+        }
     }
 
     /// Replicas would all compile into the same folder, at the same time. Each node of the group
@@ -139,13 +197,28 @@ impl Planner<'_> {
         }
     }
 
-    pub(super) fn own_cache(&self, shared: &Shared) -> Option<String> {
-        let is_replica = !shared.prefix.is_empty();
-        let by_site =
-            self.inventory.own_caches && self.script_variable("VLLM_CACHE_ROOT").is_none();
-        let applies =
-            (is_replica || by_site) && !shared.instances.is_empty() && !self.inventory.own_ray;
-        applies.then(|| format!("{}/cache-{}", self.inventory.scratch, shared.index))
+    pub(super) fn set_cache(&self, env: &mut Env, shared: &Shared) {
+        if let Some(folder) = self.own_cache(shared).or_else(|| self.cache_below_the_users(shared))
+        {
+            set(env, CACHE_ROOT, folder);
+        }
+    }
+
+    fn own_cache(&self, shared: &Shared) -> Option<String> {
+        let inventory = self.inventory;
+        let is_wanted = (!shared.prefix.is_empty() || inventory.own_caches)
+            && !shared.instances.is_empty()
+            && !inventory.own_ray;
+        let is_free = self.script_variable(CACHE_ROOT).is_none() && !inventory.scratch_is_noexec;
+        (is_wanted && is_free).then(|| format!("{}/cache-{}", inventory.scratch, shared.index))
+    }
+
+    /// Where ours cannot be used, the first replica has the user's cache, and each other one a
+    /// folder in it.
+    fn cache_below_the_users(&self, shared: &Shared) -> Option<String> {
+        let default = || format!("{}/vllm", self.chosen("XDG_CACHE_HOME").unwrap_or("~/.cache"));
+        let root = self.chosen(CACHE_ROOT).map_or_else(default, String::from);
+        (shared.index > 0).then(|| format!("{root}/replica-{}", shared.index))
     }
 
     /// vLLM copies its own variables to Ray's workers, unless a file in its configuration folder
@@ -153,7 +226,7 @@ impl Planner<'_> {
     pub(super) fn keep_node_variables_from_workers(&self, env: &mut Env) -> (String, String) {
         let folder = format!("{}/config", self.inventory.scratch);
         set(env, "VLLM_CONFIG_ROOT", &folder);
-        let ours = ["VLLM_HOST_IP"].into_iter().chain(GPU_LISTS).chain(INTERFACES);
+        let ours = [HOST_IP, GLOO, NCCL].into_iter().chain(GPU_LISTS);
         let users = self.inventory.kept_from_ray_workers.iter().map(String::as_str);
         let names: Vec<String> = ours.chain(users).map(|name| format!("{name:?}")).collect();
         (format!("{folder}/ray_non_carry_over_env_vars.json"), format!("[{}]\n", names.join(", ")))
@@ -178,14 +251,4 @@ impl Planner<'_> {
         argv.extend(command);
         argv
     }
-}
-
-/// Whether a value of `NCCL_SOCKET_IFNAME` or Gloo's variable can work between nodes: a list of
-/// prefixes, perhaps exact (`=`) or excluding (`^`).
-fn names_an_interface(value: &str, interfaces: &[crate::network::Interface]) -> bool {
-    let prefixes = value.trim_start_matches('=').split(',').filter(|prefix| *prefix != "lo");
-    value.starts_with('^')
-        || prefixes
-            .into_iter()
-            .any(|prefix| interfaces.iter().any(|own| own.name.starts_with(prefix)))
 }

@@ -2,7 +2,7 @@
 
 use crate::network::Interface;
 use crate::values::Layout;
-use crate::vllm::version::{NEWEST, Version};
+use crate::vllm::version::{Build, NEWEST, Version};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
@@ -71,7 +71,9 @@ pub struct Node {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Software {
-    pub vllm: Version,
+    pub vllm: Build,
+    /// Whose GPUs its PyTorch was built for.
+    pub vendor: Option<Vendor>,
     /// The command that runs the environment's Python, after the server's runner.
     pub python: Vec<String>,
     /// The same for Ray's command line, if Ray is installed.
@@ -85,11 +87,19 @@ pub struct Software {
     pub runs_hooks: bool,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+    Intel,
+}
+
 impl Software {
     /// For an environment that cannot be looked at.
     pub fn assumed(vllm: Option<Version>, python: Vec<String>) -> Self {
         Self {
-            vllm: vllm.unwrap_or(NEWEST),
+            vllm: Build::release(vllm.unwrap_or(NEWEST)),
+            vendor: None,
             python,
             ray: Some(vec!["ray".into()]),
             ray_client: false,

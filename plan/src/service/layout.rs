@@ -15,7 +15,7 @@ pub struct Arrangement {
 
 pub fn arrange(request: &Request, inventory: &Inventory) -> Result<Arrangement> {
     let version = inventory.software.vllm;
-    if version < OLDEST {
+    if version.is_too_old() {
         refuse!("vLLM {version} is too old; install {OLDEST} or later");
     }
     let options = &request.options;

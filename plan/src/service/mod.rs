@@ -11,7 +11,7 @@ mod request;
 
 pub use environment::{is_secret, python_path};
 pub use gpus::narrowed_gpus;
-pub use inventory::{Inventory, Node, Software};
+pub use inventory::{Inventory, Node, Software, Vendor};
 pub use plan::{Cache, Group, Launch, Listener, Plan, Role};
 pub use ray::token_path;
 pub use request::{Endpoint, Request};
@@ -21,24 +21,25 @@ use crate::placement::Instance;
 use crate::values::Layout;
 use crate::vllm::version::Feature;
 use layout::Arrangement;
+use std::collections::BTreeSet;
 
 /// What every launch is made from. It hands out each node's ports in order.
 struct Planner<'a> {
     request: &'a Request,
     inventory: &'a Inventory,
     ports_used: Vec<u16>,
-    /// The addresses of the nodes in use, for `no_proxy`.
-    addresses: String,
+    /// The nodes of the group that is being planned.
+    members: Vec<&'a Node>,
 }
 
 impl<'a> Planner<'a> {
     fn new(request: &'a Request, inventory: &'a Inventory) -> Self {
-        Self {
-            request,
-            inventory,
-            ports_used: vec![0; inventory.nodes.len()],
-            addresses: String::new(),
-        }
+        Self { request, inventory, ports_used: vec![0; inventory.nodes.len()], members: Vec::new() }
+    }
+
+    fn begin_group(&mut self, nodes: impl Iterator<Item = usize>) {
+        let nodes: BTreeSet<usize> = nodes.collect();
+        self.members = nodes.into_iter().map(|node| &self.inventory.nodes[node]).collect();
     }
 
     /// The node's next leased port. Without leases the numbers only stand in for real ones: plan

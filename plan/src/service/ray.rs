@@ -5,6 +5,7 @@ use super::environment::{Env, set};
 use super::layout::{by_node, same_count_on_each_node};
 use super::{Group, Launch, Listener, Planner, Role};
 use crate::network::host_in_url;
+use crate::values::Backend;
 use crate::vllm::version::Feature;
 use std::collections::BTreeMap;
 
@@ -63,7 +64,7 @@ impl Planner<'_> {
     pub(super) fn ray_only(&mut self) -> Group {
         let nodes = self.inventory.nodes.iter().enumerate();
         let members: Members = nodes.map(|(index, node)| (index, node.gpus.clone())).collect();
-        self.list_addresses(0..members.len());
+        self.begin_group(0..members.len());
         let shared = Shared { instances: &[], prefix: String::new(), index: 0 };
         let (mut launches, address) = self.cluster(&shared, &members, u64::MAX, &Env::new());
         launches.push(self.check_launch(&shared, 0, 1, &members, launches[0].env.clone()));
@@ -107,8 +108,12 @@ impl Planner<'_> {
                 added.push(executor);
             }
         }
-        if version.has(Feature::RayDpPackStrategy) {
-            set(env, "VLLM_RAY_DP_PACK_STRATEGY", strategy);
+        // The script knows better than we do how its own cluster's GPUs lie.
+        let variable = "VLLM_RAY_DP_PACK_STRATEGY";
+        let script_fills =
+            self.inventory.own_ray && strategy != "span" && self.chosen(variable) == Some("fill");
+        if version.has(Feature::RayDpPackStrategy) && !script_fills {
+            set(env, variable, strategy);
         }
         if version.has(Feature::RayActorNameCollision) {
             set(env, "VLLM_USE_RAY_V2_EXECUTOR_BACKEND", 0);
@@ -170,15 +175,13 @@ impl Planner<'_> {
             command.extend(NODE_PORTS.map(|name| format!("--{name}={}", self.port(*index))));
 
             // Ray's workers inherit from `ray start`, so it gets all that an engine needs.
-            let mut env = self.node_env(*index, gpus);
+            let mut env = self.node_env(*index, gpus, Backend::Ray);
             env.extend(extra.clone());
             set(&mut env, "RAY_ADDRESS", &address);
             set(&mut env, "RAY_AUTH_MODE", "token");
             set(&mut env, "RAY_AUTH_TOKEN_PATH", token_path(&inventory.scratch));
             env.insert("RAY_AUTH_TOKEN".into(), None);
-            if let Some(folder) = self.own_cache(shared) {
-                set(&mut env, "VLLM_CACHE_ROOT", folder);
-            }
+            self.set_cache(&mut env, shared);
             launches.push(Launch {
                 label: format!("{}ray", shared.prefix),
                 node: *index,

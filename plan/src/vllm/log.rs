@@ -75,6 +75,11 @@ pub enum Meaning {
 
 const NETWORK: &str = "if no rank failed before this one, name the network between the nodes with the iface option, and set NCCL_DEBUG=INFO to see more";
 
+/// What a shape needs, and so a vLLM that could not be looked at is given.
+const OUR_FLAGS: &[&str] =
+    &[" --headless", " --uds ", " --nnodes ", " --data-parallel-rpc-port ", " --api-server-count "];
+const LACKS_OUR_FLAG: &str = "this vLLM lacks a flag that slurm-vllm added for this shape; upgrade it, or run it from its own environment with no wrapper script, so that its flags can be read";
+
 #[rustfmt::skip]
 const CAUSES: &[(&[&str], &str)] = &[
     (&["is less than desired GPU memory utilization"],
@@ -165,6 +170,8 @@ pub fn meaning(line: &str) -> Option<Meaning> {
         Some(Meaning::GaveUpOnHead)
     } else if is_source_code(line) {
         None
+    } else if line.contains("error: unrecognized arguments") && has(OUR_FLAGS) {
+        error(Weight::Cause, Some(LACKS_OUR_FLAG))
     } else if let Some((_, fix)) = CAUSES.iter().find(|(fragments, _)| has(fragments)) {
         error(Weight::Cause, Some(*fix))
     } else if has(LINKS) {

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import signal
 import time
 
 from standin.controls import faults
@@ -52,7 +53,9 @@ class Api:
         self.pooling = "pooling" in (*faults(), args["runner"]) or args["task"] == "embed"
         self.metrics = Metrics(self.names[0], group.ranks)
         self.turns = itertools.count()
-        self.sleeping = False
+        self.has_metrics = not args["disable_log_stats"]
+        self.needs_peer = "P2pNcclConnector" in (args["kv_transfer_config"] or "")
+        self.sleeping = self.paused = False
         self.engine_dead = False
         self.routes = self.make_routes()
 
@@ -62,7 +65,7 @@ class Api:
             ("GET", "/ping"): self.health,
             ("GET", "/version"): lambda to: to.reply({"version": __version__}),
             ("GET", "/load"): lambda to: to.reply({"server_load": self.metrics.running()}),
-            ("GET", "/metrics"): lambda to: to.reply(self.metrics.text()),
+            ("GET", "/metrics"): lambda to: to.reply(self.metrics.text() * self.has_metrics),
             ("GET", "/v1/models"): self.models,
             ("POST", "/invocations"): self.invoke,
         }
@@ -82,6 +85,9 @@ class Api:
             routes["POST", "/sleep"] = routes["POST", "/wake_up"] = self.sleep_or_wake
             routes["GET", "/is_sleeping"] = lambda to: to.reply({"is_sleeping": self.sleeping})
             routes["POST", "/reset_prefix_cache"] = lambda to: to.reply()
+            if since("0.12"):
+                routes["POST", "/pause"] = routes["POST", "/resume"] = self.pause_or_resume
+                routes["GET", "/is_paused"] = lambda to: to.reply({"is_paused": self.paused})
         return routes
 
     def handle(self, exchange):
@@ -133,6 +139,10 @@ class Api:
 
     def sleep_or_wake(self, exchange):
         self.sleeping = exchange.path == "/sleep"
+        exchange.reply()
+
+    def pause_or_resume(self, exchange):
+        self.paused = exchange.path == "/pause"
         exchange.reply()
 
     def invoke(self, exchange):
@@ -190,8 +200,11 @@ class Generation:
     def tokens(self):
         api, add = self.api, self.api.metrics.add
         seed = 0 if self.body.get("temperature") == 0 else self.body.get("seed")
+        if api.needs_peer and "_addr_" not in self.exchange.headers.get("x-request-id", ""):
+            # The connector reads its peer's address from the id, and raises in the worker.
+            os.kill(api.group.children[0], signal.SIGKILL)
         for position in range(self.length):
-            while api.sleeping:
+            while api.sleeping or api.paused:
                 self.pause(0.05)
             token = api.group.token(self.rank, [self.prompt[-256:], position], seed, self.pause)
             self.origin = token["standin"]

@@ -50,6 +50,7 @@ class Layout:
         self.place_nodes()
         self.place_ranks()
         self.choose_executor()
+        self.choose_devices()
         self.apply_dp_variables()
         self.lockstep = self.dp > 1 and (self.moe or not since("0.14"))
         self.rpc_address = (
@@ -137,6 +138,16 @@ class Layout:
                     f"ValueError: Failed to import Ray: {error}. "
                     "Please install Ray with `pip install ray`."
                 ) from None
+
+    def choose_devices(self):
+        both = {"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"} <= os.environ.keys()
+        if both and self.local > 1 and since("0.10.2") and not since("0.11.1"):
+            # These narrow CUDA_VISIBLE_DEVICES for each rank, and then compare the two.
+            require(devices.vendor() != "amd", "Inconsistent GPU visibility env vars")
+        if self.args["device_ids"] and not self.ray_executor:
+            ids = [int(each) for each in self.args["device_ids"].split(",")]
+            require(max(ids) < len(self.gpus), f"--device-ids index {max(ids)} is out of range")
+            self.gpus = [self.gpus[each] for each in ids]
 
     def apply_dp_variables(self):
         size = int(os.environ.get("VLLM_DP_SIZE", "1"))

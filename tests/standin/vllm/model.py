@@ -31,6 +31,9 @@ def check_files(args):
     plugins = [args["tool_parser_plugin"], args["reasoning_parser_plugin"]]
     for path in [*filter(is_path, adapters), *filter(None, plugins)]:
         os.stat(path)
+    draft = args["spec_model"] or json.loads(args["speculative_config"] or "{}").get("model")
+    if draft and not is_path(draft) and os.environ.get("HF_HUB_OFFLINE") == "1":
+        raise Failure(f"huggingface_hub.errors.LocalEntryNotFoundError: {draft} is not cached")
     if "gated" in faults():
         raise Failure(
             "huggingface_hub.errors.GatedRepoError: 401 Client Error.\n"
