@@ -1,0 +1,99 @@
+//! What a script's processes are doing, at one moment.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Activity {
+    /// It waits for a child or reads a pipe, and so does only what others make it do.
+    Relaying,
+    /// A supervisor, or a daemon that only serves the script, such as those of its own Ray.
+    Daemon,
+    /// It has read a server's log to the end, and waits for more.
+    FollowingLog,
+    /// It sleeps for at least `left` more, and fell asleep at most `since` ago.
+    Asleep { left: Duration, since: Duration },
+    /// Only a signal can wake it.
+    Paused,
+    /// Anything else, including whatever cannot be seen.
+    Busy,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Process {
+    pub id: i32,
+    pub parent: i32,
+    pub activity: Activity,
+    /// Its own CPU time, and that of the children that it has waited for.
+    pub cpu: Duration,
+    pub children_cpu: Duration,
+    /// How often it has gone to sleep.
+    pub sleeps: u64,
+    /// Whether it is the script's last command, so that nothing would follow its end.
+    pub is_last_command: bool,
+}
+
+/// A sign that somebody still asks for a dead service.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Knock {
+    /// This process of the script is connecting to its endpoint.
+    By(i32),
+    /// Its log was read again, or it ran on another node and this one was refused a connection.
+    Unsigned,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Look {
+    /// Parents come before their children.
+    pub processes: Vec<Process>,
+    /// How many connections this node has been refused since it booted.
+    pub refusals: u64,
+    pub knock: Option<Knock>,
+    /// Until the job's time limit, if it has one.
+    pub time_left: Option<Duration>,
+}
+
+impl Look {
+    /// A process and its ancestors.
+    pub(super) fn lineage(&self, id: i32) -> BTreeSet<i32> {
+        let mut lineage = BTreeSet::new();
+        let mut next = id;
+        while let Some(process) = self.processes.iter().find(|process| process.id == next) {
+            if !lineage.insert(next) {
+                break;
+            }
+            next = process.parent;
+        }
+        lineage
+    }
+
+    /// Those that will do something by themselves within `horizon`.
+    pub(super) fn active(&self, horizon: Duration) -> Vec<&Process> {
+        let is_active = |process: &&Process| match process.activity {
+            Activity::Busy => true,
+            Activity::Asleep { left, .. } => left < horizon,
+            _ => false,
+        };
+        self.processes.iter().filter(is_active).collect()
+    }
+
+    pub(super) fn own_cpu(&self, ids: &BTreeSet<i32>) -> Duration {
+        let chosen = self.processes.iter().filter(|process| ids.contains(&process.id));
+        chosen.map(|process| process.cpu).sum()
+    }
+
+    pub(super) fn all_cpu(&self) -> Duration {
+        let own = self.processes.iter().filter(|process| process.activity != Activity::Daemon);
+        own.map(|process| process.cpu + process.children_cpu).sum()
+    }
+}
+
+/// Whether the command `words` is the last line of `script`, and no other line.
+pub fn is_last_command(script: &str, words: &[String]) -> bool {
+    let is_it = |line: &Vec<String>| line.strip_prefix(&["exec".into()]).unwrap_or(line) == words;
+    let lines = script.lines().map(|line| shell_words::split(line).unwrap_or(vec![line.into()]));
+    let mut commands = lines.filter(|line| !line.is_empty()).skip_while(|line| !is_it(line));
+    commands.next().is_some()
+        && commands.next().is_none()
+        && script.matches(&words.join(" ")).count() == 1
+}

@@ -1,0 +1,110 @@
+//! The services that a script has started, and how each ended.
+
+use serde::{Deserialize, Serialize};
+use std::time::Duration;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Failed,
+    /// It failed, and another server has its endpoint.
+    EndpointTaken,
+    /// By `slurm-vllm stop`.
+    Stopped,
+    /// By `idle-timeout`.
+    Idle,
+    /// By a signal, which is how a script stops its own server.
+    Signalled,
+}
+
+impl Outcome {
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Failed | Self::EndpointTaken)
+    }
+}
+
+/// Where a service's clients connect, as the script's node sees it.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Address {
+    Port(u16),
+    Socket(String),
+    OtherNode,
+    /// It failed before that was known, or it is a Ray cluster.
+    Unknown,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct ServiceId(usize);
+
+#[derive(Debug)]
+pub(super) struct Service {
+    pub address: Address,
+    /// A Ray cluster is there for the script's servers and programs, and is none itself.
+    is_ray: bool,
+    pub end: Option<(Outcome, Duration)>,
+}
+
+/// In the order of their starts.
+#[derive(Debug, Default)]
+pub struct Services {
+    all: Vec<Service>,
+    last_ended: Option<usize>,
+}
+
+impl Services {
+    pub fn started(&mut self, address: Address, is_ray: bool) -> ServiceId {
+        self.all.push(Service { address, is_ray, end: None });
+        ServiceId(self.all.len() - 1)
+    }
+
+    pub fn moved(&mut self, id: ServiceId, address: Address) {
+        self.all[id.0].address = address;
+    }
+
+    pub fn is_live(&self, id: ServiceId) -> bool {
+        self.all[id.0].end.is_none()
+    }
+
+    /// The first word on a service's end stands; false if this is not the first.
+    pub fn ended(&mut self, id: ServiceId, outcome: Outcome, now: Duration) -> bool {
+        let was_live = self.is_live(id);
+        let service = &mut self.all[id.0];
+        service.end.get_or_insert((outcome, now));
+        if was_live && (!service.is_ray || outcome != Outcome::Signalled) {
+            self.last_ended = Some(id.0);
+        }
+        was_live
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    pub(super) fn any_serves(&self) -> bool {
+        self.all.iter().any(|service| service.end.is_none() && !service.is_ray)
+    }
+
+    pub(super) fn last_end(&self) -> Option<(Outcome, Duration)> {
+        self.all[self.last_ended?].end
+    }
+
+    /// Whether the last service to start, or the last to end, failed.
+    pub fn last_has_failed(&self) -> bool {
+        let last_started = self.all.last().and_then(|service| service.end);
+        [last_started, self.last_end()].iter().flatten().any(|(outcome, _)| outcome.is_failure())
+    }
+
+    /// Those that a script may be waiting for: none has taken their place, and the script has not
+    /// stopped them itself and gone on to another.
+    pub(super) fn dead(&self) -> impl Iterator<Item = (&Address, Outcome, Duration)> {
+        self.all.iter().enumerate().filter_map(|(index, service)| {
+            let ((outcome, at), later) = (service.end?, &self.all[index + 1..]);
+            let is_replaced = |other: &Service| {
+                other.address == service.address
+                    || service.address == Address::Unknown
+                    || outcome == Outcome::Signalled
+            };
+            (!later.iter().any(is_replaced)).then_some((&service.address, outcome, at))
+        })
+    }
+}
