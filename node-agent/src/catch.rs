@@ -6,7 +6,8 @@ use crate::supervisor;
 use anyhow::{Context, Result};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::vllm::command::{self, ServerCommand};
-use slurm_vllm_plan::{names, text};
+use slurm_vllm_plan::vllm::flags::Flags;
+use slurm_vllm_plan::{names, tasks, text};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 
@@ -29,11 +30,13 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
     // The job's Ray must not start again; with no other option, a server runs on it as written.
     let options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?;
     let options = Options::default().over(&options)?;
+    let mut environment = env::current();
     if let Some(server) = server.filter(|_| !options.is_empty()) {
+        let flags = Flags::parse(&server.args);
         let call = match Call::new(server) {
             Ok(call) => call,
             Err(error) => {
-                crate::wrapper::fail_before_start(&format!("error: {error:#}"));
+                crate::wrapper::fail_before_start(&format!("error: {error:#}"), None, &flags);
                 return Ok(1);
             }
         };
@@ -44,13 +47,15 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
                 return supervisor::serve(call, options, None);
             }
             Some("help") => {}
-            Some(flag) => crate::wrapper::tell_job(&format!(
-                "this server has --{flag}, so it runs as written and the --vllm options only set variables"
-            )),
+            Some(flag) => {
+                crate::wrapper::tell_job(&format!(
+                    "this server has --{flag}, so it runs as written and the --vllm options only set variables"
+                ));
+                show_added_gpus(&mut environment);
+            }
         }
     }
 
-    let mut environment = env::current();
     if in_container {
         // The hooks' files do not exist inside.
         env::remove_hooks(&mut environment);
@@ -59,6 +64,19 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
     let mut original =
         env::command(&[&[executable.to_owned()], &words[1..]].concat(), &environment);
     Err(original.arg0(text::to_os(first)).exec()).with_context(|| format!("cannot run {first}"))
+}
+
+/// The GPUs that sizing added are a server's, also one's that places itself and has no pin.
+fn show_added_gpus(environment: &mut env::Environment) {
+    let own = env::get(names::OWN_GPUS).and_then(|own| own.parse().ok());
+    let is_unpinned = tasks::visible_gpus(env::get).map(|gpus| gpus.len()) == own;
+    if let Some(all) =
+        env::get("SLURM_VLLM_GPUS").filter(|all| is_unpinned && Some(all.split(',').count()) > own)
+    {
+        for name in tasks::GPU_VARIABLES.into_iter().chain(["GPU_DEVICE_ORDINAL"]) {
+            environment.entry(name.into()).and_modify(|gpus| gpus.clone_from(&all));
+        }
+    }
 }
 
 /// `words` with the server spelled out, where an image's run script or a plain `bash -c` hides it.

@@ -1,5 +1,6 @@
 //! The command line. The service's options come from the one table in `plan`.
 
+use crate::agent::Redactor;
 use crate::call::Call;
 use crate::os::env;
 use crate::{commands, submit, supervisor, table, wrapper};
@@ -7,6 +8,8 @@ use anyhow::Result;
 use clap::builder::ValueParser;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use slurm_vllm_plan::options::{Options, Spelling, TABLE};
+use slurm_vllm_plan::vllm::command::ServerCommand;
+use slurm_vllm_plan::vllm::flags::Flags;
 use slurm_vllm_plan::{names, text};
 use std::ffi::OsString;
 
@@ -78,8 +81,11 @@ pub fn command() -> Command {
             with_service_options(plan),
             reporting("status", "Show a job's services, or all of yours")
                 .arg(switch("watch", "show them again as they change")),
-            reporting("url", "Print a service's base URL")
-                .arg(switch("wait", "wait until it serves")),
+            reporting("url", "Print a service's base URL").args([
+                switch("wait", "wait until it serves"),
+                valued("timeout", "DURATION", "fail if it does not serve within this time")
+                    .requires("wait"),
+            ]),
             reporting("logs", "Print a service's logs").args([
                 Arg::new("rank")
                     .long("rank")
@@ -154,12 +160,22 @@ fn options(matches: &ArgMatches) -> Result<Options> {
 }
 
 pub fn run() -> Result<i32> {
-    let matches = command().get_matches();
+    let words: Vec<String> = std::env::args_os().map(text::from_os).collect();
+    let matches = match command().try_get_matches() {
+        Err(error) if error.use_stderr() && words.get(1).is_some_and(|verb| verb == "serve") => {
+            fail_to_serve(error.to_string().trim_end(), &words);
+            return Ok(error.exit_code());
+        }
+        matches => matches.unwrap_or_else(|error| error.exit()),
+    };
     let Some((name, matches)) = matches.subcommand() else {
         return Ok(2);
     };
     match name {
-        "serve" => serve(matches),
+        "serve" => serve(matches).or_else(|error| {
+            fail_to_serve(&format!("error: {error:#}"), &words);
+            Ok(1)
+        }),
         "plan" => commands::plan::run(options(matches)?, matches),
         "status" => commands::status::run(matches),
         "url" => commands::url::run(matches),
@@ -173,9 +189,21 @@ pub fn run() -> Result<i32> {
     }
 }
 
+/// Takes what it can from words that may not parse, for those who wait for this service.
+fn fail_to_serve(report: &str, words: &[String]) {
+    let mut split =
+        words.iter().flat_map(|word| word.splitn(2, '=')).take_while(|word| *word != "--");
+    let name = split.find(|word| *word == "--name").and(split.next()).map(String::from);
+    let flags = Flags::parse(
+        &ServerCommand::recognise(&words[2..]).map(|server| server.args).unwrap_or_default(),
+    );
+    wrapper::fail_before_start(&Redactor::new(&flags.secrets()).text(report.into()), name, &flags);
+}
+
 fn serve(matches: &ArgMatches) -> Result<i32> {
     let (mut options, words, name) =
         (options(matches)?, texts_of(matches, "words"), text_of(matches, "name"));
+    crate::slurm::expand_model(&mut options)?;
     if options.starts_first() && !words.is_empty() {
         return wrapper::run_with_service(options, name, &words);
     }

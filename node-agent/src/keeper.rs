@@ -2,19 +2,19 @@
 //! launch exits, when the agent asks, or when the agent dies.
 //!
 //! Its standard input is a socket to the agent: the command comes first, then at most one request
-//! to stop. It answers with the command's end.
+//! to stop. It answers with the command's end, and whether that was asked for.
 
+use crate::os::env;
 use crate::os::processes::Tree;
-use crate::os::{env, raw};
+use crate::os::raw::{self, Reaped};
 use crate::wire::{self, End};
 use anyhow::Result;
-use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
+use slurm_vllm_plan::ending::Exit;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -27,16 +27,6 @@ pub const NAME: &str = "slurm-keeper";
 const SHORT_GRACE: Duration = Duration::from_secs(1);
 /// A process may fork between a look at the tree and the signal.
 const KILL_AGAIN: Duration = Duration::from_millis(100);
-/// Slurm may send these to every process of the job; the agent decides what they mean.
-pub const LEFT_TO_THE_AGENT: &[Signal] = &[
-    Signal::SIGTERM,
-    Signal::SIGINT,
-    Signal::SIGHUP,
-    Signal::SIGQUIT,
-    Signal::SIGALRM,
-    Signal::SIGXCPU,
-];
-
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub argv: Vec<String>,
@@ -49,19 +39,20 @@ pub struct Order {
 pub fn run() -> Result<i32> {
     let _ = nix::sys::prctl::set_name(c"slurm-keeper");
     nix::sys::prctl::set_child_subreaper(true)?;
-    raw::ignore(LEFT_TO_THE_AGENT);
+    // Only the agent decides when a launch stops.
+    SigSet::all().thread_block()?;
     let children = SigSet::from(Signal::SIGCHLD);
-    children.thread_block()?;
     let exits = SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
     let agent = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let mut requests = BufReader::new(&agent);
     let mut line = String::new();
     requests.read_line(&mut line)?;
-    let report = |end: End| drop((&agent).write_all(&wire::encode(&end)));
+    let report =
+        |end: End, was_asked: bool| drop((&agent).write_all(&wire::encode(&(end, was_asked))));
     let main = match start(&serde_json::from_str(&line)?) {
         Ok(pid) => pid,
         Err(error) => {
-            report(End::NotStarted(error));
+            report(End::NotStarted(error), false);
             return Ok(0);
         }
     };
@@ -83,31 +74,31 @@ pub fn run() -> Result<i32> {
         if !buffered {
             let _ = poll(&mut watched[..1 + usize::from(listening)], timeout);
         }
+        let was_asked = deadline.is_some();
         let mut hasten = |grace: Duration| {
             let then = Instant::now() + grace;
             deadline.replace(deadline.map_or(then, |before| before.min(then))).is_none()
         };
+        // Exits come first, so that one that came before a request is not taken for its result.
+        while let Ok(Some(_)) = exits.read_signal() {}
+        loop {
+            let end = match raw::reap() {
+                Reaped::Child(pid, _) if pid != main => continue,
+                Reaped::Child(_, Exit::Status(status)) => End::Status(status),
+                Reaped::Child(_, Exit::Signal(number)) => End::Signal(number),
+                Reaped::NoneHasEnded => break,
+                Reaped::NoneIsLeft => return Ok(0),
+            };
+            report(end, was_asked);
+            hasten(SHORT_GRACE);
+            signal_all(Signal::SIGTERM);
+        }
         if buffered || watched[1].any().unwrap_or(false) {
             line.clear();
             listening = requests.read_line(&mut line).is_ok_and(|length| length > 0);
             if hasten(serde_json::from_str(&line).unwrap_or(SHORT_GRACE)) {
                 let _ = (kill(main, Signal::SIGTERM), kill(main, Signal::SIGCONT));
             }
-        }
-        while let Ok(Some(_)) = exits.read_signal() {}
-        loop {
-            let end = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                Ok(WaitStatus::Exited(pid, status)) if pid == main => End::Status(status),
-                Ok(WaitStatus::Signaled(pid, signal, _)) if pid == main => {
-                    End::Signal(signal as i32)
-                }
-                Ok(WaitStatus::StillAlive) => break,
-                Err(Errno::ECHILD) => return Ok(0),
-                _ => continue,
-            };
-            report(end);
-            hasten(SHORT_GRACE);
-            signal_all(Signal::SIGTERM);
         }
         if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             signal_all(Signal::SIGKILL);
@@ -124,7 +115,7 @@ fn start(order: &Order) -> Result<Pid, String> {
     std::env::set_current_dir(env::path(&order.cwd))
         .map_err(|error| format!("cannot enter {}: {error}", order.cwd))?;
     let mut command = env::command(&order.argv, &order.env);
-    raw::start_with_signals(&mut command, LEFT_TO_THE_AGENT);
+    raw::start_with_signals(&mut command);
     let child = command
         .stdin(Stdio::null())
         .spawn()

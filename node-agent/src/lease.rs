@@ -6,6 +6,7 @@
 use crate::os;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
+use slurm_vllm_plan::service::gpus::Portion;
 use std::ops::RangeInclusive;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
@@ -39,6 +40,8 @@ pub struct Holder {
     /// "service llama of job 12".
     pub who: String,
     stopping: bool,
+    /// Of the GPU, for a lease on one.
+    pub portion: Option<Portion>,
     /// Set for a process of the same user.
     #[serde(skip)]
     pub pid: Option<i32>,
@@ -48,6 +51,7 @@ pub struct Holder {
 #[derive(Clone)]
 pub struct Tenant {
     who: Arc<str>,
+    portion: Option<Portion>,
     stopping: Arc<AtomicBool>,
 }
 
@@ -69,7 +73,19 @@ impl Lease {
 
 impl Tenant {
     pub fn new(who: &str) -> Self {
-        Self { who: who.into(), stopping: Arc::default() }
+        Self { who: who.into(), portion: None, stopping: Arc::default() }
+    }
+
+    pub fn of_service(job: u32, name: &str) -> Self {
+        Self::new(&format!("service {name} of job {job}"))
+    }
+
+    pub fn taking(self, portion: Portion) -> Self {
+        Self { portion: Some(portion), ..self }
+    }
+
+    pub fn is(&self, holder: &Holder) -> bool {
+        *self.who == holder.who
     }
 
     /// From now on, others wait for these leases instead of failing.
@@ -102,7 +118,7 @@ impl Tenant {
         range: RangeInclusive<u16>,
         count: usize,
     ) -> Result<Vec<(u16, Lease)>> {
-        let ephemeral = ephemeral_ports();
+        let ephemeral = os::net::ephemeral_ports();
         let mut candidates: Vec<u16> = range.clone().collect();
         let start = usize::from(u16::from_le_bytes(os::random())) % candidates.len().max(1);
         candidates.rotate_left(start);
@@ -135,24 +151,19 @@ impl Tenant {
 
     /// Takes the port that the script's server will listen on.
     pub async fn take_endpoint(&self, host: Option<&str>, port: u16) -> Result<Lease> {
-        let node = os::host_name();
-        let lease = match self.take(&port_name(port)).await {
-            Ok(lease) => lease,
-            Err(holder) => bail!(
-                "port {port} on {node} is held by {}; give this server another --port",
-                holder.who
-            ),
-        };
+        let lease = self
+            .take(&port_name(port))
+            .await
+            .map_err(|holder| port_is_taken(port, Some(&holder)))?;
         match os::net::listening_address(host, port).and_then(os::net::check_free) {
             Ok(()) => Ok(lease),
             Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {
-                bail!(
-                    "port {port} on {node} is in use by another program; give this server another --port"
-                )
+                Err(port_is_taken(port, None))
             }
             Err(error) => bail!(
-                "cannot listen on {}:{port} on {node}: {error}; correct --host or --port",
-                host.unwrap_or("")
+                "cannot listen on {}:{port} on {}: {error}; correct --host or --port",
+                host.unwrap_or(""),
+                os::host_name()
             ),
         }
     }
@@ -165,6 +176,7 @@ impl Tenant {
             let holder = Holder {
                 who: self.who.to_string(),
                 stopping: self.stopping.load(Relaxed),
+                portion: self.portion,
                 pid: None,
             };
             let line = serde_json::to_string(&holder).unwrap_or_default() + "\n";
@@ -179,8 +191,22 @@ impl Tenant {
     }
 }
 
+pub fn port_is_taken(port: u16, holder: Option<&Holder>) -> anyhow::Error {
+    anyhow::anyhow!(
+        "port {port} on {} is {}; give this server another --port, such as $((10000 + SLURM_JOB_ID % 10000)) where jobs share a node",
+        os::host_name(),
+        holder
+            .map_or("in use by another program".into(), |holder| format!("held by {}", holder.who))
+    )
+}
+
 fn unknown_holder() -> Holder {
-    Holder { who: "a process that does not answer".into(), stopping: false, pid: None }
+    Holder {
+        who: "a process that does not answer".into(),
+        stopping: false,
+        portion: None,
+        pid: None,
+    }
 }
 
 pub fn is_held(name: &str) -> bool {
@@ -215,11 +241,4 @@ pub async fn lasting_holder(name: &str) -> Option<Holder> {
     let freed = holder.stopping
         && tokio::time::timeout(STOPPING_TIME, reader.read_line(&mut line)).await.is_ok();
     (!freed).then_some(holder)
-}
-
-fn ephemeral_ports() -> RangeInclusive<u16> {
-    let text =
-        std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
-    let mut bounds = text.split_whitespace().filter_map(|bound| bound.parse().ok());
-    bounds.next().unwrap_or(32_768)..=bounds.next().unwrap_or(60_999)
 }

@@ -10,6 +10,7 @@ mod lease;
 mod model;
 mod os;
 mod record;
+mod requeue;
 mod site;
 mod slurm;
 mod software;
@@ -51,6 +52,8 @@ fn run() -> Result<i32> {
         [_, "catch", executable, ..] => catch::run(executable, &words[3..]),
         [_, "first", ..] => wrapper::run_first(words.get(2).cloned()),
         [_, "agent"] => agent::run(),
+        [_, "anchor"] => agent::anchor::run(),
+        [_, role @ ("witness" | "guard")] => wrapper::run_witness(role == "guard"),
         [_, "keep"] => keeper::run(),
         _ => cli::run(),
     }
@@ -65,12 +68,12 @@ fn say(lines: &str) {
     let _ = std::io::stderr().write_all(&text::to_bytes(&labelled(lines)));
 }
 
-/// The folder that the `log-dir` option names, with `~` and Slurm's `%j` filled in.
-fn log_dir(option: &str, job: u32) -> PathBuf {
+/// The folder that the `log-dir` option names, with `~` and Slurm's patterns filled in.
+fn log_dir(option: &str) -> PathBuf {
     let home = os::env::get("HOME")
         .zip(option.strip_prefix("~/"))
         .map(|(home, rest)| format!("{home}/{rest}"));
-    let path = os::env::path(&home.as_deref().unwrap_or(option).replace("%j", &job.to_string()));
+    let path = os::env::path(&slurm::expand(home.as_deref().unwrap_or(option)));
     std::path::absolute(&path).unwrap_or(path)
 }
 

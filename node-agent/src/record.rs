@@ -4,14 +4,20 @@ use crate::os::{self, env};
 use crate::slurm;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
+use slurm_vllm_plan::ending::Outcome;
 use slurm_vllm_plan::names;
 use slurm_vllm_plan::values::{Backend, Layout};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 pub const FORMAT: u32 = 1;
 /// A live supervisor writes at least this often.
 pub const REFRESH: Duration = Duration::from_secs(10);
+/// Logs and state may hold prompts, so they are the user's alone unless `log-mode` says otherwise.
+pub const PRIVATE: u32 = 0o600;
+/// The ending of the part of a state file that colleagues may read, as far as the umask lets them.
+const PUBLIC: &str = "url";
 const MAX_BYTES: u64 = 16 << 20;
 /// Links of jobs older than this are dropped from the user's index.
 const INDEX_AGE: Duration = Duration::from_secs(60 * 86_400);
@@ -22,6 +28,8 @@ pub enum Condition {
     #[default]
     Starting,
     Serving,
+    /// It has been put to sleep or paused, and waits to be woken.
+    Sleeping,
     Restarting,
     Stopping,
     Stopped,
@@ -69,6 +77,19 @@ pub struct Record {
     pub ranks: Vec<Rank>,
     /// All that the job has on the nodes that this service looked at.
     pub job_gpus: Vec<NodeGpus>,
+    /// `123_4`, in a task of an array.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub array_task: Option<String>,
+    /// How often the job had been requeued; nothing before the first time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requeues: Option<u32>,
+    /// The script's own step that started it, and its port, for the batch script's wrapper.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Outcome>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -112,14 +133,17 @@ fn index() -> Option<PathBuf> {
     Some(env::path(&state).join("slurm-vllm/jobs"))
 }
 
-pub fn add_to_index(job: u32, folder: &Path) {
-    let Some(index) = index().filter(|index| std::fs::create_dir_all(index).is_ok()) else {
+/// A link's name is the job's id, an array's own id and the task's number, and a random part.
+pub fn add_to_index(record: &Record, folder: &Path) {
+    let make = |index: &PathBuf| {
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(index).is_ok()
+    };
+    let Some(index) = index().filter(make) else {
         return;
     };
-    let _ = std::os::unix::fs::symlink(
-        folder,
-        index.join(format!("{job}.{}", os::hex(&os::random::<4>()))),
-    );
+    let task = record.array_task.as_ref().map_or(String::new(), |task| format!("{task}."));
+    let name = format!("{}.{task}{}", record.job, os::hex(&os::random::<4>()));
+    let _ = std::os::unix::fs::symlink(folder, index.join(name));
     for entry in std::fs::read_dir(&index).into_iter().flatten().flatten() {
         let age = entry
             .metadata()
@@ -130,6 +154,17 @@ pub fn add_to_index(job: u32, folder: &Path) {
             let _ = std::fs::remove_file(entry.path());
         }
     }
+}
+
+/// The job ids of the tasks that `id` names, as `123` or `123_4`, which Slurm may have forgotten.
+pub fn indexed_tasks(id: &str) -> Vec<u32> {
+    let links = index().into_iter().flat_map(std::fs::read_dir).flatten().flatten();
+    let job_of = |link: std::fs::DirEntry| {
+        let name = link.file_name().into_string().ok()?;
+        let [job, task, _] = name.split('.').collect::<Vec<_>>()[..] else { return None };
+        (task == id || task.split('_').next() == Some(id)).then(|| job.parse().ok())?
+    };
+    links.filter_map(job_of).collect()
 }
 
 /// The files in `folder` whose names start with the job's id.
@@ -168,7 +203,13 @@ pub fn paths(job: u32, folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 
 impl Record {
     pub fn read(path: &Path) -> Result<Self> {
-        let read = || Self::parse(&os::read_limited(path, MAX_BYTES)?);
+        let bytes = || match os::read_limited(path, MAX_BYTES) {
+            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                os::read_limited(&path.with_extension(PUBLIC), MAX_BYTES)
+            }
+            bytes => bytes,
+        };
+        let read = || Self::parse(&bytes()?);
         read().with_context(|| format!("cannot read {}", path.display()))
     }
 
@@ -183,14 +224,50 @@ impl Record {
         }
     }
 
-    /// Readers see the old file or the new one, never a part.
-    pub fn write(&self, folder: &Path) -> std::io::Result<()> {
+    pub fn write(&self, folder: &Path, mode: u32) -> std::io::Result<()> {
         let path = folder.join(format!("{}.{}.json", self.job, self.name));
-        let draft = path.with_extension("json.new");
-        std::fs::create_dir_all(folder)?;
-        let written = std::fs::write(&draft, serde_json::to_vec_pretty(self)?)
-            .and_then(|()| std::fs::rename(&draft, path));
-        written.inspect_err(|_| drop(std::fs::remove_file(&draft)))
+        os::replace_file(
+            &path.with_extension(PUBLIC),
+            &serde_json::to_vec_pretty(&self.public())?,
+            None,
+        )?;
+        os::replace_file(&path, &serde_json::to_vec_pretty(self)?, Some(mode))
+    }
+
+    /// What a client needs, and would learn from the service itself.
+    fn public(&self) -> Self {
+        let Self {
+            format,
+            job,
+            name,
+            model,
+            state,
+            url,
+            needs_key,
+            node,
+            host,
+            started,
+            updated,
+            array_task,
+            requeues,
+            ..
+        } = self.clone();
+        Self {
+            format,
+            job,
+            name,
+            model,
+            state,
+            url,
+            needs_key,
+            node,
+            host,
+            started,
+            updated,
+            array_task,
+            requeues,
+            ..Self::default()
+        }
     }
 }
 

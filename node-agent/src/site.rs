@@ -15,8 +15,9 @@ use std::path::{Path, PathBuf};
 pub const DEFAULT_PATH: &str = "/etc/slurm-vllm/site.toml";
 const FORMAT: i64 = 1;
 const MAX_BYTES: u64 = 256 * 1024;
-/// Below Linux's default ephemeral range, and above Ray's default worker ports.
-const DEFAULT_PORTS: RangeInclusive<u16> = 20_000..=29_999;
+/// The first of these that has ports outside the node's ephemeral range is used. The first is
+/// above Ray's default worker ports; the last is below those that Slurm and scripts tend to use.
+const DEFAULT_PORTS: [RangeInclusive<u16>; 3] = [20_000..=29_999, 61_000..=65_535, 3_100..=4_999];
 /// Ray's sockets lie three folders below it, and a socket's path is limited to 107 bytes.
 const MAX_TMP: usize = 14;
 /// A setting added at the end of a file may land in `[env]`, where it would pass for a variable.
@@ -119,7 +120,7 @@ impl Site {
     }
 
     pub fn ports(&self) -> RangeInclusive<u16> {
-        self.ports.clone().unwrap_or(DEFAULT_PORTS)
+        self.ports.clone().unwrap_or_else(|| default_ports(os::net::ephemeral_ports()))
     }
 
     pub fn tmp_dir(&self) -> &Path {
@@ -131,6 +132,14 @@ impl Site {
         options.iface = options.iface.take().or(self.iface.clone());
         options.command = options.command.take().or(self.command.clone());
     }
+}
+
+fn default_ports(ephemeral: RangeInclusive<u16>) -> RangeInclusive<u16> {
+    let outside = DEFAULT_PORTS.into_iter().flat_map(|ports| {
+        let below = *ports.start()..=(*ports.end()).min(ephemeral.start().saturating_sub(1));
+        [below, (*ports.start()).max(ephemeral.end().saturating_add(1))..=*ports.end()]
+    });
+    outside.into_iter().find(|ports| ports.len() >= 1000).unwrap_or(DEFAULT_PORTS[0].clone())
 }
 
 /// TOML is UTF-8. Other bytes do no harm in a comment, so they are kept as they are.
@@ -276,6 +285,15 @@ mod tests {
         assert!(site.policy().check_only);
         assert_eq!(site.ports(), 21_000..=22_000);
         assert_eq!(site.partitions["gpu"].gpu_memory, Some(80 << 30));
+    }
+
+    #[test]
+    fn the_default_ports_avoid_the_ephemeral_ones_where_they_can() {
+        assert_eq!(default_ports(32_768..=60_999), 20_000..=29_999);
+        assert_eq!(default_ports(25_000..=65_000), 20_000..=24_999);
+        assert_eq!(default_ports(10_000..=60_999), 61_000..=65_535);
+        assert_eq!(default_ports(9_000..=65_000), 3_100..=4_999);
+        assert_eq!(default_ports(1_024..=65_535), 20_000..=29_999);
     }
 
     /// Never edit this fixture: sites have such files.

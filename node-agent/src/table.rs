@@ -7,7 +7,7 @@ use crate::slurm::{self, Job};
 use anyhow::{Context, Result};
 use clap::ArgMatches;
 use slurm_vllm_plan::network::{self, Iface};
-use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
 use slurm_vllm_plan::slurm::{hostlist, records};
 use slurm_vllm_plan::tasks::{self, Table};
 use slurm_vllm_plan::{names, placement};
@@ -95,10 +95,13 @@ pub fn print(matches: &ArgMatches) -> Result<i32> {
     let mut options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?;
     let site = Site::load()?;
     site.complete(&mut options);
-    let job = Job::show(&matches.get_one::<u32>("job").context("there is no job")?.to_string())?;
+    let id = matches.get_one::<u32>("job").context("there is no job")?;
+    let patience = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
+    // The plugin takes all that is printed on standard error for the refusal.
+    let job = slurm::retry(patience, |_| {}, || Job::show(&id.to_string()))?;
     // Options typed on a step are for that step's nodes.
     let typed = matches.get_flag("check");
-    let hosts = typed.then(|| step_hosts(job.id)).transpose()?;
+    let hosts = typed.then(|| slurm::retry(patience, |_| {}, || step_hosts(job.id))).transpose()?;
     let table = make(&job, &options, &site, hosts.as_deref())?;
     if typed && (options.names_a_size() || !options.ray) {
         let gpus: Vec<u32> =

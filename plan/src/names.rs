@@ -10,6 +10,10 @@ pub const TABLE: &str = "SLURM_VLLM_TABLE";
 pub const SIZED: &str = "SLURM_VLLM_SIZED";
 /// A [`crate::script_shape::ScriptShape`].
 pub const SCRIPT_SHAPE: &str = "SLURM_VLLM_SCRIPT_SHAPE";
+/// How many GPUs a node the script's own programs see, until a step asks for more.
+pub const OWN_GPUS: &str = "SLURM_VLLM_OWN_GPUS";
+/// Set by `srun --pty`, whose first task alone is the user's.
+pub const PTY: &str = "SLURM_VLLM_PTY";
 /// The `--cpus-per-task` that sizing filled in for a job that had none.
 pub const FILLED_CPUS: &str = "SLURM_VLLM_FILLED_CPUS";
 /// The nodes that sizing added, as a host list.
@@ -46,6 +50,8 @@ pub fn belongs_to_one_job(name: &str) -> bool {
         TABLE,
         SIZED,
         SCRIPT_SHAPE,
+        OWN_GPUS,
+        PTY,
         FILLED_CPUS,
         ADDED_NODES,
         REFUSAL,

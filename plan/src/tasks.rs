@@ -39,6 +39,23 @@ pub fn visible_gpus(variable: impl Fn(&str) -> Option<String>) -> Option<Vec<Str
     Some(names.filter(|name| !["", "NoDevFiles", "-1"].contains(name)).map(String::from).collect())
 }
 
+/// The variables to set so that a program sees only the first `count` of its GPUs.
+pub fn keep_gpus(
+    count: u32,
+    variable: impl Fn(&str) -> Option<String>,
+) -> Vec<(&'static str, String)> {
+    let first = |name| {
+        let list = variable(name)?;
+        let gpus: Vec<&str> = list.split(',').collect();
+        (gpus.len() > count as usize).then(|| (name, gpus[..count as usize].join(",")))
+    };
+    let mut changes: Vec<_> =
+        GPU_VARIABLES.into_iter().chain(["GPU_DEVICE_ORDINAL"]).filter_map(first).collect();
+    let on_node = variable("SLURM_GPUS_ON_NODE").and_then(|gpus| gpus.parse::<u32>().ok());
+    changes.extend((on_node > Some(count)).then(|| ("SLURM_GPUS_ON_NODE", count.to_string())));
+    changes
+}
+
 /// All that tasks need to know of their job. It is made once, as the user.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Table {

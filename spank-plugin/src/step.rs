@@ -12,30 +12,39 @@ use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::{names, text};
 use std::process::{Command, Stdio};
 
+/// The script's own size, if nodes were added and no step around this one has asked for them.
 fn script_shape() -> Option<ScriptShape> {
     variable(names::ADDED_NODES).and(variable(names::SCRIPT_SHAPE))?.parse().ok()
 }
 
-/// Whether a step asks for more than the script had before nodes were added.
-fn is_wide(words: &[String], line: &CommandLine, shape: &ScriptShape) -> bool {
+/// Whether a step asks for more nodes or tasks than the script had, or has options of ours.
+fn is_larger(words: &[String], line: &CommandLine, shape: &ScriptShape) -> bool {
     let exceeds = |name, had: u32| {
         line.typed.get(name).is_some_and(|value| value.parse::<u32>().map_or(true, |n| n > had))
     };
     let own_options =
         words[..line.operand.unwrap_or(words.len())].iter().any(|word| word.starts_with("--vllm-"));
-    own_options
-        || exceeds("nodes", shape.nodes)
-        || exceeds("ntasks", shape.tasks)
+    own_options || exceeds("nodes", shape.nodes) || exceeds("ntasks", shape.tasks)
+}
+
+/// Whether a step may run on the nodes that were added.
+fn is_wide(words: &[String], line: &CommandLine, shape: &ScriptShape) -> bool {
+    is_larger(words, line, shape)
         || ["nodelist", "nodefile", "relative"].iter().any(|name| line.typed.contains_key(name))
 }
 
 /// The wrapper lowered these to the script's own size; a wide step must not be held to it.
 pub fn widen_if_asked(words: &[String]) {
     let line = command_line::scan(words, None);
+    let shape = variable(names::SCRIPT_SHAPE).and_then(|shape| shape.parse().ok());
+    let names_gpus = line.typed.keys().any(|name| name.starts_with("gpus") || *name == "gres");
+    if names_gpus || shape.is_some_and(|shape| is_larger(words, &line, &shape)) {
+        spank::set_variable(names::OWN_GPUS, None);
+    }
     if !script_shape().is_some_and(|shape| is_wide(words, &line, &shape)) {
         return;
     }
-    for name in ScriptShape::LOWERED.into_iter().chain([names::SCRIPT_SHAPE]) {
+    for name in ScriptShape::LOWERED.into_iter().chain([names::ADDED_NODES]) {
         spank::set_variable(name, None);
     }
     // With CPUs a task but no task count, a step can wait for the agents' step to end.
@@ -77,8 +86,10 @@ pub fn prepare(typed: &Options) -> Outcome {
     }
     let command = &words[line.operand.unwrap_or(words.len())..];
     let serves = ServerCommand::recognise(command).is_some();
+    let is_pty = spank::slurm_option("pty").is_some();
+    spank::set_variable(names::PTY, is_pty.then_some("1"));
     // All tasks but the first end at once, which must not start Slurm's WaitTime.
-    if (serves || typed.starts_first()) && spank::slurm_option("wait").is_none() {
+    if (serves || is_pty || typed.starts_first()) && spank::slurm_option("wait").is_none() {
         spank::set_slurm_option("wait", "0");
     }
     let in_container = slurm_vllm_plan::slurm::uses_container(&words, variable)

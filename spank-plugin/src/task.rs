@@ -41,9 +41,20 @@ pub fn init(spank: &Spank, settings: &Settings) -> Outcome {
     }
 
     let command = spank.command();
-    let serves = ServerCommand::recognise(&command)
-        .is_some_and(|server| Flags::parse(&server.args).reason_to_pass().is_none());
-    let alone = is_batch || spank.task_count() == Some(1);
+    let serves = ServerCommand::recognise(&command).is_some_and(|server| {
+        server.is_all_that_runs() && Flags::parse(&server.args).reason_to_pass().is_none()
+    });
+    let is_pty = spank.variable(names::PTY).is_some();
+    spank.set_variable(names::PTY, None);
+    let alone = is_batch || spank.task_count() == Some(1) || (is_pty && is_first);
+    if serves && spank.local_task_count() > Some(1) {
+        // The one server stands for every task, so the GPUs bound to this one are no pin.
+        tasks::GPU_VARIABLES.into_iter().for_each(|name| spank.set_variable(name, None));
+    } else if let Some(own) = spank.variable(names::OWN_GPUS).and_then(|own| own.parse().ok()) {
+        for (name, value) in tasks::keep_gpus(own, |name| spank.variable(name)) {
+            spank.set_variable(name, Some(&value));
+        }
+    }
     if spank.variable(names::IN_CONTAINER).is_some() || !(alone || serves || typed.starts_first()) {
         return Ok(());
     }

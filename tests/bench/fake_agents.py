@@ -68,7 +68,7 @@ def answers(order: Any, address: str) -> list[Any]:
         case {"Reach": _}:
             return ["Reached"]
         case {"Stop": {"id": launch}}:
-            exited = {"id": launch, "end": {"Status": 0}, "last_line": ""}
+            exited = {"id": launch, "end": {"Status": 0}, "last_line": "", "was_asked": True}
             return [{"Exited": exited}, {"Gone": launch}]
     return []
 

@@ -1,9 +1,9 @@
 //! Takes what a plan needs on this node, and checks that the plan can run here.
 
+use super::Agent;
 use super::door::Door;
 use super::launch::write_file;
 use super::staging::Staging;
-use super::{Agent, survey};
 use crate::lease::Lease;
 use crate::os::private_dir::{self, PrivateDir};
 use crate::os::{self, env};
@@ -56,7 +56,12 @@ impl Agent {
     pub(super) async fn claim(&mut self, claim: Claim) -> Result<FromAgent> {
         let mut leases = Vec::new();
         for gpu in &claim.gpus {
-            let lease = self.tenant.take(&survey::gpu_lease(self.setup.job, gpu)).await;
+            let name = self
+                .hardware
+                .free_leases
+                .get(gpu)
+                .with_context(|| format!("too many services share GPU {gpu}; stop one"))?;
+            let lease = self.tenant.take(name).await;
             leases.push(
                 lease
                     .map_err(|holder| Contested(format!("GPU {gpu} is held by {}", holder.who)))?,
@@ -105,15 +110,23 @@ impl Agent {
             let scratch = PrivateDir::open(&env::path(&self.setup.scratch)).context(
                 "a small folder on the node is needed; ask an administrator to set `tmp_dir`",
             )?;
-            let token = os::hex(&self.secret.token("ray", &[]));
-            write_file(&token_path(&self.setup.scratch), &token)?;
-            let hook = format!("{}/sitecustomize.py", python_path(&self.setup.scratch));
-            write_file(&hook, SITECUSTOMIZE)?;
             let parent = scratch.path().parent().map(std::path::Path::to_owned);
             tokio::task::spawn_blocking(move || parent.as_deref().map(private_dir::sweep));
             self.scratch = Some(scratch.marked());
         }
         Ok(())
+    }
+
+    /// Writes what every launch needs. A cleaner may have taken it since the last one.
+    pub(super) fn furnish_scratch(&mut self) -> Result<()> {
+        self.scratch.iter_mut().try_for_each(PrivateDir::renew)?;
+        let token = os::hex(&self.secret.token("ray", &[]));
+        let hook = format!("{}/sitecustomize.py", python_path(&self.setup.scratch));
+        let files = [(token_path(&self.setup.scratch), token.as_str()), (hook, SITECUSTOMIZE)];
+        files
+            .iter()
+            .filter(|(path, _)| !env::path(path).exists())
+            .try_for_each(|(path, text)| write_file(path, text))
     }
 }
 

@@ -94,9 +94,9 @@ impl Requests {
 }
 
 impl Answers {
-    /// How the launch's own process ended. If the keeper is killed, so is the launch.
+    /// How the launch's own process ended, and whether it was asked to. If the keeper is killed, so is the launch.
     /// vLLM exits with 0 when its engine is killed, so only with `may_succeed` is that a success.
-    pub async fn end(self, may_succeed: bool) -> End {
+    pub async fn end(self, may_succeed: bool) -> (End, bool) {
         let mut reader = BufReader::new(self.0);
         let mut answer = std::pin::pin!(wire::receive(&mut reader));
         let mut kills = [processes::oom_kills(); 2];
@@ -106,12 +106,14 @@ impl Answers {
                 Err(_) => kills = [kills[1], processes::oom_kills()],
             }
         };
-        match answer.unwrap_or(End::Signal(Signal::SIGKILL as i32)) {
+        let (end, was_asked) = answer.unwrap_or((End::Signal(Signal::SIGKILL as i32), true));
+        let end = match end {
             End::Status(0) if may_succeed => End::Status(0),
             End::Status(_) | End::Signal(_) if processes::oom_kills() > kills[0] => {
                 End::OutOfMemory
             }
             end => end,
-        }
+        };
+        (end, was_asked)
     }
 }

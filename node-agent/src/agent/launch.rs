@@ -21,15 +21,6 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-/// Slurm's variables that describe a node: the script's values would be wrong here.
-const OF_THIS_NODE: [&str; 6] = [
-    "SLURMD_NODENAME",
-    "SLURM_NODEID",
-    "SLURM_TOPOLOGY_ADDR",
-    "SLURM_CPUS_ON_NODE",
-    "SLURM_GPUS_ON_NODE",
-    "SLURM_STEP_GPUS",
-];
 /// For output that is still in the pipes when a launch has exited.
 const LAST_WORDS: Duration = Duration::from_millis(100);
 
@@ -51,11 +42,7 @@ impl Running {
 
 /// Writes a file whole, as agents that share a folder may write the same one.
 pub fn write_file(path: &str, content: &str) -> Result<()> {
-    let (target, draft) =
-        (env::path(path), env::path(&format!("{path}.{}", os::hex(&os::random::<4>()))));
-    std::fs::create_dir_all(target.parent().unwrap_or(&target))
-        .and_then(|()| std::fs::write(&draft, text::to_bytes(content)))
-        .and_then(|()| std::fs::rename(&draft, &target))
+    os::replace_file(&env::path(path), &text::to_bytes(content), None)
         .with_context(|| format!("cannot write {path}"))
 }
 
@@ -92,10 +79,10 @@ impl Life {
         let Keeper { mut process, requests, answers, .. } = keeper;
         let (pump, id) = (&self.pump, self.pump.id);
         let until_keeper_ends = async {
-            let end = answers.end(self.is_check).await;
+            let (end, was_asked) = answers.end(self.is_check).await;
             let _ = timeout(LAST_WORDS, &mut self.reading).await;
             let last_line = pump.last_line.lock().unwrap_or_else(PoisonError::into_inner).clone();
-            let _ = pump.outbox.send(FromAgent::Exited { id, end, last_line });
+            let _ = pump.outbox.send(FromAgent::Exited { id, end, last_line, was_asked });
             let _ = process.wait().await;
         };
         tokio::select! {
@@ -121,29 +108,17 @@ impl Agent {
                 id,
                 end: End::NotStarted(format!("{error:#}")),
                 last_line: String::new(),
+                was_asked: false,
             });
             self.tell(FromAgent::Gone(id));
         }
-    }
-
-    fn environment(&self, launch: &Launch) -> env::Environment {
-        let mut environment = self.setup.env.clone();
-        let own = OF_THIS_NODE.map(|name| (name.to_owned(), env::get(name)));
-        let host = environment
-            .contains_key("HOSTNAME")
-            .then(|| ("HOSTNAME".to_owned(), Some(os::host_name())));
-        for (name, value) in own.into_iter().chain(host).chain(launch.env.clone()) {
-            environment.remove(&name);
-            environment.extend(value.map(|value| (name, value)));
-        }
-        environment
     }
 
     fn order(&self, launch: &Launch, pin_cpus: bool) -> Order {
         let cpus = pin_cpus.then(|| super::warm::cpus_for(&launch.gpus, &self.hardware));
         Order {
             argv: launch.argv.clone(),
-            env: self.environment(launch),
+            env: super::environment::for_launch(&self.setup, &env::current(), &launch.env),
             cwd: self.setup.cwd.clone(),
             cpus: cpus.unwrap_or_default(),
         }
@@ -174,6 +149,7 @@ impl Agent {
     }
 
     fn spawn(&mut self, id: LaunchId, launch: Launch, pin_cpus: bool) -> Result<()> {
+        self.furnish_scratch()?;
         prepare_files(&launch)?;
         let gate = launch.gate.as_deref().map(close_gate).transpose()?;
         let order = self.order(&launch, pin_cpus);

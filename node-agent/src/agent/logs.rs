@@ -28,7 +28,7 @@ enum Entry {
 pub struct Logs(SyncSender<Entry>);
 
 impl Logs {
-    pub fn start(outbox: Outbox) -> Self {
+    pub fn start(outbox: Outbox, mode: u32) -> Self {
         let (queue, entries) = sync_channel(QUEUE);
         std::thread::spawn(move || {
             let mut files: HashMap<PathBuf, File> = HashMap::new();
@@ -37,7 +37,8 @@ impl Logs {
                 match entry {
                     Entry::Flush(done) => drop(done.send(())),
                     Entry::Bytes(path, bytes) => {
-                        if let (Err(error), false) = (append(&mut files, &path, &bytes), complained)
+                        if let (Err(error), false) =
+                            (append(&mut files, &path, mode, &bytes), complained)
                         {
                             complained = true;
                             let _ = outbox.send(FromAgent::Remark(format!(
@@ -65,11 +66,16 @@ impl Logs {
     }
 }
 
-fn append(files: &mut HashMap<PathBuf, File>, path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+fn append(
+    files: &mut HashMap<PathBuf, File>,
+    path: &Path,
+    mode: u32,
+    bytes: &[u8],
+) -> std::io::Result<()> {
     if let Some(file) = files.get_mut(path) {
         return file.write_all(bytes);
     }
     std::fs::create_dir_all(path.parent().unwrap_or(path))?;
-    let file = OpenOptions::new().append(true).create(true).open(path)?;
+    let file = crate::os::open_with_mode(OpenOptions::new().append(true).create(true), path, mode)?;
     files.entry(path.into()).or_insert(file).write_all(bytes)
 }

@@ -1,8 +1,10 @@
 //! The agent: one on each node, as the user, inside the job. It reports what the node has, starts
 //! what it is sent, and ends all of that when its connection does.
 
+pub mod anchor;
 mod claim;
 mod door;
+mod environment;
 mod kept;
 mod launch;
 mod logs;
@@ -17,7 +19,7 @@ mod warm;
 pub use logs::log_name;
 pub use output::Redactor;
 pub use staging::digest;
-pub use uplink::{PULSE, PULSE_EVERY};
+pub use uplink::{LINK_TIMEOUT, PULSE, PULSE_EVERY};
 
 use crate::lease::Tenant;
 use crate::os::private_dir::PrivateDir;
@@ -25,15 +27,19 @@ use crate::os::{self, env, raw};
 use crate::wire::auth::Secret;
 use crate::wire::{self, FromAgent, LaunchId, Setup, ToAgent};
 use anyhow::{Context, Result};
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::unistd::Pid;
 use std::collections::HashMap;
+use std::collections::VecDeque;
+use std::io::{Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::signal::unix::{self, SignalKind, signal};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
-use uplink::{LINK_TIMEOUT, News, Uplink};
+use uplink::{News, Uplink};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Its name in `ps`. Without "vllm", it outlives a `pkill -9 -f vllm` and clears up after it.
@@ -41,6 +47,8 @@ const NAME: &str = "slurm-agent";
 /// An agent that waited for Slurm's KILL would leave its files. Its step would also have too little
 /// time to report to a frozen srun, and Slurm would drain this node for that.
 const SILENCE_AFTER_TERM: Duration = Duration::from_secs(6);
+/// A TERM that the job outlives by this much was only a warning.
+const TERM_MEMORY: Duration = Duration::from_secs(600);
 /// Three times what Slurm takes by default to give a node up.
 const LONGEST_VIGIL: Duration = Duration::from_secs(900);
 /// For a process that even `KILL` does not end at once, such as one stuck in a driver.
@@ -64,38 +72,68 @@ struct Agent {
     held: Option<claim::Held>,
 }
 
-pub fn run() -> Result<i32> {
-    if std::env::args_os().next().is_none_or(|name| name != NAME) {
-        return Err(std::process::Command::new("/proc/self/exe").arg0(NAME).arg("agent").exec())
-            .context("cannot start the agent");
+/// Runs this program again under `name`, unless it already has that.
+fn rename(name: &str, verb: &str) -> Result<()> {
+    if std::env::args_os().next().is_none_or(|own| own != name) {
+        let error = std::process::Command::new("/proc/self/exe").arg0(name).arg(verb).exec();
+        return Err(error).context("cannot start the agent");
     }
-    let _ = nix::sys::prctl::set_name(c"slurm-agent");
-    // The job's own warnings are for its script. Engines inherit these two.
+    Ok(nix::sys::prctl::set_name(&std::ffi::CString::new(name)?)?)
+}
+
+pub fn run() -> Result<i32> {
+    // Slurm's signals to steps are warnings, which a vLLM in the script would not have got. The
+    // supervisor says when the service ends.
+    SigSet::all().thread_block()?;
+    rename(NAME, "agent")?;
+    // Engines inherit these two, for the trackers that signal every process.
     raw::ignore(&[Signal::SIGUSR1, Signal::SIGUSR2]);
-    raw::ignore(&crate::keeper::LEFT_TO_THE_AGENT[1..]);
     nix::sys::prctl::set_child_subreaper(true)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let node = env::get("SLURMD_NODENAME").unwrap_or_else(os::host_name);
     let result = runtime.block_on(serve(&node)).with_context(|| node.clone());
     runtime.shutdown_background();
-    result.map(|()| 0)
+    result?;
+    let _ = std::io::stdout().write_all(b"\n");
+    Ok(0)
+}
+
+/// Turns true when the anchor is gone, which is how Slurm kills an agent that has one.
+fn watch_anchor() -> watch::Receiver<bool> {
+    let (gone, is_gone) = watch::channel(false);
+    if env::get(anchor::ANCHORED).is_some() {
+        raw::continue_on_close(std::io::stdin().as_fd());
+        std::thread::spawn(move || {
+            while std::io::stdin().read_exact(&mut [0]).is_ok() {
+                let _ = kill(Pid::this(), Signal::SIGTERM);
+            }
+            let _ = gone.send(true);
+        });
+    }
+    is_gone
 }
 
 async fn serve(node: &str) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut child_exits = signal(SignalKind::child())?;
+    (Signal::SIGTERM | Signal::SIGCHLD).thread_unblock()?;
+    let mut anchor = watch_anchor();
     let hardware = survey::Hardware::look();
     let secret = Secret::from_text(
         env::get(wire::SECRET).context("an agent is started by `slurm-vllm serve` alone")?,
     );
-    let Some((mut uplink, setup, outbox)) = Uplink::open(node, &secret).await? else {
+    let opened = tokio::select! {
+        opened = Uplink::open(node, &secret) => opened?,
+        Ok(_) = anchor.wait_for(|is_gone| *is_gone) => None,
+    };
+    let Some((mut uplink, setup, outbox)) = opened else {
         return Ok(());
     };
     let job = setup.job;
     let mut agent = Agent {
         node: node.into(),
-        tenant: Tenant::new(&format!("service {} of job {}", setup.service, setup.job)),
-        logs: logs::Logs::start(outbox.clone()),
+        tenant: Tenant::of_service(setup.job, &setup.service).taking(setup.portion),
+        logs: logs::Logs::start(outbox.clone(), setup.log_mode),
         progress: progress::Progress::start(outbox.clone()),
         warm: warm::Warmth::new(setup.cache_dir.as_deref()),
         running: HashMap::new(),
@@ -107,12 +145,20 @@ async fn serve(node: &str) -> Result<()> {
         outbox,
         hardware,
     };
-    let is_orphan = agent.attend(&mut uplink, &mut terminate, &mut child_exits).await;
-    agent.clear_up(&mut child_exits).await;
+    let (is_orphan, grace) = tokio::select! {
+        is_orphan = agent.attend(&mut uplink, &mut terminate, &mut child_exits) => (is_orphan, Duration::from_secs(1)),
+        Ok(_) = anchor.wait_for(|is_gone| *is_gone) => (false, Duration::ZERO),
+    };
+    if grace.is_zero() {
+        // To the supervisor, this agent has been killed.
+        uplink.close();
+    }
+    agent.clear_up(grace, &mut child_exits).await;
     if is_orphan {
         tokio::select! {
             _ = timeout(LONGEST_VIGIL, orphan::cancel_once_script_is_lost(job)) => {}
             _ = terminate.recv() => {}
+            Ok(_) = anchor.wait_for(|is_gone| *is_gone) => {}
         }
     }
     Ok(())
@@ -126,27 +172,40 @@ impl Agent {
         terminate: &mut unix::Signal,
         child_exits: &mut unix::Signal,
     ) -> bool {
-        let mut is_terminated = false;
-        let mut inquiry = JoinSet::new();
+        let (mut terminated_at, mut inquiry) = (None::<Instant>, JoinSet::new());
+        let mut heard = VecDeque::new();
         loop {
             let news = tokio::select! {
                 // The supervisor must hear of a TERM before it hears of the exits that it causes.
                 biased;
                 _ = terminate.recv() => {
-                    is_terminated = true;
-                    self.tenant.announce_stop();
-                    self.tell(FromAgent::Terminated);
+                    terminated_at = Some(Instant::now());
+                    self.tell(FromAgent::Signalled);
                     continue;
                 }
+                Some(news) = async { heard.pop_front() } => news,
                 news = uplink.next() => news,
                 _ = child_exits.recv() => {
                     self.end_strays();
                     continue;
                 }
             };
+            let is_terminated = terminated_at.is_some_and(|at| at.elapsed() < TERM_MEMORY);
             match news {
-                News::Order(order) => self.obey(order).await,
-                News::Pulse => inquiry = JoinSet::new(),
+                News::Order(order) => {
+                    // An order may hang on storage, and must not keep the agent from its end.
+                    tokio::select! {
+                        biased;
+                        () = self.obey(order) => {}
+                        last = uplink.until_last(&mut heard) => heard.push_front(last),
+                    }
+                }
+                News::Pulse => {
+                    inquiry = JoinSet::new();
+                    if self.scratch.is_some() {
+                        let _ = self.furnish_scratch();
+                    }
+                }
                 News::Silence(time) if is_terminated && time >= SILENCE_AFTER_TERM => return false,
                 // A supervisor that is only stopped may go on, so the engines do too.
                 News::Silence(time) if time >= LINK_TIMEOUT && inquiry.is_empty() => {
@@ -166,10 +225,10 @@ impl Agent {
     }
 
     /// Ends every launch, and lets go of the node's files, ports and GPUs.
-    async fn clear_up(mut self, child_exits: &mut unix::Signal) {
+    async fn clear_up(mut self, grace: Duration, child_exits: &mut unix::Signal) {
         self.tenant.announce_stop();
         let _ = timeout(LAST_WAIT, async {
-            self.running.values().for_each(|running| running.stop(Duration::from_secs(1)));
+            self.running.values().for_each(|running| running.stop(grace));
             while self.has_children() {
                 tokio::select! {
                     _ = child_exits.recv() => self.end_strays(),

@@ -1,4 +1,4 @@
-//! Ends a job whose script was lost with its node. Under `--no-kill`, Slurm leaves such a job
+//! Requeues or ends a job whose script was lost with its node. Under `--no-kill`, Slurm leaves such a job
 //! running on its other nodes, with nothing to do, until its time limit.
 
 use crate::os::env;
@@ -25,10 +25,16 @@ pub async fn cancel_once_script_is_lost(job: u32) {
             return;
         }
         if !nodes.iter().any(|node| node == script_node) {
-            let words = format!(
-                "error: the script was lost with its node {script_node}, so the job is cancelled\n  \
-                 fix: see why with `sinfo -R`, and submit it again"
-            );
+            let may_requeue = shown.may_requeue();
+            let words = match may_requeue {
+                true => format!(
+                    "the script was lost with its node {script_node}, so the job is requeued"
+                ),
+                false => format!(
+                    "error: the script was lost with its node {script_node}, so the job is cancelled\n  \
+                     fix: see why with `sinfo -R`, and submit it again"
+                ),
+            };
             let output = shown.field("StdOut").map(env::path).unwrap_or_default();
             // The output's file system may be what failed, and must not hold the cancel up.
             let telling = spawn_blocking(move || {
@@ -36,7 +42,10 @@ pub async fn cancel_once_script_is_lost(job: u32) {
                 file.write_all(crate::labelled(&words).as_bytes())
             });
             let _ = tokio::time::timeout(FIRST_PAUSE, telling).await;
-            let cancel = move || slurm::query("scancel", &[&job.to_string()])?.answer();
+            let cancel = move || match may_requeue {
+                true => slurm::query("scontrol", &["requeue", &job.to_string()])?.answer(),
+                false => slurm::query("scancel", &[&job.to_string()])?.answer(),
+            };
             if let Ok(Ok(_)) = spawn_blocking(cancel).await {
                 return;
             }

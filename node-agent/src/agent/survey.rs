@@ -3,7 +3,9 @@
 use crate::lease;
 use crate::os::{self, env};
 use crate::wire::{Device, Report};
+use slurm_vllm_plan::service::gpus::Portion;
 use slurm_vllm_plan::{tasks, text};
+use std::collections::BTreeMap;
 use std::process::Stdio;
 use std::time::Duration;
 use tokio::process::Command;
@@ -16,12 +18,13 @@ pub struct Hardware {
     pub gpus: Vec<String>,
     pub gpus_wide: Vec<String>,
     open_files: u64,
+    /// The lease to take on each GPU, as of the last report.
+    pub free_leases: BTreeMap<String, String>,
     devices: Option<JoinHandle<Option<Vec<Device>>>>,
 }
 
-pub fn gpu_lease(job: u32, gpu: &str) -> String {
-    lease::job_name(job, &format!("gpu/{gpu}"))
-}
+/// How many services can share a GPU.
+const LEASES_A_GPU: usize = 8;
 
 impl Hardware {
     pub fn look() -> Self {
@@ -32,7 +35,8 @@ impl Hardware {
             // A site can tell Slurm to set no vendor's variable.
             gpus: tasks::visible_gpus(env::get).unwrap_or(wide.clone()),
             gpus_wide: wide,
-            open_files: os::raise_open_files(),
+            open_files: os::raise_limits(),
+            free_leases: BTreeMap::new(),
             devices: Some(tokio::spawn(nvidia_devices())),
         }
     }
@@ -42,13 +46,20 @@ impl Hardware {
             Some(asking) => asking.await.ok().flatten(),
             None => nvidia_devices().await,
         };
-        let mut holders = std::collections::BTreeMap::new();
-        for gpu in &self.gpus {
-            holders.extend(
-                lease::lasting_holder(&gpu_lease(job, gpu))
-                    .await
-                    .map(|holder| (gpu.clone(), holder.who)),
-            );
+        let mut holders: BTreeMap<String, Vec<_>> = BTreeMap::new();
+        self.free_leases.clear();
+        for (gpu, number) in
+            self.gpus.iter().flat_map(|gpu| (0..LEASES_A_GPU).map(move |number| (gpu, number)))
+        {
+            // Two services that plan at once go for the same lease, and one of them plans again.
+            let name = lease::job_name(job, &format!("gpu/{number}/{gpu}"));
+            match lease::lasting_holder(&name).await {
+                Some(holder) => holders
+                    .entry(gpu.clone())
+                    .or_default()
+                    .push((holder.who, holder.portion.unwrap_or(Portion::WHOLE))),
+                None => drop(self.free_leases.entry(gpu.clone()).or_insert(name)),
+            }
         }
         // What used a GPU a moment ago may be the service that has just let go of it.
         if devices.iter().flatten().any(|device| !device.users.is_empty()) {
@@ -61,6 +72,7 @@ impl Hardware {
             gpus: self.gpus.clone(),
             gpus_wide: self.gpus_wide.clone(),
             holders,
+            step_networks: env::get("SLINGSHOT_VNIS"),
             devices,
             cpus: env::get("SLURM_CPUS_ON_NODE").and_then(|cpus| cpus.parse().ok()).unwrap_or(cpus),
             shared_memory_mb: shared

@@ -5,6 +5,7 @@ use crate::os::env;
 use crate::wire::auth::{PROOF_TIME, Secret};
 use crate::wire::{self, Hello, Setup, ToAgent};
 use anyhow::{Context, Result, anyhow};
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -16,7 +17,8 @@ use tokio::time::{Interval, MissedTickBehavior};
 /// What the supervisor writes between messages to show that it runs. JSON allows it there.
 pub const PULSE: u8 = b' ';
 pub const PULSE_EVERY: Duration = Duration::from_secs(2);
-/// How long heartbeats may go unacknowledged before the supervisor's node counts as gone.
+/// The least time for which heartbeats may go unacknowledged before the supervisor's node counts
+/// as gone.
 pub const LINK_TIMEOUT: Duration = Duration::from_secs(20);
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 
@@ -37,6 +39,8 @@ pub struct Uplink {
     ticks: Interval,
     /// Counted in ticks, so that it stands still while the job is suspended.
     silence: Duration,
+    link_timeout: Duration,
+    sending: tokio::task::JoinHandle<()>,
 }
 
 impl Uplink {
@@ -49,8 +53,11 @@ impl Uplink {
         let Some(setup) = receive_setup(&mut reader, LINK_TIMEOUT).await? else {
             return Ok(None);
         };
+        // The kernel takes no more than 24 days.
+        let link_timeout = setup.link_timeout.min(Duration::from_millis(i32::MAX as u64));
+        socket2::SockRef::from(writer.as_ref()).set_tcp_user_timeout(Some(link_timeout))?;
         let (outbox, outgoing) = mpsc::unbounded_channel();
-        tokio::spawn(wire::send_all(writer, outgoing));
+        let sending = tokio::spawn(wire::send_all(writer, outgoing));
         let (inbox, news) = mpsc::unbounded_channel();
         tokio::spawn(async move {
             loop {
@@ -66,7 +73,27 @@ impl Uplink {
         });
         let mut ticks = tokio::time::interval(HEARTBEAT);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Ok(Some((Self { news, ticks, silence: Duration::ZERO }, setup, outbox)))
+        Ok(Some((
+            Self { news, ticks, silence: Duration::ZERO, link_timeout, sending },
+            setup,
+            outbox,
+        )))
+    }
+
+    /// Sends nothing more.
+    pub fn close(&self) {
+        self.sending.abort();
+    }
+
+    /// Returns the news after which there is none, and keeps the orders before it.
+    pub async fn until_last(&mut self, orders: &mut VecDeque<News>) -> News {
+        loop {
+            match self.next().await {
+                last @ (News::Closed | News::Unreachable) => return last,
+                order @ News::Order(_) => orders.push_back(order),
+                News::Pulse | News::Silence(_) => {}
+            }
+        }
     }
 
     pub async fn next(&mut self) -> News {
@@ -74,7 +101,7 @@ impl Uplink {
             biased;
             news = self.news.recv() => match news.unwrap_or(News::Closed) {
                 // The kernel reports a time-out once, and the writer may have taken that report.
-                News::Closed if self.silence >= LINK_TIMEOUT / 2 => News::Unreachable,
+                News::Closed if self.silence >= self.link_timeout / 2 => News::Unreachable,
                 news => {
                     self.silence = Duration::ZERO;
                     news

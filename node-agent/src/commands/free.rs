@@ -2,7 +2,7 @@
 
 use super::services::Found;
 use crate::record::NodeGpus;
-use crate::slurm::{self, Job};
+use crate::slurm::{Config, Job};
 use anyhow::Result;
 use slurm_vllm_plan::slurm::{hostlist, records};
 
@@ -36,10 +36,7 @@ pub fn gpus(job: &Job, found: &[Found]) -> Result<Vec<NodeGpus>> {
 }
 
 fn constrains_devices() -> Result<bool> {
-    let config = slurm::query("scontrol", &["show", "config"])?.answer()?;
-    Ok(config
-        .lines()
-        .any(|line| line.starts_with("ConstrainDevices") && line.trim_end().ends_with("yes")))
+    Ok(Config::read(Config::ask()?)?.get("ConstrainDevices") == Some("yes"))
 }
 
 /// Reads `GRES=gpu:3(IDX:0-1,4)`. With device cgroups a step counts its GPUs from 0.

@@ -1,9 +1,9 @@
 //! `slurm-vllm logs`.
 
 use super::print;
-use super::services::{Found, LOOK_AGAIN, Services};
+use super::services::{Found, LOOK_AGAIN, Services, some_of};
 use crate::cli::text_of;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ArgMatches;
 use slurm_vllm_plan::text;
 use std::collections::HashMap;
@@ -44,7 +44,7 @@ fn chosen(found: &[Found], rank: Option<usize>, node: Option<&str>) -> Vec<Log> 
 }
 
 pub fn run(matches: &ArgMatches) -> Result<i32> {
-    let mut services = Services::from_arguments(matches)?;
+    let mut services = Services::one(matches)?;
     let (rank, node, follow) = (
         matches.get_one::<usize>("rank").copied(),
         text_of(matches, "node"),
@@ -52,19 +52,27 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
     );
     let mut printed: HashMap<PathBuf, u64> = HashMap::new();
     loop {
-        let found =
-            if follow && !services.job_is_over() { services.look()? } else { services.some()? };
+        let found = if follow && !services.job_is_over() {
+            services.look()?
+        } else {
+            some_of(std::slice::from_mut(&mut services))?
+        };
         let is_last = !follow
             || (!found.is_empty() && found.iter().all(|found| found.record.state.is_over()));
         let logs = chosen(&found, rank, node.as_deref());
         let is_planned = found.iter().any(|found| !found.record.ranks.is_empty());
         ensure!(
             !logs.is_empty() || !(is_planned || is_last),
-            "no log matches; `slurm-vllm status {}` shows its ranks and nodes",
+            "no log matches; `slurm-vllm status {}` shows its ranks and nodes, and another user's logs are private unless log-mode opens them",
             services.job
         );
         for log in &logs {
-            let Ok(mut file) = File::open(&log.path).map(BufReader::new) else { continue };
+            let mut file = match File::open(&log.path) {
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
+                file => BufReader::new(
+                    file.with_context(|| format!("cannot read {}", log.path.display()))?,
+                ),
+            };
             let position = printed.entry(log.path.clone()).or_default();
             file.seek(SeekFrom::Start(*position))?;
             let mut bytes = Vec::new();

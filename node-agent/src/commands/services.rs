@@ -4,9 +4,10 @@ use crate::cli::text_of;
 use crate::os;
 use crate::record::{self, Condition, Record};
 use crate::slurm::{self, Job};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ArgMatches;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 /// Shared file systems send no events, so waiting on them is looking again.
@@ -32,31 +33,71 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn from_arguments(matches: &ArgMatches) -> Result<Self> {
-        let job = matches
-            .get_one::<String>("job")
-            .cloned()
-            .or(slurm::own_job().map(|job| job.to_string()));
-        Self::of(&job.context("this is not a job; give a job id")?, text_of(matches, "name"))
-    }
-
-    pub fn of(job: &str, name: Option<String>) -> Result<Self> {
+    /// The job that the arguments name, or each task of an array that has started.
+    pub fn from_arguments(matches: &ArgMatches) -> Result<Vec<Self>> {
+        let (own, name) = (slurm::own_job(), text_of(matches, "name"));
+        let id = matches.get_one::<String>("job").cloned().or(own.map(|job| job.to_string()));
+        let id = id.context("this is not a job; give a job id")?;
         // `sbatch --parsable` may add the cluster's name.
-        let job = job.trim().split(';').next().unwrap_or("");
-        if job.is_empty() || !job.chars().all(|c| c.is_ascii_digit() || c == '_') {
+        let id = id.trim().split(';').next().unwrap_or("");
+        if id.is_empty() || !id.chars().all(|c| c.is_ascii_digit() || c == '_') {
             bail!(
                 "{} is not a job id; give a number such as 1234, or 1234_5 for an array's element",
-                slurm_vllm_plan::text::quoted(job)
+                slurm_vllm_plan::text::quoted(id)
             );
         }
-        let shown = Job::show(job);
+        // An array's last task has the array's id for its own.
+        if let Some(own) = own.filter(|own| own.to_string() == id) {
+            return Ok(vec![Self::of(own, name)]);
+        }
+        let (shown, error) =
+            Job::show_all(id).map_or_else(|error| (Vec::new(), Some(error)), |shown| (shown, None));
+        let is_array = shown.len() > 1;
+        let started = shown.into_iter().filter(|job| !is_array || job.array_task().is_some());
+        let mut all: Vec<Self> =
+            started.map(|job| Self::shown(job.id, Ok(job), name.clone())).collect();
+        for job in record::indexed_tasks(id) {
+            if all.iter().all(|known| known.job != job) {
+                all.push(Self::of(job, name.clone()));
+            }
+        }
+        all.sort_by_key(|services| {
+            services.shown.as_ref().and_then(|job| job.field("ArrayTaskId")?.parse::<u32>().ok())
+        });
+        match (all.is_empty(), id.parse(), error) {
+            (false, ..) => Ok(all),
+            (_, Ok(job), Some(error)) => Ok(vec![Self::shown(job, Err(error), name)]),
+            (.., error) => Err(error.unwrap_or(anyhow::anyhow!("Slurm knows no job {id}"))),
+        }
+    }
+
+    /// As [`Self::from_arguments`], for a command that needs one job.
+    pub fn one(matches: &ArgMatches) -> Result<Self> {
+        let mut all = Self::from_arguments(matches)?;
+        let example = all.iter().find_map(|services| services.shown.as_ref()?.array_task());
+        ensure!(
+            all.len() == 1,
+            "that is an array of {} tasks; name one, such as {}",
+            all.len(),
+            example.unwrap_or("1234_5".into())
+        );
+        Ok(all.remove(0))
+    }
+
+    pub fn of(job: u32, name: Option<String>) -> Self {
+        Self::shown(job, Job::show(&job.to_string()), name)
+    }
+
+    fn shown(job: u32, shown: Result<Job>, name: Option<String>) -> Self {
         let is_forgotten =
             shown.as_ref().is_err_and(|error| error.to_string().contains("Invalid job id"));
-        let id = match &shown {
-            Ok(shown) => shown.id,
-            Err(error) => job.parse().map_err(|_| anyhow::anyhow!("{error:#}"))?,
-        };
-        Ok(Self { job: id, name, shown: shown.ok(), is_forgotten, asked: Instant::now() })
+        Self { job, name, shown: shown.ok(), is_forgotten, asked: Instant::now() }
+    }
+
+    /// Whether a service is of an earlier run of a job that has been requeued.
+    pub fn is_outdated(&self, record: &Record) -> bool {
+        let requeues = self.shown.as_ref().and_then(|job| job.field("Restarts")?.parse().ok());
+        requeues.is_some_and(|requeues| record.requeues.unwrap_or(0) < requeues)
     }
 
     /// The job, while it runs.
@@ -71,13 +112,13 @@ impl Services {
     /// The services as they are now, oldest first.
     pub fn look(&mut self) -> Result<Vec<Found>> {
         if self.asked.elapsed() > ASK_SLURM_EVERY {
-            *self = Self::of(&self.job.to_string(), self.name.take())?;
+            *self = Self::of(self.job, self.name.take());
         }
         let mut found = Vec::new();
         for folder in record::folders(self.job, self.shown.as_ref()) {
             for path in record::paths(self.job, &folder) {
                 let mut record = Record::read(&path)?;
-                if !record.state.is_over() && !self.is_alive(&record) {
+                if !record.state.is_over() && !self.is_alive(&record, &path) {
                     // It may have ended in good order since it was read.
                     record = Record::read(&path)?;
                     mark_lost(&mut record);
@@ -87,15 +128,6 @@ impl Services {
         }
         found.retain(|found| self.name.as_ref().is_none_or(|name| *name == found.record.name));
         found.sort_by_key(|found| (found.record.started, found.record.name.clone()));
-        Ok(found)
-    }
-
-    /// As [`Self::look`], but there has to be one.
-    pub fn some(&mut self) -> Result<Vec<Found>> {
-        let found = self.look()?;
-        if found.is_empty() {
-            bail!(self.why_none());
-        }
         Ok(found)
     }
 
@@ -117,12 +149,24 @@ impl Services {
         }
     }
 
-    fn is_alive(&self, record: &Record) -> bool {
-        if record.host == os::host_name() {
+    fn is_alive(&self, record: &Record, path: &Path) -> bool {
+        // A lease is named for its user.
+        let is_own = path.metadata().is_ok_and(|file| file.uid() == nix::unistd::getuid().as_raw());
+        if record.host == os::host_name() && is_own {
             return crate::lease::is_held(&crate::supervisor::name_lease(record.job, &record.name));
         }
-        !self.job_is_over() && record::now().saturating_sub(record.updated) < STALE_AFTER
+        !self.job_is_over()
+            && !self.is_outdated(record)
+            && record::now().saturating_sub(record.updated) < STALE_AFTER
     }
+}
+
+/// The services of all these jobs, of which there has to be one.
+pub fn some_of(jobs: &mut [Services]) -> Result<Vec<Found>> {
+    let found: Vec<Vec<Found>> = jobs.iter_mut().map(Services::look).collect::<Result<_>>()?;
+    let found: Vec<Found> = found.into_iter().flatten().collect();
+    ensure!(!found.is_empty(), jobs[0].why_none());
+    Ok(found)
 }
 
 fn mark_lost(record: &mut Record) {

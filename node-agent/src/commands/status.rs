@@ -1,6 +1,6 @@
 //! `slurm-vllm status`.
 
-use super::services::{Found, Services};
+use super::services::{Found, Services, some_of};
 use super::{free, print, print_json};
 use crate::cli::text_of;
 use crate::record::{self, Condition, Record};
@@ -16,20 +16,31 @@ const WATCH_EVERY: Duration = Duration::from_secs(1);
 pub fn run(matches: &ArgMatches) -> Result<i32> {
     let one_job = matches.contains_id("job") || slurm::own_job().is_some();
     let mut jobs = match one_job {
-        true => vec![Services::from_arguments(matches)?],
+        true => Services::from_arguments(matches)?,
         false => own_jobs(text_of(matches, "name"))?,
     };
     let (watch, mut shown) = (matches.get_flag("watch"), None);
     loop {
-        let mut found = Vec::new();
-        for job in &mut jobs {
-            found.extend(if one_job && !watch { job.some()? } else { job.look()? });
-        }
+        let found = match one_job && !watch {
+            true => some_of(&mut jobs)?,
+            false => jobs
+                .iter_mut()
+                .map(Services::look)
+                .collect::<Result<Vec<_>>>()?
+                .into_iter()
+                .flatten()
+                .collect(),
+        };
         let records: Vec<Record> =
             found.iter().map(|found| Record { updated: 0, ..found.record.clone() }).collect();
         if shown.as_ref() != Some(&records) {
-            // With --name, the other services' GPUs would look free.
-            let job = jobs.first().filter(|_| one_job && !matches.contains_id("name"));
+            // With --name, or another user's records, GPUs that are in use would look free.
+            let job = jobs.first().filter(|_| {
+                one_job
+                    && jobs.len() == 1
+                    && !matches.contains_id("name")
+                    && found.iter().all(|found| found.record.tp > 0 || found.record.state.is_over())
+            });
             let free = job
                 .and_then(Services::running_job)
                 .map(|job| free::gpus(job, &found))
@@ -76,8 +87,11 @@ fn own_jobs(name: Option<String>) -> Result<Vec<Services>> {
         &["--me", "--noheader", "--states=RUNNING,SUSPENDED", "--format=%A"],
     )?
     .answer()?;
-    let has_logs = |job: &&str| job.parse().is_ok_and(|job| !record::folders(job, None).is_empty());
-    listing.split_whitespace().filter(has_logs).map(|job| Services::of(job, name.clone())).collect()
+    let jobs = listing.split_whitespace().filter_map(|job| job.parse().ok());
+    Ok(jobs
+        .filter(|job| !record::folders(*job, None).is_empty())
+        .map(|job| Services::of(job, name.clone()))
+        .collect())
 }
 
 fn as_json(found: &Found) -> Result<serde_json::Value> {
@@ -91,8 +105,12 @@ fn describe(Found { folder, record }: &Found) -> String {
         record.seconds_to_ready.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let ready =
         ready.map_or(String::new(), |ready| format!(", ready after {}", show_duration(ready)));
-    let mut lines =
-        vec![format!("job {}, service {}: {}{ready}", record.job, record.name, record.state)];
+    let mut lines = vec![format!(
+        "job {}, service {}: {}{ready}",
+        record.array_task.clone().unwrap_or(record.job.to_string()),
+        record.name,
+        record.state
+    )];
     lines.extend(record.model.iter().map(|model| format!("model:  {model}")));
     lines.extend(record.url.iter().map(|url| format!("url:    {url}")));
     lines.push(format!("logs:   {}", folder.display()));

@@ -1,6 +1,6 @@
 //! `slurm-vllm stop`: signals each supervisor on its own host, and waits until it has let go.
 
-use super::services::Services;
+use super::services::{Found, Services, some_of};
 use super::{print, print_json};
 use crate::cli::text_of;
 use crate::supervisor::{DISMISS, name_lease};
@@ -9,20 +9,23 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ArgMatches;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
+use std::os::unix::fs::MetadataExt;
 
 pub fn run(matches: &ArgMatches) -> Result<i32> {
     if matches.get_flag("here") {
         let job = matches.get_one::<String>("job").context("there is no job")?.parse()?;
         return stop_here(job, &text_of(matches, "name").unwrap_or_default()).map(|()| 0);
     }
-    let mut services = Services::from_arguments(matches)?;
-    let live: Vec<_> = services
-        .some()?
-        .into_iter()
-        .map(|found| found.record)
-        .filter(|record| !record.state.is_over())
-        .collect();
-    for record in &live {
+    let mut jobs = Services::from_arguments(matches)?;
+    let job = jobs.iter().map(|services| services.job).min().unwrap_or(0);
+    let live: Vec<_> =
+        some_of(&mut jobs)?.into_iter().filter(|found| !found.record.state.is_over()).collect();
+    for Found { folder, record } in &live {
+        let is_own = folder
+            .join(format!("{}.{}.json", record.job, record.name))
+            .metadata()
+            .is_ok_and(|file| file.uid() == nix::unistd::getuid().as_raw());
+        ensure!(is_own, "service {} is not yours to stop", record.name);
         match &record.node {
             _ if record.host == os::host_name() => stop_here(record.job, &record.name)?,
             Some(node) => {
@@ -32,7 +35,7 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
                     &["stop", "--here", "--name", &record.name, &record.job.to_string()],
                 );
                 // The job may end with its service, and take the step that stopped it along.
-                let mut again = Services::of(&record.job.to_string(), Some(record.name.clone()))?;
+                let mut again = Services::of(record.job, Some(record.name.clone()));
                 if !again.look()?.iter().all(|found| found.record.state.is_over()) {
                     stopped?;
                 }
@@ -42,12 +45,10 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
             }
         }
     }
-    let names: Vec<&str> = live.iter().map(|record| record.name.as_str()).collect();
+    let names: Vec<&str> = live.iter().map(|found| found.record.name.as_str()).collect();
     match matches.get_flag("json") {
-        true => print_json(&serde_json::json!({ "job": services.job, "stopped": names }))?,
-        false if names.is_empty() => {
-            print(&format!("job {} has no running service", services.job))?
-        }
+        true => print_json(&serde_json::json!({ "job": job, "stopped": names }))?,
+        false if names.is_empty() => print(&format!("job {job} has no running service"))?,
         false => print(&format!("stopped {}", names.join(", ")))?,
     }
     Ok(0)

@@ -2,7 +2,7 @@
 
 use nix::net::if_::InterfaceFlags;
 use slurm_vllm_plan::network::Interface;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockFilter, Socket, Type};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 
@@ -40,16 +40,38 @@ pub fn address_towards(peer: IpAddr) -> Option<IpAddr> {
     Some(socket.local_addr().ok()?.ip())
 }
 
-/// A socket bound to `port` on every address of both families.
-pub fn bind_everywhere(port: u16) -> io::Result<Socket> {
-    let (socket, any) = match Socket::new(Domain::IPV6, Type::STREAM, None) {
+/// A socket for every address of both families, and the address to bind it to.
+fn socket_for_all(port: u16) -> io::Result<(Socket, SocketAddr)> {
+    Ok(match Socket::new(Domain::IPV6, Type::STREAM, None) {
         Ok(socket) if socket.set_only_v6(false).is_ok() => {
-            (socket, IpAddr::from(Ipv6Addr::UNSPECIFIED))
+            (socket, (Ipv6Addr::UNSPECIFIED, port).into())
         }
-        _ => (Socket::new(Domain::IPV4, Type::STREAM, None)?, Ipv4Addr::UNSPECIFIED.into()),
-    };
-    socket.bind(&SocketAddr::new(any, port).into())?;
+        _ => (Socket::new(Domain::IPV4, Type::STREAM, None)?, (Ipv4Addr::UNSPECIFIED, port).into()),
+    })
+}
+
+pub fn bind_everywhere(port: u16) -> io::Result<Socket> {
+    let (socket, address) = socket_for_all(port)?;
+    socket.bind(&address.into())?;
     Ok(socket)
+}
+
+/// A listener that drops every packet, so that a connection to it neither opens nor fails.
+pub fn listen_deaf(port: u16) -> io::Result<Socket> {
+    let (socket, address) = socket_for_all(port)?;
+    socket.attach_filter(&[SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0)])?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(1)?;
+    Ok(socket)
+}
+
+/// The ports that the kernel gives to outgoing connections.
+pub fn ephemeral_ports() -> std::ops::RangeInclusive<u16> {
+    let text =
+        std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").unwrap_or_default();
+    let mut bounds = text.split_whitespace().filter_map(|bound| bound.parse().ok());
+    bounds.next().unwrap_or(32_768)..=bounds.next().unwrap_or(60_999)
 }
 
 pub fn listen(socket: Socket) -> io::Result<tokio::net::TcpListener> {

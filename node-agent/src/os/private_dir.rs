@@ -1,13 +1,40 @@
 //! A folder that only its user can enter, removed when the last process that holds it lets go.
 
 use anyhow::{Context, Result, ensure};
+use nix::fcntl::AT_FDCWD;
+use nix::sys::stat::{UtimensatFlags, utimensat};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::sys::time::TimeSpec;
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 /// A new name inside `parent`. It is short, for Unix sockets, and has no "vllm" for `pkill -f`.
 pub fn fresh_name(parent: &Path) -> PathBuf {
     parent.join(format!("slurm-{}", super::hex(&super::random::<6>())))
+}
+
+/// Whether code cannot be loaded from there, or the folder is missing.
+pub fn is_noexec(folder: &Path) -> bool {
+    !statvfs(folder).is_ok_and(|mount| !mount.flags().contains(FsFlags::ST_NOEXEC))
+}
+
+/// The node-local folders for small files, best first.
+pub fn parents(tmp_dir: &Path) -> [&Path; 3] {
+    let mut parents = [tmp_dir, Path::new("/var/tmp"), Path::new("/dev/shm")];
+    parents.sort_by_key(|parent| is_noexec(parent));
+    parents
+}
+
+/// Far more often than any cleaner's age limit.
+const TOUCH_EVERY: Duration = Duration::from_secs(600);
+
+fn touch(path: &Path, depth: usize) {
+    let now = TimeSpec::UTIME_NOW;
+    let _ = utimensat(AT_FDCWD, path, &now, &now, UtimensatFlags::NoFollowSymlink);
+    let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
+    entries.take_while(|_| depth > 0).for_each(|entry| touch(&entry.path(), depth - 1));
 }
 
 const MARK: &str = ".held-on-";
@@ -58,6 +85,7 @@ pub fn make(path: &Path) -> Result<()> {
 pub struct PrivateDir {
     path: PathBuf,
     lock: File,
+    touched: Instant,
 }
 
 impl PrivateDir {
@@ -66,7 +94,7 @@ impl PrivateDir {
         make(path)?;
         let lock = File::open(path)?;
         let _ = lock.lock_shared();
-        Ok(Self { path: path.into(), lock })
+        Ok(Self { path: path.into(), lock, touched: Instant::now() })
     }
 
     /// For a holder that Slurm may kill outright: lets a later [`sweep`] on this node tell that
@@ -74,6 +102,23 @@ impl PrivateDir {
     pub fn marked(self) -> Self {
         let _ = std::fs::create_dir(self.path.join(own_mark()));
         self
+    }
+
+    /// Keeps a marked folder from a cleaner that goes by age, and makes it again after any other.
+    pub fn renew(&mut self) -> Result<()> {
+        let inode =
+            |folder: std::io::Result<std::fs::Metadata>| folder.ok().map(|folder| folder.ino());
+        if inode(self.lock.metadata()) != inode(self.path.symlink_metadata()) {
+            make(&self.path)?;
+            self.lock = File::open(&self.path)?;
+            let _ = self.lock.lock_shared();
+        }
+        let _ = std::fs::create_dir(self.path.join(own_mark()));
+        if self.touched.elapsed() > TOUCH_EVERY {
+            self.touched = Instant::now();
+            touch(&self.path, 2);
+        }
+        Ok(())
     }
 
     pub fn path(&self) -> &Path {

@@ -1,8 +1,12 @@
 //! Other processes, as `/proc` shows them.
 
+use nix::sys::signal::Signal;
+use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 use slurm_vllm_plan::text;
 use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::Duration;
 
 fn read(pid: Pid, file: &str) -> Vec<u8> {
     std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()
@@ -83,6 +87,88 @@ pub fn is_stopped(pid: Pid) -> bool {
     stat_field(pid, 3) == Some('T')
 }
 
+pub fn is_runnable(pid: Pid) -> bool {
+    stat_field(pid, 3) == Some('R')
+}
+
+pub fn has_terminal(pid: Pid) -> bool {
+    stat_field(pid, 7) != Some(0)
+}
+
+pub fn catches(pid: Pid, signal: Signal) -> bool {
+    stat_field::<u64>(pid, 34).is_some_and(|caught| caught >> (signal as i32 - 1) & 1 == 1)
+}
+
+pub struct Stat {
+    pub parent: Pid,
+    pub age: Duration,
+    pub cpu: Duration,
+    /// That of the children that it has waited for.
+    pub children_cpu: Duration,
+}
+
+impl Stat {
+    /// Nothing for a process that has ended.
+    pub fn of(pid: Pid) -> Option<Self> {
+        // Linux counts these in hundredths of a second.
+        let time =
+            |field| stat_field(pid, field).map(|ticks: u64| Duration::from_millis(ticks * 10));
+        let since_boot: Duration = clock_gettime(ClockId::CLOCK_BOOTTIME).ok()?.into();
+        stat_field(pid, 3).filter(|state: &char| *state != 'Z')?;
+        Some(Self {
+            parent: Pid::from_raw(stat_field(pid, 4)?),
+            age: since_boot.saturating_sub(time(22)?),
+            cpu: time(14)? + time(15)?,
+            children_cpu: time(16)? + time(17)?,
+        })
+    }
+}
+
+/// The number after `name` in a file of such lines.
+fn counter(pid: Pid, file: &str, name: &str) -> Option<u64> {
+    let lines = text::from_bytes(&read(pid, file));
+    lines.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+}
+
+/// How often its first thread has gone to sleep.
+pub fn sleeps(pid: Pid) -> u64 {
+    counter(pid, "status", "voluntary_ctxt_switches:").unwrap_or(0)
+}
+
+pub fn bytes_written(pid: Pid) -> u64 {
+    counter(pid, "io", "wchar:").unwrap_or(0)
+}
+
+pub struct OpenFile {
+    pub target: PathBuf,
+    pub is_written: bool,
+    pub position: u64,
+}
+
+impl OpenFile {
+    /// Its inode, if it is a socket.
+    pub fn socket(&self) -> Option<u64> {
+        self.target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()
+    }
+}
+
+pub fn open_files(pid: Pid) -> Vec<OpenFile> {
+    let open = |entry: std::fs::DirEntry| {
+        Some(OpenFile {
+            target: std::fs::read_link(entry.path()).ok()?,
+            // The link's own permissions say how the file was opened.
+            is_written: !entry.metadata().ok()?.permissions().readonly(),
+            position: counter(pid, &format!("fdinfo/{}", entry.file_name().display()), "pos:")?,
+        })
+    };
+    std::fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(open)
+        .collect()
+}
+
 pub fn command_line(pid: Pid) -> Vec<String> {
     words(pid, "cmdline")
 }
@@ -91,19 +177,35 @@ pub fn name(pid: Pid) -> String {
     text::from_bytes(read(pid, "comm").trim_ascii_end())
 }
 
-/// A variable as it was when the process started.
+/// The environment as it was when the process started.
+pub fn environment(pid: Pid) -> super::env::Environment {
+    let pair =
+        |entry: String| entry.split_once('=').map(|(name, value)| (name.into(), value.into()));
+    words(pid, "environ").into_iter().filter_map(pair).collect()
+}
+
+/// The process with which Slurm started this step: the first of this one's ancestors in it.
+pub fn task() -> Pid {
+    let step = |pid| {
+        let variables = environment(pid);
+        ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| variables.get(name).cloned())
+    };
+    let own = step(Pid::this());
+    let parent = |pid: &Pid| {
+        stat_field(*pid, 4)
+            .map(Pid::from_raw)
+            .filter(|parent| own[0].is_some() && step(*parent) == own)
+    };
+    std::iter::successors(Some(Pid::this()), parent).last().unwrap_or(Pid::this())
+}
+
 pub fn variable(pid: Pid, name: &str) -> Option<String> {
-    words(pid, "environ")
-        .iter()
-        .find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+    environment(pid).remove(name)
 }
 
 /// Grows while the process reads, through calls or through mapped files.
 pub fn bytes_read(pid: Pid) -> u64 {
-    let io = text::from_bytes(&read(pid, "io"));
-    let counter = |name: &str| {
-        io.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok())
-    };
+    let counter = |name| counter(pid, "io", name);
     let major_faults: u64 = stat_field(pid, 12).unwrap_or(0);
     // Pages that the kernel read ahead count as minor faults, and so only in the resident size.
     let resident_pages: u64 = stat_field(pid, 24).unwrap_or(0);

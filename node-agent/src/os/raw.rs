@@ -1,6 +1,9 @@
 //! All of this program's `unsafe`: signal dispositions, and the moment between fork and exec.
 
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::unistd::Pid;
+use slurm_vllm_plan::ending::Exit;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -22,25 +25,45 @@ pub fn is_ignored(signal: Signal) -> bool {
 }
 
 /// Ends this process the way a child was ended.
-pub fn die_of(fatal: Signal) -> ! {
+pub fn die_of(fatal: i32) -> ! {
     let _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_CORE, 0, 0);
-    // SAFETY: the default action is no handler.
-    let _ = unsafe { signal(fatal, SigHandler::SigDfl) };
-    let _ = SigSet::from(fatal).thread_unblock();
-    let _ = nix::sys::signal::raise(fatal);
-    std::process::exit(128 + fatal as i32)
+    // SAFETY: the default action is no handler, and the set is filled before it is read.
+    unsafe {
+        let mut only = std::mem::zeroed();
+        libc::signal(fatal, libc::SIG_DFL);
+        libc::sigemptyset(&mut only);
+        libc::sigaddset(&mut only, fatal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &only, std::ptr::null_mut());
+        libc::raise(fatal);
+    }
+    std::process::exit(128 + fatal)
 }
 
-/// Starts `command` with no signal blocked, and with `defaults` at their default action.
-pub fn start_with_signals(command: &mut Command, defaults: &'static [Signal]) {
-    // SAFETY: `signal` and `sigprocmask` are async-signal-safe, and nothing is allocated.
+pub enum Reaped {
+    Child(Pid, Exit),
+    NoneHasEnded,
+    NoneIsLeft,
+}
+
+/// Collects one child that has ended. `nix` would lose one that a real-time signal killed.
+pub fn reap() -> Reaped {
+    let mut status = 0;
+    // SAFETY: the call writes only to `status`.
+    match unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
+        ..0 => Reaped::NoneIsLeft,
+        0 => Reaped::NoneHasEnded,
+        pid if libc::WIFSIGNALED(status) => {
+            Reaped::Child(Pid::from_raw(pid), Exit::Signal(libc::WTERMSIG(status)))
+        }
+        pid => Reaped::Child(Pid::from_raw(pid), Exit::Status(libc::WEXITSTATUS(status))),
+    }
+}
+
+/// Starts `command` with no signal blocked.
+pub fn start_with_signals(command: &mut Command) {
+    // SAFETY: `sigprocmask` is async-signal-safe, and nothing is allocated.
     unsafe {
-        command.pre_exec(move || {
-            for default in defaults {
-                signal(*default, SigHandler::SigDfl)?;
-            }
-            Ok(SigSet::empty().thread_set_mask()?)
-        });
+        command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?));
     }
 }
 
@@ -49,6 +72,32 @@ pub fn start_in_new_session(command: &mut Command) {
     // SAFETY: `setsid` is async-signal-safe.
     unsafe {
         command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?));
+    }
+}
+
+/// Starts `command` as nobody's child, in a session that has the id of the spawned process.
+pub fn start_detached(command: &mut Command) {
+    // SAFETY: `setsid`, `fork` and `_exit` are async-signal-safe.
+    unsafe {
+        command.pre_exec(|| {
+            nix::unistd::setsid()?;
+            if nix::unistd::fork()?.is_parent() {
+                libc::_exit(0);
+            }
+            Ok(())
+        });
+    }
+}
+
+/// Has the kernel continue this process's group when `pipe` closes, should it be stopped then.
+pub fn continue_on_close(pipe: BorrowedFd) {
+    // Linux's own, which `libc` does not name.
+    const F_SETSIG: i32 = 10;
+    // SAFETY: the descriptor is open, and these commands take only numbers.
+    unsafe {
+        libc::fcntl(pipe.as_raw_fd(), libc::F_SETOWN, -libc::getpgrp());
+        libc::fcntl(pipe.as_raw_fd(), F_SETSIG, libc::SIGCONT);
+        libc::fcntl(pipe.as_raw_fd(), libc::F_SETFL, libc::O_ASYNC);
     }
 }
 
@@ -61,7 +110,7 @@ pub fn start_tied_to_caller(command: &mut Command) {
 }
 
 /// Sends any signal, real-time ones included, which `nix` has no names for.
-pub fn send_signal(pid: nix::unistd::Pid, number: i32) {
+pub fn send_signal(pid: Pid, number: i32) {
     // SAFETY: `kill` touches no memory.
     unsafe { libc::kill(pid.as_raw(), number) };
 }

@@ -4,6 +4,7 @@ use super::inventory::{self, Seen};
 use super::links::Links;
 use super::{Service, files, own_ray, weights};
 use crate::lease::{self, Tenant};
+use crate::os::{env, private_dir};
 use crate::record::NodeGpus;
 use crate::software::Installation;
 use crate::wire::{Claim, FromAgent, Report, ToAgent};
@@ -13,6 +14,8 @@ use slurm_vllm_plan::service::{Endpoint, Inventory, Listener, Plan, Role};
 use slurm_vllm_plan::text::count;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use tokio::runtime::Handle;
+use tokio::task::spawn_blocking;
 
 /// Services that start at once from different nodes can each take a part of what the other wants.
 const ATTEMPTS: usize = 5;
@@ -32,58 +35,84 @@ pub struct Homework {
     pub model: Option<Model>,
     pub files: files::Named,
     pub own_ray: bool,
+    pub kept_from_ray_workers: Vec<String>,
+    pub refuses_statistics: bool,
+    pub needs_bytecode: bool,
 }
 
 pub async fn homework(service: &Service) -> Result<Homework> {
     let (call, job, ray_only) = (service.call.clone(), service.job, service.request.options.ray);
-    let looking = tokio::task::spawn_blocking(move || {
+    let looking = spawn_blocking(move || {
         let location = crate::model::locate(&call);
+        let own_ray = !ray_only && own_ray::exists(job, &call);
+        let config = (own_ray::kept_from_workers(&call), own_ray::refuses_statistics(&call));
         (
             crate::model::read(&call, &location),
             location,
             files::named_by(&call, Vec::new()),
-            !ray_only && own_ray::exists(job, &call),
+            own_ray,
+            config,
         )
     });
-    let installation = crate::software::inspect(&service.call, !ray_only).await?;
+    // It looks at the script's files too, before it first waits.
+    let call = service.call.clone();
+    let inspecting = spawn_blocking(move || {
+        let installation =
+            Handle::current().block_on(crate::software::inspect(&call, !ray_only))?;
+        let needs_bytecode =
+            installation.package.as_deref().is_some_and(slurm_vllm_warmup::cache::needs_bytecode);
+        anyhow::Ok((installation, needs_bytecode))
+    });
+    let (installation, needs_bytecode) = inspecting.await??;
     if ray_only && installation.software.ray.is_none() {
         bail!(
             "Ray is not installed in this Python; install it, or name the environment with {}=ENV/bin/vllm",
             service.request.options.flag("command")
         );
     }
-    let (model, location, files, own_ray) = looking.await?;
+    let (model, location, files, own_ray, (kept_from_ray_workers, refuses_statistics)) =
+        looking.await?;
     if let Location::Missing(reason) = &location
         && (installation.has_hub_client
             || service.call.flags.model().is_some_and(crate::model::is_path))
     {
         bail!("{reason}");
     }
-    Ok(Homework { installation, location, model, files, own_ray })
+    Ok(Homework {
+        installation,
+        location,
+        model,
+        files,
+        own_ray,
+        kept_from_ray_workers,
+        refuses_statistics,
+        needs_bytecode,
+    })
 }
 
 pub async fn arrange(
     service: &Service,
     links: &mut Links,
-    mut homework: Homework,
+    homework: &mut Homework,
 ) -> Result<Arranged> {
-    let offline = weights::download(service, links, &mut homework).await?;
+    let offline = weights::download(service, links, homework).await?;
+    let homework = &*homework;
     let mut inventory = Inventory {
         nodes: Vec::new(),
-        script_node: service.script_node,
+        script_node: service.territory.script_node,
         software: homework.installation.software.clone(),
         env: service.call.env.clone(),
-        site_env: service.engine_variables(&homework.installation, offline),
+        site_env: service.engine_variables(homework, offline),
         site_layout: service.site.layout,
         scratch: service.scratch.clone(),
-        scratch_is_noexec: false,
+        scratch_is_noexec: env::path(&service.scratch).parent().is_some_and(private_dir::is_noexec),
         local_model: None,
         own_caches: service.site.cache_dir.is_some(),
         own_ray: homework.own_ray,
-        kept_from_ray_workers: own_ray::kept_from_workers(&service.call),
+        kept_from_ray_workers: homework.kept_from_ray_workers.clone(),
     };
     let Taken { seen, nodes, doors, missing } =
-        take_in_turn(service, links, &homework, &mut inventory).await?;
+        take_in_turn(service, links, homework, &mut inventory).await?;
     (0..links.hosts.len())
         .filter(|node| nodes.binary_search(node).is_err())
         .for_each(|node| links.dismiss(node));
@@ -105,7 +134,8 @@ pub async fn arrange(
         seen.into_iter().map(|seen| NodeGpus { node: seen.host.name, gpus: seen.report.gpus });
     let arranged = Arranged { plan, inventory, job_gpus: job_gpus.collect(), doors };
     send_files(service, links, &arranged, &homework.files, missing).await?;
-    weights::read_ahead(service, links, &arranged.plan, &arranged.inventory, &homework.location);
+    weights::read_ahead(service, links, &arranged.plan, &arranged.inventory, &homework.location)
+        .await?;
     check_reach(service, links, &arranged).await?;
     Ok(arranged)
 }
@@ -149,9 +179,10 @@ async fn survey(service: &Service, links: &mut Links) -> Result<Vec<Seen>> {
     let as_report =
         |message| if let FromAgent::Report(report) = message { Some(*report) } else { None };
     let reports = links.gather(all.clone(), service.patience, &service.console, as_report).await?;
-    let remote =
-        all.filter(|node| Some(*node) != service.script_node).find_map(|node| links.get(node));
-    let address_in_use = |node| match Some(node) == service.script_node {
+    let remote = all
+        .filter(|node| Some(*node) != service.territory.script_node)
+        .find_map(|node| links.get(node));
+    let address_in_use = |node| match Some(node) == service.territory.script_node {
         true => remote.map(|link| link.our_address),
         false => links.get(node).map(|link| link.agent_address),
     };
@@ -171,7 +202,8 @@ async fn take(
     inventory: &mut Inventory,
 ) -> Result<Result<Taken, String>> {
     let seen = survey(service, links).await?;
-    let draft = inventory::plan(&service.request, &seen, inventory)?;
+    let draft = inventory::plan(&service.request, &service.territory, &seen, inventory)?;
+    inventory::check_steps(&draft, &seen)?;
     let mut warnings = inventory::check_nodes(&draft, &seen)?;
     if let Some(model) = &homework.model {
         let (group, memory) =
@@ -215,7 +247,7 @@ fn claims(service: &Service, plan: &Plan, homework: &Homework) -> BTreeMap<usize
         let first = group.launches[0].node;
         for launch in &group.launches {
             let claim = claims.entry(launch.node).or_insert_with(|| {
-                let files = if Some(launch.node) == service.script_node {
+                let files = if Some(launch.node) == service.territory.script_node {
                     files::Named::default()
                 } else {
                     homework.files.clone()
@@ -236,7 +268,7 @@ fn claims(service: &Service, plan: &Plan, homework: &Homework) -> BTreeMap<usize
                     claim.endpoint = Some((host.clone(), *port))
                 }
                 (Role::Head, Listener::Unix(_) | Listener::Loopback(_), _)
-                    if Some(launch.node) != service.script_node =>
+                    if Some(launch.node) != service.territory.script_node =>
                 {
                     claim.needs_door = true
                 }

@@ -3,11 +3,12 @@
 
 use crate::record::{self, Record};
 use crate::wrapper::{Note, Notifier};
+use slurm_vllm_plan::ending::{Address, Outcome};
 use slurm_vllm_plan::text;
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use tokio::sync::oneshot;
 
@@ -27,7 +28,7 @@ enum Item {
 }
 
 enum Filing {
-    Record(PathBuf, Box<Record>),
+    Record(PathBuf, u32, Box<Record>),
     Flush(oneshot::Sender<()>),
 }
 
@@ -36,22 +37,29 @@ pub struct Console {
     items: mpsc::Sender<Item>,
     filings: mpsc::Sender<Filing>,
     backlog: Arc<AtomicUsize>,
+    notifier: Arc<Mutex<Option<Notifier>>>,
     pub is_terminal: bool,
+    pub is_under_a_batch_wrapper: bool,
 }
 
 impl Console {
-    pub fn start() -> Self {
+    /// Tells the wrapper, if there is one, that a service starts at `address`.
+    pub fn start(address: Address, is_ray: bool) -> Self {
         let ((items, to_print), (filings, to_file)) = (mpsc::channel(), mpsc::channel());
+        let mut notifier = Notifier::connect();
         let console = Self {
             items,
             filings,
             backlog: Arc::default(),
             is_terminal: std::io::stderr().is_terminal(),
+            is_under_a_batch_wrapper: notifier
+                .as_mut()
+                .is_some_and(|notifier| notifier.announce(address, is_ray)),
+            notifier: Arc::new(Mutex::new(notifier)),
         };
-        let (backlog, notifier) = (console.backlog.clone(), Notifier::connect());
-        std::thread::spawn(move || print(to_print, &backlog, notifier));
+        let (backlog, notifier) = (console.backlog.clone(), console.notifier.clone());
+        std::thread::spawn(move || print(to_print, &backlog, &notifier));
         std::thread::spawn(move || file(to_file));
-        console.note(Note::Caught);
         console
     }
 
@@ -82,12 +90,17 @@ impl Console {
         let _ = self.items.send(Item::Bar(line));
     }
 
+    /// The job's status depends on this, so it does not queue behind output that nobody reads.
+    pub fn ended(&self, outcome: Outcome, lost_node: Option<String>) {
+        send(&self.notifier, &Note::Ended { outcome, lost_node });
+    }
+
     pub fn note(&self, note: Note) {
         let _ = self.items.send(Item::Note(note));
     }
 
-    pub fn record(&self, folder: PathBuf, record: Record) {
-        let _ = self.filings.send(Filing::Record(folder, Box::new(record)));
+    pub fn record(&self, folder: PathBuf, mode: u32, record: Record) {
+        let _ = self.filings.send(Filing::Record(folder, mode, Box::new(record)));
     }
 
     /// Waits a short while for both threads to catch up.
@@ -98,7 +111,13 @@ impl Console {
     }
 }
 
-fn print(items: mpsc::Receiver<Item>, backlog: &AtomicUsize, mut notifier: Option<Notifier>) {
+fn send(notifier: &Mutex<Option<Notifier>>, note: &Note) {
+    if let Ok(Some(notifier)) = notifier.lock().as_deref_mut() {
+        notifier.send(note);
+    }
+}
+
+fn print(items: mpsc::Receiver<Item>, backlog: &AtomicUsize, notifier: &Mutex<Option<Notifier>>) {
     let mut bar = String::new();
     let draw = |line: &str| drop(write!(std::io::stderr(), "\r\x1b[K{line}"));
     for item in items {
@@ -123,7 +142,7 @@ fn print(items: mpsc::Receiver<Item>, backlog: &AtomicUsize, mut notifier: Optio
                 bar = line;
             }
             Item::Bar(_) => {}
-            Item::Note(note) => notifier.iter_mut().for_each(|notifier| notifier.send(&note)),
+            Item::Note(note) => send(notifier, &note),
             Item::Flush(done) => drop(done.send(())),
         }
     }
@@ -135,15 +154,15 @@ fn file(filings: mpsc::Receiver<Filing>) {
         let (mut latest, mut flushes) = (None, Vec::new());
         for filing in [first].into_iter().chain(filings.try_iter()) {
             match filing {
-                Filing::Record(folder, record) => latest = Some((folder, record)),
+                Filing::Record(folder, mode, record) => latest = Some((folder, mode, record)),
                 Filing::Flush(done) => flushes.push(done),
             }
         }
-        if let Some((folder, record)) = latest {
+        if let Some((folder, mode, record)) = latest {
             // Agents write to the same folder, and say so when they cannot.
-            let _ = record.write(&folder);
+            let _ = record.write(&folder, mode);
             if !std::mem::replace(&mut indexed, true) {
-                record::add_to_index(record.job, &folder);
+                record::add_to_index(&record, &folder);
             }
         }
         for done in flushes {

@@ -2,31 +2,41 @@
 
 use super::Service;
 use super::arrange::Arranged;
-use crate::lease::Lease;
-use crate::os::{self, env};
+use crate::call::Call;
+use crate::lease::{self, Lease, Tenant};
+use crate::os::{self, env, processes, sockets};
 use crate::wire::Errand;
-use anyhow::{Context, Result};
+use anyhow::Result;
+use nix::unistd::Pid;
 use slurm_vllm_gateway::probe::Target;
 use slurm_vllm_gateway::{ClientCerts, Config, Gateway, Keys, Limits, Listen, Tls, Upstream};
+use slurm_vllm_plan::ending::Address;
 use slurm_vllm_plan::network::{self, host_in_url};
+use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::service::{Endpoint, Group, Listener};
-use std::io::Write;
+use slurm_vllm_plan::text;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::time::Duration;
+use tokio::time::timeout;
+
+/// vLLM's own.
+pub const DEFAULT_PORT: u16 = 8000;
+/// A holder that takes longer to answer is stopping.
+const HOLDER_TIME: Duration = Duration::from_secs(1);
 
 pub struct Front {
     pub gateway: Option<Gateway>,
     pub url: String,
-    _port: Option<Lease>,
+    pub port: Option<u16>,
+    _lease: Option<Lease>,
 }
 
 pub async fn open(service: &Service, arranged: &Arranged) -> Result<Front> {
     let (request, flags) = (&service.request, &service.request.flags);
     if let Listener::Ray(address) = &arranged.plan.groups[0].listener {
-        return Ok(Front { gateway: None, url: address.clone(), _port: None });
+        return Ok(Front { gateway: None, url: address.clone(), port: None, _lease: None });
     }
-    let own_address = match service.script_node {
+    let own_address = match service.territory.script_node {
         Some(node) => arranged.inventory.nodes[node].address,
         None => {
             let in_use = os::net::address_towards(arranged.inventory.nodes[0].address);
@@ -48,6 +58,7 @@ pub async fn open(service: &Service, arranged: &Arranged) -> Result<Front> {
         }
     }
     let tls = tls(service)?;
+    let port = if let Endpoint::Tcp { port, .. } = endpoint { Some(port) } else { None };
     let (listen, url) = match endpoint {
         Endpoint::Unix(path) => {
             let path = service.call.host_path(&path);
@@ -67,7 +78,7 @@ pub async fn open(service: &Service, arranged: &Arranged) -> Result<Front> {
         }
     };
     if !behind_gateway {
-        return Ok(Front { gateway: None, url, _port: None });
+        return Ok(Front { gateway: None, url, port, _lease: None });
     }
     for flag in ["ssl-ciphers", "enable-ssl-refresh"].into_iter().filter(|flag| flags.has(flag)) {
         service.console.say(&format!("warning: the gateway does not implement --{flag}"));
@@ -78,7 +89,7 @@ pub async fn open(service: &Service, arranged: &Arranged) -> Result<Front> {
         (None, keys) => Keys::LikeVllm(keys),
     };
     let gateway = Gateway::bind(Config { listen, tls, keys, limits: Limits::default() })?;
-    Ok(Front { gateway: Some(gateway), url, _port: lease })
+    Ok(Front { gateway: Some(gateway), url, port, _lease: lease })
 }
 
 fn tls(service: &Service) -> Result<Option<Tls>> {
@@ -121,10 +132,10 @@ pub fn target(
             };
             connect(SocketAddr::new(address, *port))
         }
-        (Listener::Unix(path), _) if Some(head) == service.script_node => {
+        (Listener::Unix(path), _) if Some(head) == service.territory.script_node => {
             Upstream::Unix(env::path(path))
         }
-        (Listener::Loopback(port), _) if Some(head) == service.script_node => {
+        (Listener::Loopback(port), _) if Some(head) == service.territory.script_node => {
             Upstream::Tcp((Ipv4Addr::LOCALHOST, *port).into())
         }
         _ => {
@@ -141,17 +152,38 @@ pub fn target(
     }))
 }
 
-/// Writes a key to a new file that only its user can read.
-pub fn write_key(path: &Path, key: &str) -> Result<()> {
-    let write = || {
-        std::fs::create_dir_all(path.parent().unwrap_or(path))?;
-        let _ = std::fs::remove_file(path);
-        std::fs::OpenOptions::new()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(path)?
-            .write_all(key.as_bytes())
+/// Where the script's clients will connect.
+pub fn address(call: &Call, options: &Options) -> Address {
+    let port = call.flags.number("port").ok().map(|port| options.port.or(port));
+    match (call.flags.value("uds"), port) {
+        _ if options.ray => Address::Unknown,
+        (Some(path), _) => Address::Socket(text::from_os(call.host_path(path))),
+        (_, Some(Some(port))) => Address::Port(port),
+        (_, Some(None)) if options.model.is_none() => Address::Port(DEFAULT_PORT),
+        _ => Address::Unknown,
+    }
+}
+
+/// Fails if a server that the script would take for this one has its port, or is about to listen
+/// on it. `own` is this service, once it has started. Until then, what the job itself runs on the
+/// port does not count: the script may have told that to stop a moment ago.
+pub async fn check_port(host: Option<&str>, port: u16, own: Option<&Tenant>) -> Result<()> {
+    let job = env::get("SLURM_JOB_ID");
+    let is_this_jobs =
+        |pid: Option<Pid>| pid.is_some_and(|pid| processes::variable(pid, "SLURM_JOB_ID") == job);
+    let Ok(holder) = timeout(HOLDER_TIME, lease::lasting_holder(&lease::port_name(port))).await
+    else {
+        return Ok(());
     };
-    write().with_context(|| format!("cannot write the key to {}", path.display()))
+    let is_taken = match &holder {
+        Some(holder) => {
+            own.map_or_else(|| !is_this_jobs(holder.pid.map(Pid::from_raw)), |own| !own.is(holder))
+        }
+        None => {
+            let bound = os::net::listening_address(host, port).and_then(os::net::check_free);
+            bound.is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse)
+                && !is_this_jobs(sockets::listening_on(port))
+        }
+    };
+    if is_taken { Err(lease::port_is_taken(port, holder.as_ref())) } else { Ok(()) }
 }

@@ -67,6 +67,10 @@ impl Clues {
         recent.min_by_key(|clue| std::cmp::Reverse(clue.weight))
     }
 
+    pub fn any(&self, now: Duration) -> bool {
+        self.best(now, |_| true).is_some()
+    }
+
     /// How well the launch's own lines explain a failure.
     pub fn weight(&self, launch: usize, failed_at: Duration) -> Option<Weight> {
         self.best(failed_at, |clue| clue.launch == launch).map(|clue| clue.weight)

@@ -70,7 +70,12 @@ pub fn named_by(call: &Call, more: Vec<PathBuf>) -> Named {
         }
     }
     let mut folders = vec![call.cwd.clone()];
-    folders.extend(call.variable("TMPDIR").map(env::path));
+    folders.extend(
+        ["TMPDIR", "VLLM_RPC_BASE_PATH"]
+            .into_iter()
+            .filter_map(|name| call.variable(name))
+            .map(env::path),
+    );
     for source in call.binds().into_iter().map(|(source, _)| call.cwd.join(env::path(&source))) {
         if source.is_file() {
             paths.insert(source);

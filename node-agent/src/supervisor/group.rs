@@ -65,6 +65,9 @@ pub struct GroupState {
     pub members: Vec<Member>,
     pub has_served: bool,
     pub may_restart: bool,
+    pub is_sleeping: bool,
+    /// Whether it failed just after Slurm had sent TERM to its agents' step.
+    pub was_signalled: bool,
     pub progress_at: Duration,
     pub clues: Clues,
     /// The lines that say its server listens, kept back until the gateway does.
@@ -82,6 +85,8 @@ impl GroupState {
             members: vec![Member::default(); plan.launches.len()],
             has_served: false,
             may_restart: true,
+            is_sleeping: false,
+            was_signalled: false,
             progress_at: Duration::ZERO,
             clues: Clues::default(),
             held_lines: Vec::new(),
@@ -201,6 +206,13 @@ impl GroupState {
         }
     }
 
+    /// Makes a failure of a stop, since a launch had died before it was asked to.
+    pub fn had_failed(&mut self, trigger: Trigger, now: Duration) {
+        if let Phase::Stopping { failure, .. } = &mut self.phase {
+            failure.get_or_insert((trigger, now));
+        }
+    }
+
     /// Whether a launch gave up because of another, which a stop of ours would then hide.
     fn only_lost_a_peer(&self, trigger: &Trigger, now: Duration) -> bool {
         let Trigger::Exit { launch, end: End::Status(_), .. } = trigger else { return false };
@@ -273,6 +285,7 @@ impl GroupState {
 
     pub fn restart(&mut self, now: Duration, actions: &mut Vec<Action>) {
         self.run += 1;
+        (self.is_sleeping, self.was_signalled) = (false, false);
         (self.phase, self.progress_at, self.clues) = (Phase::Starting, now, Clues::default());
         self.members.fill(Member::default());
         self.advance(actions);

@@ -1,11 +1,14 @@
 //! From the agents' reports to a plan that fits what is free. It has no effects.
 
 use super::step::Host;
+use super::territory::Territory;
 use crate::wire::{Device, Report};
-use anyhow::{Result, anyhow};
-use slurm_vllm_plan::service::{self, Inventory, Node, Plan, Request};
-use slurm_vllm_plan::tasks;
+use anyhow::{Context, Result, bail};
+use slurm_vllm_plan::options::Spelling;
+use slurm_vllm_plan::service::gpus::{self, Held, Portion, Room};
+use slurm_vllm_plan::service::{self, Group, Inventory, Launch, Node, Plan, Request};
 use slurm_vllm_plan::text::count;
+use slurm_vllm_plan::values::{Instances, Layout};
 use slurm_vllm_plan::vllm::version::Feature;
 use slurm_vllm_plan::{network, placement};
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,49 +26,153 @@ pub struct Seen {
     pub address_in_use: Option<IpAddr>,
 }
 
+/// A group would span steps that cannot reach each other.
+#[derive(Debug)]
+pub struct CrossesSteps;
+
+impl std::fmt::Display for CrossesSteps {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("each step has a Slingshot network of its own here, and one step has as many GPUs on each node as on the smallest; ask for even nodes with --gres, or use layout=replicas")
+    }
+}
+
+impl std::error::Error for CrossesSteps {}
+
+pub fn check_steps(plan: &Plan, seen: &[Seen]) -> Result<(), CrossesSteps> {
+    let networks = |launch: &Launch| {
+        Some(seen[launch.node].report.step_networks.as_ref()?.split(',').collect::<BTreeSet<_>>())
+    };
+    let shares_one = |group: &Group| {
+        group
+            .launches
+            .iter()
+            .filter_map(networks)
+            .reduce(|all, one| &all & &one)
+            .is_none_or(|all| !all.is_empty())
+    };
+    plan.groups.iter().all(shares_one).then_some(()).ok_or(CrossesSteps)
+}
+
 /// Fills in `inventory.nodes`, and plans on them.
-pub fn plan(request: &Request, seen: &[Seen], inventory: &mut Inventory) -> Result<Plan> {
-    inventory.nodes =
-        seen.iter().map(|seen| node(request, seen, inventory.own_ray)).collect::<Result<_>>()?;
+pub fn plan(
+    request: &Request,
+    territory: &Territory,
+    seen: &[Seen],
+    inventory: &mut Inventory,
+) -> Result<Plan> {
+    let all: Vec<Node> = seen.iter().map(|seen| node(request, seen)).collect::<Result<_>>()?;
     if request.options.ray {
+        inventory.nodes = all;
+        for (node, seen) in inventory.nodes.iter_mut().zip(seen) {
+            node.gpus.retain(|gpu| !seen.report.holders.contains_key(gpu));
+        }
         return Ok(service::plan_ray(request, inventory));
     }
+    let mut notes = Vec::new();
+    if inventory.own_ray && outgrows_own_ray(request, territory) {
+        inventory.own_ray = false;
+        notes.push("the script's own Ray cluster was made for its own shape, so the service does not use it".into());
+    }
+    // Ray places a server among its own GPUs, whatever the server itself can see.
+    let is_on_own_ray =
+        inventory.own_ray && request.flags.value("distributed-executor-backend") == Some("ray");
+    let own_node = inventory.script_node.filter(|_| !is_on_own_ray);
+    let choices = own_node.map_or(vec![Vec::new()], |own| choices(territory, &seen[own].report));
     // A server that the options leave alone stays on the script's node, if there is room left.
-    if request.bystander && inventory.script_node == Some(0) {
-        let others = inventory.nodes.split_off(1);
-        let alone = plan_on_nodes(request, seen, inventory);
-        if alone.is_ok() {
-            return alone;
+    let spreads = (request.bystander && inventory.script_node == Some(0))
+        .then_some(1)
+        .into_iter()
+        .chain([all.len()]);
+    let mut refusal = None;
+    for least_room in [Room::Enough, Room::Perhaps] {
+        for (spread, (choice, gpus)) in spreads
+            .clone()
+            .flat_map(|spread| choices.iter().enumerate().map(move |choice| (spread, choice)))
+        {
+            inventory.nodes = all[..spread].to_vec();
+            for (index, node) in inventory.nodes.iter_mut().enumerate() {
+                let offered = if Some(index) == own_node { gpus } else { &node.gpus };
+                node.gpus =
+                    usable(request, offered, &seen[index].report, least_room, inventory.own_ray);
+            }
+            match service::plan(request, inventory) {
+                Ok(mut plan) => {
+                    plan.notes.extend(notes);
+                    plan.notes.extend(own_node.filter(|_| choice > 0).map(|own| {
+                        let taken: Vec<&str> = gpus.iter().filter(|gpu| !choices[0].contains(gpu)).map(String::as_str).collect();
+                        format!("the options need more GPUs than the script leaves free on {}, so the service may also use {} there", seen[own].host.name, taken.join(","))
+                    }));
+                    return Ok(plan);
+                }
+                Err(why) => refusal = Some(why),
+            }
         }
-        inventory.nodes.extend(others);
     }
-    plan_on_nodes(request, seen, inventory)
+    let refusal = refusal.context("there are no GPUs to plan with")?;
+    if !placement::is_for_lack_of_room(&refusal) {
+        bail!(refusal);
+    }
+    let kept = own_node.zip(choices.last()).map(|(own, left)| (&seen[own], left));
+    bail!("{refusal}; {}", advice(request, territory, kept, seen))
 }
 
-fn plan_on_nodes(request: &Request, seen: &[Seen], inventory: &mut Inventory) -> Result<Plan> {
-    let with_holders = |refusal| match placement::is_for_lack_of_room(&refusal) {
-        true => anyhow!("{refusal}; {}", advice(request, seen)),
-        false => anyhow!(refusal),
-    };
-    let narrowed =
-        inventory.script_node.and_then(|own| Some((own, narrowed(inventory, &seen[own].report)?)));
-    let Some((own, narrowed)) = narrowed else {
-        return service::plan(request, inventory).map_err(with_holders);
-    };
-    let all = inventory.nodes[own].gpus.clone();
-    inventory.nodes[own].gpus = narrowed.iter().filter(|gpu| all.contains(gpu)).cloned().collect();
-    match service::plan(request, inventory) {
-        Err(_) if request.options.names_a_size() => {
-            inventory.nodes[own].gpus = all;
-            let mut plan = service::plan(request, inventory).map_err(with_holders)?;
-            plan.notes.push(format!("the options need more GPUs than the script's CUDA_VISIBLE_DEVICES={} leaves, so they win", narrowed.join(",")));
-            Ok(plan)
-        }
-        plan => plan.map_err(with_holders),
-    }
+/// The cluster that a script starts holds one copy of its own shape, on its own nodes.
+fn outgrows_own_ray(request: &Request, territory: &Territory) -> bool {
+    let asks_for_ray_dp = request.flags.value("data-parallel-backend") == Some("ray")
+        && request.options.layout != Some(Layout::Replicas);
+    let is_several = request.shape.instances != Instances::Exactly(1);
+    !territory.has_ray_option && is_several && (!asks_for_ray_dp || territory.has_added_nodes)
 }
 
-fn node(request: &Request, seen: &Seen, own_ray: bool) -> Result<Node> {
+fn choices(territory: &Territory, report: &Report) -> Vec<Vec<String>> {
+    let held = Held { names: &report.gpus, wide: &report.gpus_wide };
+    let meant_by = |visible: &[String]| {
+        // A script may name by UUID what Slurm names by number.
+        let known = |gpu: &String| {
+            device(report, gpu)
+                .filter(|_| !report.gpus.contains(gpu) && gpu.starts_with("GPU-"))
+                .map_or(gpu, |device| &device.index)
+                .clone()
+        };
+        held.meant_by(&visible.iter().map(known).collect::<Vec<_>>(), &territory.step_gpus)
+    };
+    let of_step: Vec<String> = (0..territory.step_gpus.len()).map(|at| at.to_string()).collect();
+    let mut pin = match &territory.visible {
+        Some(visible) => meant_by(visible),
+        None if of_step.is_empty() => report.gpus.clone(),
+        None => meant_by(&of_step),
+    };
+    if let Some(ids) = &territory.device_ids {
+        pin = Held { names: &pin, wide: &[] }.meant_by(ids, &[]);
+    }
+    let claimed: Vec<String> = territory.other_pins.iter().flat_map(|pin| meant_by(pin)).collect();
+    gpus::choices(&report.gpus, territory.own_gpus.unwrap_or(usize::MAX), &pin, &claimed)
+}
+
+/// Those of `offered` that have room for this server, in the order in which to take them.
+fn usable(
+    request: &Request,
+    offered: &[String],
+    report: &Report,
+    least_room: Room,
+    is_on_own_ray: bool,
+) -> Vec<String> {
+    let holders =
+        |gpu: &String| report.holders.get(gpu).into_iter().flatten().map(|(_, portion)| *portion);
+    let room = |gpu: &String| Portion::of(request).room_beside(holders(gpu));
+    let mut gpus: Vec<String> =
+        offered.iter().filter(|gpu| is_on_own_ray || room(gpu) <= least_room).cloned().collect();
+    // A script's own servers take the first GPUs that they see, and so share them. Otherwise,
+    // where there is a choice, leave the GPUs on which something already runs.
+    let is_caught = request.options.spelling == Spelling::Slurm;
+    gpus.sort_by_key(|gpu| match report.holders.contains_key(gpu) {
+        true => (room(gpu), !is_caught),
+        false => (Room::Enough, device(report, gpu).is_some_and(|device| !device.users.is_empty())),
+    });
+    gpus
+}
+
+fn node(request: &Request, seen: &Seen) -> Result<Node> {
     let Seen { host, report, address_in_use } = seen;
     let interface = network::choose(
         &host.name,
@@ -73,20 +180,12 @@ fn node(request: &Request, seen: &Seen, own_ray: bool) -> Result<Node> {
         request.options.iface.as_ref(),
         *address_in_use,
     )?;
-    let mut gpus: Vec<String> = report
-        .gpus
-        .iter()
-        .filter(|gpu| own_ray || !report.holders.contains_key(*gpu))
-        .cloned()
-        .collect();
-    // Where there is a choice, leave the GPUs on which something already runs.
-    gpus.sort_by_key(|gpu| device(report, gpu).is_some_and(|device| !device.users.is_empty()));
     Ok(Node {
         name: host.name.clone(),
         address: interface.address,
         interface: interface.name.clone(),
         interfaces: report.interfaces.clone(),
-        gpus,
+        gpus: report.gpus.clone(),
         job_gpus: host.gpus,
         cpus: report.cpus,
         memory_mb: host.memory_mb,
@@ -95,47 +194,58 @@ fn node(request: &Request, seen: &Seen, own_ray: bool) -> Result<Node> {
     })
 }
 
-fn narrowed(inventory: &Inventory, report: &Report) -> Option<Vec<String>> {
-    let variable = |name: &str| inventory.env.get(name).cloned();
-    let wide = variable("SLURM_STEP_GPUS").unwrap_or_default();
-    let wide: Vec<String> =
-        wide.split(',').filter(|gpu| !gpu.is_empty()).map(String::from).collect();
-    // Slurm sets several vendors' variables, and a script narrows only its own.
-    let lists = tasks::GPU_VARIABLES
-        .into_iter()
-        .filter_map(|name| tasks::visible_gpus(|asked| variable(name).filter(|_| asked == name)));
-    service::narrowed_gpus(&lists.min_by_key(Vec::len)?, &wide, &report.gpus, &report.gpus_wide)
-}
-
-fn advice(request: &Request, seen: &[Seen]) -> String {
-    let mut held: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+/// `kept` is the script's node, and the GPUs that the script has left to the server there.
+fn advice(
+    request: &Request,
+    territory: &Territory,
+    kept: Option<(&Seen, &Vec<String>)>,
+    seen: &[Seen],
+) -> String {
+    let mut held: BTreeMap<&str, BTreeMap<&str, Vec<&str>>> = BTreeMap::new();
     for Seen { host, report, .. } in seen {
-        let holders: BTreeSet<&String> = report.holders.values().collect();
-        for holder in holders {
-            let gpus: Vec<&str> = report
-                .holders
-                .iter()
-                .filter(|(_, who)| *who == holder)
-                .map(|(gpu, _)| gpu.as_str())
-                .collect();
-            held.entry(holder).or_default().push(format!("{} on {}", gpus.join(","), host.name));
+        for (gpu, (holder, _)) in report
+            .holders
+            .iter()
+            .flat_map(|(gpu, holders)| holders.iter().map(move |holder| (gpu, holder)))
+        {
+            held.entry(holder).or_default().entry(&host.name).or_default().push(gpu);
         }
     }
-    if held.is_empty() {
-        return format!(
-            "ask for more GPUs, or give {} at submission so that the job is sized for it",
-            slurm_vllm_plan::options::Spelling::Slurm.flag("tp")
-        );
-    }
-    let holdings: Vec<String> = held
-        .iter()
-        .map(|(holder, gpus)| format!("{holder} holds GPUs {}", gpus.join(" and ")))
-        .collect();
     let (only, nodes) = (request.options.flag("only"), request.options.flag("nodes"));
-    format!(
-        "{}; stop it first, ask for more GPUs, or divide the job with {only} or {nodes}",
-        holdings.join(", and ")
-    )
+    let mut causes = Vec::new();
+    if let Some((Seen { host, .. }, left)) =
+        kept.filter(|(own, left)| left.len() < own.report.gpus.len())
+    {
+        let left = if left.is_empty() { "none".into() } else { format!("only {}", left.join(",")) };
+        causes.push(format!(
+            "the script leaves this server {left} of its GPUs on {}; widen its CUDA_VISIBLE_DEVICES or its step, ask for another node, or name the server to scale with {only}",
+            host.name
+        ));
+    }
+    if !territory.kept_nodes.is_empty() {
+        causes.push(format!(
+            "the script keeps {} by starting this server in a step without it; ask for more nodes with no -N on the command line, or give it that node with {nodes}",
+            territory.kept_nodes.join(",")
+        ));
+    }
+    let holdings = held.iter().map(|(holder, nodes)| {
+        let places: Vec<String> =
+            nodes.iter().map(|(node, gpus)| format!("{} on {node}", gpus.join(","))).collect();
+        format!("{holder} holds GPUs {}", places.join(" and "))
+    });
+    if !held.is_empty() {
+        let holdings = holdings.collect::<Vec<_>>().join(", and ");
+        causes.push(format!(
+            "{holdings}; stop it first, ask for more GPUs, or divide the job with {only} or {nodes}"
+        ));
+    }
+    match causes.is_empty() {
+        true => format!(
+            "ask for more GPUs, or give {} at submission so that the job is sized for it",
+            Spelling::Slurm.flag("tp")
+        ),
+        false => causes.join(". Also, "),
+    }
 }
 
 fn device<'a>(report: &'a Report, gpu: &str) -> Option<&'a Device> {
@@ -191,10 +301,14 @@ pub fn check_nodes(plan: &Plan, seen: &[Seen]) -> Result<Vec<String>> {
                     host.name,
                     host.name
                 ),
-                Some(Device { users, .. }) if !users.is_empty() => warn(format!(
-                    "GPU {gpu} is in use by {}; if that is a leftover, vLLM may run out of memory",
-                    users.join(", ")
-                )),
+                Some(Device { users, .. })
+                    if !users.is_empty() && !report.holders.contains_key(*gpu) =>
+                {
+                    warn(format!(
+                        "GPU {gpu} is in use by {}; if that is a leftover, vLLM may run out of memory",
+                        users.join(", ")
+                    ))
+                }
                 Some(_) => {}
             }
         }
@@ -268,7 +382,7 @@ mod tests {
         .unwrap();
         let mut inventory =
             Inventory::new(Software::assumed(Version::parse(release), Vec::new()), "/tmp/s".into());
-        let mut plan = plan(&request, &seen, &mut inventory).unwrap();
+        let mut plan = plan(&request, &Territory::default(), &seen, &mut inventory).unwrap();
         number_gpus(&mut plan, &seen, &inventory);
         plan.groups[0].launches[0].env["CUDA_VISIBLE_DEVICES"].clone().unwrap()
     }

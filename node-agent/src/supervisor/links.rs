@@ -2,12 +2,11 @@
 
 use super::console::Console;
 use super::step::Host;
-use super::{Event, Events, Interrupted};
+use super::{Event, Events};
 use crate::agent::{PULSE, PULSE_EVERY};
 use crate::wire::auth::{PROOF_TIME, Secret};
 use crate::wire::{self, FromAgent, Hello, Setup, ToAgent};
 use anyhow::{Result, anyhow, bail};
-use nix::sys::signal::Signal;
 use slurm_vllm_plan::values::show_duration;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -20,9 +19,6 @@ use tokio::sync::mpsc;
 use tokio::time::{Interval, MissedTickBehavior};
 
 pub const TICK: Duration = Duration::from_millis(250);
-/// Counted in ticks and not by the clock, so that a suspended job or a starved supervisor does
-/// not take its own pause for the agents' silence.
-const SILENCE: Duration = Duration::from_secs(12);
 /// When to say which nodes a start is waiting for.
 const REMARK_AFTER: Duration = Duration::from_secs(10);
 
@@ -39,13 +35,17 @@ pub struct Links {
     pub hosts: Vec<Host>,
     links: Vec<Option<Link>>,
     heard: Vec<Duration>,
+    /// Counted in ticks, so that a suspended job or a starved supervisor does not take its own
+    /// pause for the agents' silence.
     clock: Duration,
+    silence_limit: Duration,
     ticks: Interval,
     events: mpsc::UnboundedReceiver<Event>,
     /// What srun has printed, for when it fails.
     step_lines: Vec<String>,
     joined: usize,
-    pub any_lost: bool,
+    /// A node whose agent went away unasked.
+    pub lost: Option<String>,
 }
 
 /// Accepts agents for as long as the service lives.
@@ -125,7 +125,11 @@ async fn send_orders(
 }
 
 impl Links {
-    pub fn new(hosts: Vec<Host>, events: mpsc::UnboundedReceiver<Event>) -> Self {
+    pub fn new(
+        hosts: Vec<Host>,
+        silence_limit: Duration,
+        events: mpsc::UnboundedReceiver<Event>,
+    ) -> Self {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
@@ -134,7 +138,8 @@ impl Links {
             clock: Duration::ZERO,
             step_lines: Vec::new(),
             joined: 0,
-            any_lost: false,
+            lost: None,
+            silence_limit,
             hosts,
             ticks,
             events,
@@ -164,6 +169,29 @@ impl Links {
         self.links[node] = None;
     }
 
+    /// Dismisses every agent, and gives the events back.
+    pub fn close(self) -> mpsc::UnboundedReceiver<Event> {
+        self.events
+    }
+
+    /// Forgets the agents, which have ended, so that new ones can come.
+    pub fn start_afresh(&mut self) -> Result<()> {
+        while let Ok(event) = self.events.try_recv() {
+            self.screen(event, |_| false)?;
+        }
+        self.step_lines.clear();
+        self.joined = 0;
+        Ok(())
+    }
+
+    /// Runs `work`, which may hang on storage, while still minding signals and the agents.
+    pub async fn beside<T: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        self.meanwhile(async { Ok(tokio::task::spawn_blocking(work).await?) }).await
+    }
+
     /// The next event. A silent agent becomes [`Event::Lost`], and one that was dismissed or lost
     /// is heard no more.
     pub async fn next(&mut self) -> Event {
@@ -171,12 +199,12 @@ impl Links {
             let event = tokio::select! {
                 Some(event) = self.events.recv() => event,
                 _ = self.ticks.tick() => {
-                    let is_silent = |node: &usize| self.links[*node].is_some() && self.clock - self.heard[*node] > SILENCE;
+                    let is_silent = |node: &usize| self.links[*node].is_some() && self.clock - self.heard[*node] > self.silence_limit;
                     match (0..self.links.len()).find(is_silent) {
                         Some(node) => {
                             // Others may have gone silent with it.
                             self.ticks.reset_immediately();
-                            Event::Lost(node, format!("it has been silent for {}", show_duration(SILENCE)))
+                            Event::Lost(node, format!("it has been silent for {}", show_duration(self.silence_limit)))
                         }
                         None => {
                             self.clock += TICK;
@@ -198,7 +226,9 @@ impl Links {
                     return Event::Agent(node, message);
                 }
                 Event::Lost(node, reason) => {
-                    self.any_lost |= self.links[node].take().is_some();
+                    if self.links[node].take().is_some() {
+                        self.lost.get_or_insert(self.hosts[node].name.clone());
+                    }
                     return Event::Lost(node, reason);
                 }
                 event => return event,
@@ -273,8 +303,7 @@ impl Links {
         matters: impl Fn(usize) -> bool,
     ) -> Result<Option<(usize, FromAgent)>> {
         match event {
-            Event::Signal(signal) => bail!(Interrupted(signal)),
-            Event::Agent(_, FromAgent::Terminated) => bail!(Interrupted(Signal::SIGTERM)),
+            Event::Stop(stop) => bail!(stop),
             Event::Agent(node, FromAgent::Refused { reason, contested: false }) => {
                 bail!("{}: {reason}", self.hosts[node].name)
             }

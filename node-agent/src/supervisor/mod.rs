@@ -15,29 +15,37 @@ mod running;
 mod service;
 mod state;
 mod step;
+mod stop;
+mod territory;
 mod usage;
 mod watch;
 mod weights;
 
+pub use endpoint::DEFAULT_PORT;
 pub use report::shape;
-pub use service::{DISMISS, name_lease};
+pub use service::{name_lease, record_early_failure};
+pub use stop::{DISMISS, SCRIPT_ENDED};
 
+use crate::agent::Redactor;
 use crate::call::Call;
 use crate::os::{self, raw};
 use crate::record::{Condition, Record};
 use crate::wire::FromAgent;
-use crate::wrapper::Note;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use console::Console;
+use inventory::CrossesSteps;
 use links::{Link, Links};
 use nix::sys::signal::Signal;
 use service::Service;
+use slurm_vllm_plan::ending::{Address, Outcome};
 use slurm_vllm_plan::options::Options;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::signal::unix::{SignalKind, signal};
+use step::Steps;
+use stop::Stop;
 use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 
 /// The gateway is all that uses more than one.
 const MOST_THREADS: usize = 4;
@@ -59,43 +67,28 @@ enum Event {
     },
     /// The gateway has had a request.
     Busy,
-    Signal(Signal),
+    Stop(Stop),
     Tick,
 }
 
 type Events = mpsc::UnboundedSender<Event>;
 
-/// A signal came before anything ran.
-#[derive(Debug)]
-struct Interrupted(Signal);
-
-impl std::fmt::Display for Interrupted {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "stopped by {}", self.0)
-    }
-}
-
-impl std::error::Error for Interrupted {}
+type Inbox = mpsc::UnboundedReceiver<Event>;
 
 /// Runs a service to its end, and returns the status to exit with.
 pub fn serve(call: Call, options: Options, name: Option<String>) -> Result<i32> {
     // The job's warnings are for its script.
     raw::ignore(&[Signal::SIGUSR1, Signal::SIGUSR2]);
-    os::raise_open_files();
+    os::raise_limits();
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let status = runtime.block_on(async {
-        let console = Console::start();
         let (events, inbox) = mpsc::unbounded_channel();
-        listen_for_signals(&events, &console)?;
-        let status = match Service::new(call, options, name, console.clone(), events).await {
-            Ok((service, hosts)) => run(&service, hosts, inbox).await,
-            Err(error) => {
-                console.fail(&format!("error: {error:#}"));
-                1
-            }
-        };
+        stop::listen(&events)?;
+        let address = endpoint::address(&call, &options);
+        let console = Console::start(address.clone(), options.ray);
+        let status = begin(call, options, name, &address, &console, (events, inbox)).await;
         console.flush().await;
         Ok(status)
     });
@@ -103,57 +96,92 @@ pub fn serve(call: Call, options: Options, name: Option<String>) -> Result<i32> 
     status
 }
 
-fn listen_for_signals(events: &Events, console: &Console) -> Result<()> {
-    // As vLLM: deaf to HUP under nohup, but not to the INT that a shell ignores for `&`.
-    let hangup = (!raw::is_ignored(Signal::SIGHUP)).then_some(Signal::SIGHUP);
-    for heard in [Signal::SIGTERM, Signal::SIGINT, DISMISS].into_iter().chain(hangup) {
-        let (mut signals, events, console) =
-            (signal(SignalKind::from_raw(heard as i32))?, events.clone(), console.clone());
-        tokio::spawn(async move {
-            while signals.recv().await.is_some() {
-                if heard == DISMISS {
-                    console.say("stopping, as `slurm-vllm stop` asked");
-                    console.note(Note::Dismissed);
-                }
-                let _ = events.send(Event::Signal(if heard == DISMISS {
-                    Signal::SIGTERM
-                } else {
-                    heard
-                }));
-            }
-        });
+async fn begin(
+    call: Call,
+    options: Options,
+    name: Option<String>,
+    address: &Address,
+    console: &Console,
+    (events, mut inbox): (Events, Inbox),
+) -> i32 {
+    let (flags, secrets, given_name) = (call.flags.clone(), call.secrets(), name.clone());
+    let fail = |error: anyhow::Error, outcome| {
+        let report = Redactor::new(&secrets).text(format!("error: {error:#}"));
+        console.fail(&report);
+        console.ended(outcome, None);
+        record_early_failure(&report, outcome, given_name.clone(), &flags);
+        1
+    };
+    // First of all, since the script is already asking whoever has that port.
+    if let Address::Port(port) = *address
+        && let Err(error) = endpoint::check_port(flags.value("host"), port, None).await
+    {
+        return fail(error, Outcome::EndpointTaken);
     }
-    Ok(())
+    tokio::select! {
+        settled = Service::new(call, options, name, console.clone(), events) => match settled {
+            Ok((service, hosts)) => run(&service, hosts, inbox).await,
+            Err(error) => fail(error, Outcome::Failed),
+        },
+        Some(Event::Stop(stop)) = inbox.recv() => {
+            console.ended(stop.outcome(), None);
+            stop.status_before_ready()
+        }
+    }
 }
 
-async fn run(
-    service: &Service,
-    hosts: Vec<step::Host>,
-    inbox: mpsc::UnboundedReceiver<Event>,
-) -> i32 {
+async fn run(service: &Service, hosts: Vec<step::Host>, inbox: Inbox) -> i32 {
     let mut record = service.first_record();
     service.write_record(&mut record);
-    let mut links = Links::new(hosts, inbox);
+    let mut links = Links::new(hosts, service.silence_limit(), inbox);
     let mut steps = None;
-    let outcome = start_and_serve(service, &mut links, &mut steps, &mut record).await;
+    let result = start_and_serve(service, &mut links, &mut steps, &mut record).await;
     service.tenant.announce_stop();
-    let status = outcome.unwrap_or_else(|error| {
-        let interrupted = error.downcast_ref::<Interrupted>().map(|signal| 128 + signal.0 as i32);
-        record.state = if interrupted.is_some() { Condition::Stopped } else { Condition::Failed };
-        if interrupted.is_none() {
-            let report =
-                crate::agent::Redactor::new(&service.secrets()).text(format!("error: {error:#}"));
-            service.console.fail(record.failure.insert(report));
+    let status = result.unwrap_or_else(|error| match error.downcast_ref::<Stop>() {
+        Some(stop) => {
+            (record.state, record.outcome) = (Condition::Stopped, Some(stop.outcome()));
+            stop.status_before_ready()
         }
-        service.write_record(&mut record);
-        interrupted.unwrap_or(1)
+        None => {
+            let report = Redactor::new(&service.secrets()).text(format!("error: {error:#}"));
+            service.console.fail(record.failure.insert(report));
+            (record.state, record.outcome) = (Condition::Failed, Some(Outcome::Failed));
+            1
+        }
     });
+    // Another server that was still loading at the first look may have taken the port since.
+    if let (Some(Outcome::Failed), None, Some(port), false) = (
+        record.outcome,
+        record.seconds_to_ready,
+        record.port,
+        service.request.options.starts_first(),
+    ) && endpoint::check_port(service.call.flags.value("host"), port, Some(&service.tenant))
+        .await
+        .is_err()
+    {
+        record.outcome = Some(Outcome::EndpointTaken);
+    }
+    let lost_node = links.lost.clone().filter(|_| record.state == Condition::Failed);
+    service.console.ended(record.outcome.unwrap_or(Outcome::Signalled), lost_node.clone());
+    service.write_record(&mut record);
+
     let patience =
-        if links.any_lost || !links.all_came() { LOST_STEP_END_TIME } else { STEP_END_TIME };
+        if links.lost.is_some() || !links.all_came() { LOST_STEP_END_TIME } else { STEP_END_TIME };
     // An agent that comes late finds its connection closed as well.
-    drop(links);
+    let mut inbox = links.close();
+    let mut stopped =
+        tokio::spawn(
+            async move { while !matches!(inbox.recv().await, Some(Event::Stop(_)) | None) {} },
+        );
     if let Some(steps) = steps {
         steps.finish(patience).await;
+    }
+    if let Some(node) = lost_node.filter(|_| !service.console.is_under_a_batch_wrapper) {
+        let (job, console) = (service.job, service.console.clone());
+        tokio::select! {
+            _ = spawn_blocking(move || crate::requeue::await_verdict(job, &node, |line| console.say(line))) => {}
+            _ = &mut stopped => {}
+        }
     }
     status
 }
@@ -161,42 +189,72 @@ async fn run(
 async fn start_and_serve(
     service: &Service,
     links: &mut Links,
-    steps: &mut Option<step::Steps>,
+    steps: &mut Option<Steps>,
     record: &mut Record,
 ) -> Result<i32> {
     let (listener, port, _lease) = service.tenant.listen(service.site.ports())?;
+    if os::net::ephemeral_ports().contains(&port) {
+        service.console.say(&format!(
+            "warning: all of the ports {:?} lie in this node's ephemeral range, so any connection may take one from vLLM; ask an administrator to set `ports` in the site settings",
+            service.site.ports()
+        ));
+    }
     let mut interfaces = os::net::interfaces();
     interfaces.retain(|interface| interface.is_routable() || interface.address.is_loopback());
     interfaces.sort_by_key(|interface| (!interface.is_routable(), interface.address.is_ipv6()));
     let addresses: Vec<SocketAddr> =
         interfaces.iter().map(|interface| SocketAddr::new(interface.address, port)).collect();
-    *steps = Some(step::Steps::start(
-        service.job,
-        &links.hosts,
-        service.fewest_gpus,
-        &addresses,
-        &service.secret,
-        &service.events,
-    )?);
+    *steps = Some(Steps::start(service, &links.hosts, &addresses)?);
+    let (secret, setup) = (service.secret.clone(), Arc::new(service.setup()));
     tokio::spawn(links::accept(
         listener,
-        service.secret.clone(),
+        secret,
         links.hosts.clone(),
-        Arc::new(service.setup()),
+        setup,
         service.events.clone(),
     ));
 
     let nodes = 0..links.hosts.len();
-    let joining = links.gather(nodes, service.patience, &service.console, |_| Some(()));
-    let (_, homework) = tokio::try_join!(joining, async {
-        // It runs the script's Python, which may hang as the server would have.
-        let late = |_| {
-            anyhow::anyhow!(
-                "the script's Python or its files did not answer in time; check their file system"
-            )
-        };
-        tokio::time::timeout(service.patience, arrange::homework(service)).await.map_err(late)?
-    })?;
-    let arranged = arrange::arrange(service, links, homework).await?;
+    let joining = links.gather(nodes.clone(), service.patience, &service.console, |_| Some(()));
+    // Signals are heard for as long as either lasts.
+    let mut homework = std::pin::pin!(homework_in_time(service));
+    let (joined, early) = {
+        let mut joining = std::pin::pin!(joining);
+        tokio::select! {
+            joined = &mut joining => (joined, None),
+            done = &mut homework => {
+                let done = done?;
+                (joining.await, Some(done))
+            }
+        }
+    };
+    joined?;
+    let mut homework = match early {
+        Some(done) => done,
+        None => links.meanwhile(homework).await?,
+    };
+    let arranged = match arrange::arrange(service, links, &mut homework).await {
+        Err(error) if error.is::<CrossesSteps>() => {
+            nodes.clone().for_each(|node| links.dismiss(node));
+            if let Some(old) = steps.take() {
+                old.finish(STEP_END_TIME).await;
+            }
+            links.start_afresh()?;
+            let fewest = service.step_shape.fewest_gpus.max(1);
+            links.hosts.iter_mut().for_each(|host| host.gpus = fewest);
+            *steps = Some(Steps::start(service, &links.hosts, &addresses)?);
+            links.gather(nodes, service.patience, &service.console, |_| Some(())).await?;
+            arrange::arrange(service, links, &mut homework).await.context(error)?
+        }
+        arranged => arranged?,
+    };
     running::run(service, links, arranged, record).await
+}
+
+/// It runs the script's Python, which may hang as the server would have.
+async fn homework_in_time(service: &Service) -> Result<arrange::Homework> {
+    let homework = tokio::time::timeout(service.patience, arrange::homework(service)).await;
+    homework.ok().context(
+        "the script's Python or its files did not answer in time; check their file system",
+    )?
 }

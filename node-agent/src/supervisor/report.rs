@@ -130,7 +130,7 @@ impl State {
 
     /// Brings the parts of `record` up to date that change while the service runs.
     pub fn describe(&self, record: &mut Record) {
-        let any_serves = self.groups.iter().any(|group| group.phase == Phase::Serving);
+        let serving = || self.groups.iter().filter(|group| group.phase == Phase::Serving);
         record.state = match &self.ending {
             Some(Ending::Failed(report, _)) => {
                 record.failure = Some(report.clone());
@@ -138,7 +138,8 @@ impl State {
             }
             Some(_) if self.is_over() => Condition::Stopped,
             Some(_) => Condition::Stopping,
-            None if any_serves => Condition::Serving,
+            None if serving().any(|group| !group.is_sleeping) => Condition::Serving,
+            None if serving().next().is_some() => Condition::Sleeping,
             None if self.opened => Condition::Restarting,
             None => Condition::Starting,
         };
@@ -147,6 +148,7 @@ impl State {
             let state = match group.phase {
                 Phase::Starting if group.has_served => Condition::Restarting,
                 Phase::Starting => Condition::Starting,
+                Phase::Serving if group.is_sleeping => Condition::Sleeping,
                 Phase::Serving => Condition::Serving,
                 Phase::Stopping { .. } => Condition::Stopping,
                 Phase::Stopped => Condition::Stopped,

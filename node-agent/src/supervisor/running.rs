@@ -2,13 +2,15 @@
 
 use super::arrange::Arranged;
 use super::endpoint::{self, Front};
+use super::group::Phase;
 use super::links::Links;
 use super::report::{self, Facts};
 use super::state::{Action, Ending, State};
+use super::stop::Stop;
 use super::watch::{self, Verdict, Watch};
 use super::{Event, Service};
 use crate::record::{self, Record};
-use crate::wire::{FromAgent, ToAgent};
+use crate::wire::ToAgent;
 use crate::wrapper::Note;
 use anyhow::Result;
 use slurm_vllm_gateway::probe::{self, Target};
@@ -19,7 +21,9 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::task::{JoinHandle, JoinSet};
+use tokio::time::timeout;
 
+const LAST_CHECK_TIME: Duration = Duration::from_secs(2);
 const LAST_SAMPLE_TIME: Duration = Duration::from_millis(500);
 /// Progress lines in a log come ever more rarely, between these bounds.
 const PROGRESS_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(300));
@@ -57,6 +61,7 @@ pub async fn run(
     let targets = targets.collect::<Result<_>>()?;
     (record.url, record.layout, record.backend) =
         (Some(front.url.clone()), Some(plan.layout), Some(plan.backend));
+    record.port = front.port;
     record.job_gpus = arranged.job_gpus.clone();
     let shape = report::shape(request, plan);
     service.console.say(&format!("starting {shape}; logs are in {}", service.log_dir.display()));
@@ -129,11 +134,12 @@ fn variables(service: &Service, arranged: &Arranged, url: &str) -> Vec<(String, 
 impl Running<'_> {
     async fn handle(&mut self, event: Event) {
         let is_tick = matches!(event, Event::Tick);
-        if matches!(event, Event::Signal(_) | Event::Agent(_, FromAgent::Terminated))
-            && self.state.ending.is_none()
-        {
+        if let (Event::Stop(stop), None) = (&event, &self.state.ending) {
+            if *stop == Stop::Dismissed {
+                self.service.console.say("stopping, as `slurm-vllm stop` asked");
+            }
             self.announce_stop();
-            self.sample_once_more().await;
+            self.sample_once_more(*stop).await;
         }
         self.apply(event);
         if is_tick {
@@ -151,17 +157,35 @@ impl Running<'_> {
         self.links.send_to_all(&ToAgent::Stopping);
     }
 
-    /// So that the closing summary holds the script's last requests.
-    async fn sample_once_more(&mut self) {
+    /// So that the closing summary holds the script's last requests, and so that a script which
+    /// ends because its server has died does not pass for one that stops a sound server.
+    async fn sample_once_more(&mut self, stop: Stop) {
         let mut samples = JoinSet::new();
-        for group in self.state.groups.iter().filter(|group| group.has_served && group.is_live()) {
-            let (index, run, target) = (group.index, group.run, self.targets[group.index].clone());
+        for group in self.state.groups.iter().filter(|group| group.phase == Phase::Serving) {
+            let Some(target) = self.targets[group.index].clone() else { continue };
+            // After a signal, a server may be going down of the same signal.
+            let is_telling = !matches!(stop, Stop::Signal(_)) || group.clues.any(self.state.clock);
+            let (group, run) = (group.index, group.run);
             samples.spawn(async move {
-                let counters = tokio::time::timeout(LAST_SAMPLE_TIME, probe::counters(&target?))
-                    .await
-                    .ok()?
-                    .ok()?;
-                Some(Event::Watched { group: index, run, verdict: Verdict::Counters(counters) })
+                let (counters, is_dead) = tokio::join!(
+                    timeout(LAST_SAMPLE_TIME, probe::counters(&target)),
+                    timeout(LAST_CHECK_TIME, async {
+                        is_telling
+                            && matches!(
+                                probe::counters(&target).await,
+                                Err(probe::Error::NotListening(_))
+                            )
+                    }),
+                );
+                let counters = counters.ok().and_then(Result::ok).map(Verdict::Counters);
+                let reason = "it had died before it was stopped".into();
+                let death =
+                    (is_dead == Ok(true)).then_some(Verdict::Broken { reason, may_restart: false });
+                counters.into_iter().chain(death).map(move |verdict| Event::Watched {
+                    group,
+                    run,
+                    verdict,
+                })
             });
         }
         samples.join_all().await.into_iter().flatten().for_each(|event| self.apply(event));
@@ -216,7 +240,10 @@ impl Running<'_> {
         {
             console.say("warning: idle-timeout is off, as vLLM publishes no request counts; drop --disable-log-stats");
         }
-        console.note(Note::Ready(std::mem::take(&mut self.variables)));
+        console.note(Note::Ready {
+            variables: std::mem::take(&mut self.variables),
+            port: self.front.port,
+        });
     }
 
     fn tick(&mut self) {
@@ -253,7 +280,7 @@ impl Running<'_> {
         self.service.write_record(self.record);
     }
 
-    async fn close(mut self) -> i32 {
+    async fn close(self) -> i32 {
         self.announce_stop();
         if let Some(gateway) = &self.front.gateway {
             gateway.close(LAST_SAMPLE_TIME).await;
@@ -273,12 +300,11 @@ impl Running<'_> {
             lines.extend(self.state.summary().into_iter().filter(|_| self.state.has_counters));
             console.say(&lines.join("\n"));
         }
-        match &self.state.ending {
-            Some(Ending::Failed(report, _)) => console.fail(report),
-            Some(Ending::Idle) => console.note(Note::Dismissed),
-            _ => {}
+        if let Some(Ending::Failed(report, _)) = &self.state.ending {
+            console.fail(report);
         }
-        self.write_record();
+        self.state.describe(self.record);
+        self.record.outcome = self.state.ending.as_ref().map(Ending::outcome);
         self.state.exit_status()
     }
 }

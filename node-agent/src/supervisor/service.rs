@@ -1,30 +1,36 @@
 //! What a service is, settled before any node is asked.
 
+use super::arrange::Homework;
 use super::console::Console;
-use super::step::Host;
-use super::{Events, endpoint, own_ray};
+use super::step::{Host, StepShape};
+use super::territory::Territory;
+use super::{Events, own_ray};
+use crate::agent::LINK_TIMEOUT;
 use crate::call::Call;
 use crate::lease::{self, Lease, Tenant};
-use crate::os::{self, env, private_dir};
-use crate::record::{self, Record};
+use crate::os::{self, env, private_dir, processes};
+use crate::record::{self, Condition, Record};
 use crate::site::Site;
-use crate::slurm;
-use crate::software::Installation;
+use crate::slurm::{self, Config, Job};
 use crate::wire::Setup;
 use crate::wire::auth::{Secret, Token};
 use anyhow::{Context, Result, bail, ensure};
-use nix::sys::signal::Signal;
+use slurm_vllm_plan::ending::Outcome;
 use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
 use slurm_vllm_plan::service::Request;
-use slurm_vllm_plan::slurm::records;
+use slurm_vllm_plan::service::gpus::Portion;
+use slurm_vllm_plan::vllm::flags::Flags;
 use slurm_vllm_plan::vllm::version::Feature;
 use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
+use tokio::task::spawn_blocking;
 
-/// What `slurm-vllm stop` sends. Unlike TERM, it tells the wrapper that the job may end too.
-pub const DISMISS: Signal = Signal::SIGPWR;
+/// After how long a silent node is given up, unless `silence-timeout` says otherwise.
+const SILENCE: Duration = Duration::from_secs(12);
+/// For a last state file, on storage or a controller that may hang.
+const RECORD_TIME: Duration = Duration::from_secs(3);
 const MAX_NAME: usize = 48;
 
 pub fn name_lease(job: u32, name: &str) -> String {
@@ -39,10 +45,10 @@ pub struct Service {
     pub site: Site,
     pub log_dir: PathBuf,
     pub scratch: String,
-    /// The position of this process's own node among the hosts, if it is one of them.
-    pub script_node: Option<usize>,
-    /// The fewest GPUs that the job has on any node.
-    pub fewest_gpus: u32,
+    pub territory: Territory,
+    pub step_shape: StepShape,
+    /// This user's folder for what later jobs can reuse.
+    cache_dir: Option<PathBuf>,
     pub patience: Duration,
     pub began: Instant,
     pub secret: Secret,
@@ -54,73 +60,88 @@ pub struct Service {
 }
 
 impl Service {
-    /// Also returns the nodes to start agents on, this process's own first.
+    /// Also returns the nodes to start agents on, this process's own first. Whatever may hang runs
+    /// on another thread, so that the caller can still hear signals.
     pub async fn new(
-        mut call: Call,
-        mut options: Options,
+        call: Call,
+        options: Options,
         name: Option<String>,
         console: Console,
         events: Events,
     ) -> Result<(Self, Vec<Host>)> {
         let began = Instant::now();
         let id = slurm::own_job().context("this is not a Slurm job; run it under sbatch or salloc, or see what it would do with `slurm-vllm plan`")?;
-        let site = Site::load()?;
-        site.complete(&mut options);
-        let managed_key = options.model.is_some().then(|| {
-            call.flags
-                .value("api-key")
-                .map_or_else(|| format!("sk-{}", os::hex(&os::random::<24>())), String::from)
-        });
-        if managed_key.is_some() {
-            // A key that the job inherited would lock the gateway out of its own servers.
-            call.env.retain(|name, _| !name.ends_with("VLLM_API_KEY"));
-        }
-        let mut request = call.request(&options)?;
-        request.options.iface = request.options.iface.take().or(options.iface.clone());
+        let (name, tenant, lease) = take_name(id, name, &call.flags, options.ray).await?;
+        let settle = move || {
+            let (mut call, mut options, site) = (call, options, Site::load()?);
+            site.complete(&mut options);
+            let managed_key = options.model.is_some().then(|| {
+                let own = call.keys().into_iter().find(|key| !key.is_empty());
+                own.unwrap_or_else(|| format!("sk-{}", os::hex(&os::random::<24>())))
+            });
+            if managed_key.is_some() {
+                // The gateway checks it, and some releases would write it to disk.
+                call.env.retain(|name, _| !name.ends_with("VLLM_API_KEY"));
+            }
+            let mut request = call.request(&options)?;
+            request.options.iface = request.options.iface.take().or(options.iface.clone());
 
-        let job = slurm::Job::show(&id.to_string())?;
-        let holdings = job.holdings()?;
-        let all: Vec<Host> = records::by_node(&holdings)?
-            .into_iter()
-            .map(|(name, held)| Host { name, gpus: held.gpus, memory_mb: held.memory_mb })
-            .collect();
-        let fewest_gpus = all.iter().map(|host| host.gpus).min().unwrap_or(0);
-        let (hosts, script_node) = choose_hosts(all, &request)?;
-
-        let (name, tenant, lease) = take_name(id, name, &request).await?;
-        let inherited = env::get(names::LOG_DIR).filter(|_| {
-            env::get(names::OPTIONS)
-                .and_then(|line| Options::decode(&line).ok())
-                .is_some_and(|job| job.log_dir == options.log_dir)
-        });
-        let log_dir = inherited
-            .or(options.log_dir.clone())
-            .map_or_else(|| job.default_log_dir(), |folder| crate::log_dir(&folder, id));
-        let service = Self {
-            job: id,
-            name,
-            scratch: text::from_os(private_dir::fresh_name(site.tmp_dir())),
-            patience: request.options.timeout.unwrap_or(DEFAULT_TIMEOUT),
-            secret: Secret::generate(),
-            _name: lease,
-            call,
-            request,
-            site,
-            log_dir,
-            script_node,
-            fewest_gpus,
-            began,
-            managed_key,
-            tenant,
-            console,
-            events,
+            let patience = request.options.timeout.unwrap_or(DEFAULT_TIMEOUT);
+            let (config, job) = slurm::retry(
+                patience,
+                |line| console.say(line),
+                || {
+                    let (config, job) = (Config::ask()?, Job::show(&id.to_string()));
+                    Ok((Config::read(config)?, job?))
+                },
+            )?;
+            let (territory, hosts) = Territory::find(&job, &request, &call)?;
+            let service = Self {
+                job: id,
+                name,
+                log_dir: log_dir(&options, || Ok(job.default_log_dir()))?,
+                scratch: text::from_os(private_dir::fresh_name(
+                    private_dir::parents(site.tmp_dir())[0],
+                )),
+                step_shape: StepShape::of(&job, &config)?,
+                cache_dir: cache_dir(&site, &call),
+                secret: Secret::generate(),
+                _name: lease,
+                call,
+                request,
+                site,
+                territory,
+                patience,
+                began,
+                managed_key,
+                tenant,
+                console,
+                events,
+            };
+            service.write_key();
+            Ok((service, hosts))
         };
-        if let Some(Err(error)) =
-            service.managed_key.as_ref().map(|key| endpoint::write_key(&service.key_file(), key))
+        spawn_blocking(settle).await?
+    }
+
+    fn write_key(&self) {
+        let Some(key) = &self.managed_key else { return };
+        if let Err(error) =
+            os::replace_file(&self.key_file(), key.as_bytes(), Some(record::PRIVATE))
         {
-            service.console.say(&format!("warning: {error:#}; only the script will have it"));
+            self.console.say(&format!(
+                "warning: cannot write the key to {}: {error}; only the script will have it",
+                self.key_file().display()
+            ));
         }
-        Ok((service, hosts))
+    }
+
+    pub fn silence_limit(&self) -> Duration {
+        self.request.options.silence_timeout.unwrap_or(SILENCE)
+    }
+
+    fn log_mode(&self) -> u32 {
+        self.request.options.log_mode.unwrap_or(record::PRIVATE)
     }
 
     fn key_file(&self) -> PathBuf {
@@ -143,120 +164,168 @@ impl Service {
             job: self.job,
             service: self.name.clone(),
             env: environment,
+            step_env: slurm::step_environment(),
+            own_variables: own_variables(&self.call),
+            portion: Portion::of(&self.request),
+            link_timeout: LINK_TIMEOUT + self.silence_limit().saturating_sub(SILENCE),
+            log_mode: self.log_mode(),
             cwd: text::from_os(&self.call.cwd),
             scratch: self.scratch.clone(),
             log_dir: text::from_os(&self.log_dir),
-            cache_dir: self.cache_dir().map(text::from_os),
+            cache_dir: self.cache_dir.as_ref().map(text::from_os),
             ports: self.site.ports(),
             secrets: self.secrets(),
         }
     }
 
     /// The variables that engines get unless the script has set them.
-    pub fn engine_variables(
-        &self,
-        installation: &Installation,
-        offline: bool,
-    ) -> BTreeMap<String, String> {
+    pub fn engine_variables(&self, homework: &Homework, offline: bool) -> BTreeMap<String, String> {
         let mut variables = self.site.env.clone();
         variables.extend(offline.then(|| ("HF_HUB_OFFLINE".into(), "1".into())));
         variables.extend(
-            own_ray::refuses_statistics(&self.call)
-                .then(|| ("VLLM_NO_USAGE_STATS".into(), "1".into())),
+            homework.refuses_statistics.then(|| ("VLLM_NO_USAGE_STATS".into(), "1".into())),
         );
         // A server on a private socket needs no key, and some releases would write it to disk.
-        if !installation.software.vllm.has(Feature::UnixSocket) {
+        if !homework.installation.software.vllm.has(Feature::UnixSocket) {
             variables.extend(self.managed_key.clone().map(|key| ("VLLM_API_KEY".into(), key)));
         }
-        if let Some(cache) = self.cache_dir().filter(|_| {
-            installation.package.as_deref().is_some_and(slurm_vllm_warmup::cache::needs_bytecode)
-        }) {
+        if let Some(cache) = self.cache_dir.as_ref().filter(|_| homework.needs_bytecode) {
             variables.insert("PYTHONPYCACHEPREFIX".into(), text::from_os(cache.join("bytecode")));
         }
         variables
     }
 
-    /// This user's folder for what later jobs can reuse.
-    fn cache_dir(&self) -> Option<PathBuf> {
-        // Code runs from there, and another user could have made that folder first.
-        let site =
-            self.site.cache_dir.as_ref().map(|root| root.join(nix::unistd::getuid().to_string()));
-        let site = site.filter(|folder| private_dir::make(folder).is_ok());
-        let under = |name, tail| self.call.variable(name).map(|root| env::path(root).join(tail));
-        site.or_else(|| under("XDG_CACHE_HOME", "slurm-vllm"))
-            .or_else(|| under("HOME", ".cache/slurm-vllm"))
-    }
-
     pub fn first_record(&self) -> Record {
-        let served = self.call.flags.value("served-model-name");
         Record {
-            format: record::FORMAT,
-            job: self.job,
-            name: self.name.clone(),
-            model: served.or(self.call.flags.model()).map(String::from),
             needs_key: self.managed_key.is_some() || !self.call.keys().is_empty(),
             key_file: self.managed_key.as_ref().map(|_| text::from_os(self.key_file())),
-            node: own_node(),
-            host: os::host_name(),
-            started: record::now(),
             tp: self.request.shape.tp,
             pp: self.request.pp,
-            ..Record::default()
+            ..new_record(self.job, self.name.clone(), &self.call.flags)
         }
     }
 
     pub fn write_record(&self, record: &mut Record) {
         record.updated = record::now();
-        self.console.record(self.log_dir.clone(), record.clone());
+        self.console.record(self.log_dir.clone(), self.log_mode(), record.clone());
     }
 }
 
-/// Slurm's name for this node. A shell that salloc started on the login node has none.
-fn own_node() -> Option<String> {
-    env::get("SLURMD_NODENAME")
+fn new_record(job: u32, name: String, flags: &Flags) -> Record {
+    let task = slurm::expand("%A_%a");
+    Record {
+        format: record::FORMAT,
+        job,
+        name,
+        model: flags.value("served-model-name").or(flags.model()).map(String::from),
+        node: slurm::own_node(),
+        host: os::host_name(),
+        started: record::now(),
+        updated: record::now(),
+        array_task: (!task.contains('%')).then_some(task),
+        requeues: slurm::requeues(),
+        step: slurm::own_step_id(),
+        port: flags.number("port").ok().map(|port| port.unwrap_or(super::DEFAULT_PORT)),
+        ..Record::default()
+    }
 }
 
-fn choose_hosts(mut hosts: Vec<Host>, request: &Request) -> Result<(Vec<Host>, Option<usize>)> {
-    let own = own_node().or_else(|| os::host_name().split('.').next().map(String::from));
-    let is_own = |host: &Host| Some(&host.name) == own.as_ref();
-    if let Some(choice) = &request.options.nodes {
-        hosts = choice.choose(&hosts, |host| &host.name)?;
+/// Leaves a state file for a service that never came to be, so that `url --wait` stops waiting.
+pub fn record_early_failure(report: &str, outcome: Outcome, name: Option<String>, flags: &Flags) {
+    let Some(job) = slurm::own_job() else { return };
+    let mut name = name.filter(|name| is_a_name(name)).unwrap_or_else(|| name_stem(flags, false));
+    if lease::is_held(&name_lease(job, &name)) {
+        name += "-failed";
     }
-    hosts.retain(|host| host.gpus > 0 || request.options.ray);
-    ensure!(
-        !hosts.is_empty(),
-        "the job has no GPUs on the nodes that this server may use; ask for some with --gres=gpu:N"
-    );
-    hosts.sort_by_key(|host| !is_own(host));
-    let script_node = is_own(&hosts[0]).then_some(0);
-    Ok((hosts, script_node))
+    let record = Record {
+        state: Condition::Failed,
+        failure: Some(report.into()),
+        outcome: Some(outcome),
+        ..new_record(job, name, flags)
+    };
+    let (written, writing) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let options =
+            Options::decode(&env::get(names::OPTIONS).unwrap_or_default()).unwrap_or_default();
+        if let Ok(folder) = log_dir(&options, || Ok(Job::show(&job.to_string())?.default_log_dir()))
+        {
+            let _ = record.write(&folder, options.log_mode.unwrap_or(record::PRIVATE));
+            record::add_to_index(&record, &folder);
+        }
+        written.send(())
+    });
+    let _ = writing.recv_timeout(RECORD_TIME);
+}
+
+/// The job's own folder, unless this service was given another.
+fn log_dir(options: &Options, by_default: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
+    let job = Options::decode(&env::get(names::OPTIONS).unwrap_or_default());
+    let inherited =
+        env::get(names::LOG_DIR).filter(|_| job.is_ok_and(|job| job.log_dir == options.log_dir));
+    let chosen = inherited
+        .map(|folder| env::path(&folder))
+        .or(options.log_dir.as_deref().map(crate::log_dir));
+    chosen.map_or_else(by_default, Ok)
+}
+
+/// Code runs from there, and another user could have made the site's folder first.
+fn cache_dir(site: &Site, call: &Call) -> Option<PathBuf> {
+    let by_site = site.cache_dir.as_ref().map(|root| root.join(nix::unistd::getuid().to_string()));
+    let under = |name, tail| call.variable(name).map(|root| env::path(root).join(tail));
+    let own = || {
+        let folder =
+            under("XDG_CACHE_HOME", "slurm-vllm").or_else(|| under("HOME", ".cache/slurm-vllm"))?;
+        let _ = std::fs::create_dir_all(&folder).and_then(|()| {
+            std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o700))
+        });
+        Some(folder)
+    };
+    by_site.filter(|folder| private_dir::make(folder).is_ok()).or_else(own)
+}
+
+/// The variables that the script has set, changed or removed since Slurm started it.
+fn own_variables(call: &Call) -> Vec<String> {
+    let at_start = processes::environment(processes::task());
+    let names = at_start.keys().chain(call.env.keys());
+    names.filter(|name| at_start.get(*name) != call.env.get(*name)).cloned().collect()
+}
+
+fn is_plain(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "._-".contains(c)
+}
+
+fn is_a_name(name: &str) -> bool {
+    (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_plain)
+}
+
+fn name_stem(flags: &Flags, is_ray: bool) -> String {
+    let model = flags.value("served-model-name").or(flags.model());
+    let model = model.map_or(if is_ray { "ray" } else { "vllm" }, text::base_name);
+    model.chars().map(|c| if is_plain(c) { c } else { '-' }).take(MAX_NAME).collect()
 }
 
 /// A name given, or else the model's, numbered if a running service has it.
 async fn take_name(
     job: u32,
     given: Option<String>,
-    request: &Request,
+    flags: &Flags,
+    is_ray: bool,
 ) -> Result<(String, Tenant, Lease)> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     if let Some(name) = &given {
         ensure!(
-            (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_plain),
+            is_a_name(name),
             "--name cannot be {}: give up to {MAX_NAME} letters, digits, dots and dashes",
             text::quoted(name)
         );
     }
-    let model = request.flags.value("served-model-name").or(request.flags.model());
-    let model = model.map_or(if request.options.ray { "ray" } else { "vllm" }, text::base_name);
-    let stem: String =
-        model.chars().map(|c| if is_plain(c) { c } else { '-' }).take(MAX_NAME).collect();
+    let stem = name_stem(flags, is_ray);
     for number in 1..1000 {
         let name = given.clone().unwrap_or(if number == 1 {
             stem.clone()
         } else {
             format!("{stem}-{number}")
         });
-        let tenant = Tenant::new(&format!("service {name} of job {job}"));
+        let tenant = Tenant::of_service(job, &name);
         match tenant.take(&name_lease(job, &name)).await {
             Ok(lease) => return Ok((name, tenant, lease)),
             Err(_) if given.is_some() => break,

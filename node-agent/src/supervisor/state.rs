@@ -5,9 +5,11 @@ use super::failure::Trigger;
 use super::group::{GroupState, Phase, Step};
 use super::links::TICK;
 use super::report::Facts;
+use super::stop::Stop;
 use super::watch::Verdict;
 use crate::wire::{End, FromAgent, LaunchId, ToAgent};
 use nix::sys::signal::Signal;
+use slurm_vllm_plan::ending::Outcome;
 use slurm_vllm_plan::service::{Plan, Role};
 use slurm_vllm_plan::values::show_duration;
 use slurm_vllm_plan::vllm::log::{self, Meaning, Stage};
@@ -15,6 +17,9 @@ use std::time::Duration;
 
 /// What vLLM gets to shut down, beyond the draining that the script asked for.
 const HEAD_GRACE: Duration = Duration::from_secs(5);
+/// An exit this soon after an agent's TERM came of the same signal.
+const SIGNAL_TIME: Duration = Duration::from_secs(10);
+const SIGNAL_FIX: &str = "Slurm sent TERM to the job's steps, which SignalChildrenProcesses passes on to vLLM; warn the script alone, with --signal=B:TERM or `scancel --batch`";
 const MAX_HELD_LINES: usize = 200;
 
 #[derive(Debug, PartialEq)]
@@ -41,10 +46,20 @@ pub enum Action {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Ending {
-    Signal(Signal),
+    Stopped(Stop),
     Idle,
     /// The report, and the status to exit with.
     Failed(String, i32),
+}
+
+impl Ending {
+    pub fn outcome(&self) -> Outcome {
+        match self {
+            Self::Stopped(stop) => stop.outcome(),
+            Self::Idle => Outcome::Idle,
+            Self::Failed(..) => Outcome::Failed,
+        }
+    }
 }
 
 pub struct State {
@@ -57,6 +72,7 @@ pub struct State {
     /// Whether vLLM's counters can be read, and when it last had work.
     pub has_counters: bool,
     busy_at: Duration,
+    signalled_at: Option<Duration>,
     restarts: u32,
     behind_gateway: bool,
     lost_nodes: Vec<bool>,
@@ -88,6 +104,7 @@ impl State {
             ending: None,
             has_counters: false,
             busy_at: Duration::ZERO,
+            signalled_at: None,
             restarts: plan.restarts,
             behind_gateway,
             actions: Vec::new(),
@@ -103,8 +120,10 @@ impl State {
     pub fn exit_status(&self) -> i32 {
         match &self.ending {
             Some(Ending::Failed(_, status)) => *status,
-            Some(Ending::Signal(signal)) if !self.opened || *signal == Signal::SIGHUP => {
-                128 + *signal as i32
+            Some(Ending::Stopped(stop))
+                if !self.opened || *stop == Stop::Signal(Signal::SIGHUP) =>
+            {
+                stop.status_before_ready()
             }
             _ => 0,
         }
@@ -112,8 +131,7 @@ impl State {
 
     pub fn handle(&mut self, event: Event) -> Vec<Action> {
         match event {
-            Event::Signal(signal) => self.stop(Ending::Signal(signal)),
-            Event::Agent(_, FromAgent::Terminated) => self.stop(Ending::Signal(Signal::SIGTERM)),
+            Event::Stop(stop) => self.stop(Ending::Stopped(stop)),
             Event::Agent(node, message) => self.heard(node, message),
             Event::Lost(node, reason) => self.lose(node, &reason),
             Event::Watched { group, run, verdict } if self.groups[group].run == run => {
@@ -166,8 +184,9 @@ impl State {
                 }
             }
             FromAgent::Notice { id, line } if self.current(id).is_some() => self.noticed(id, line),
-            FromAgent::Exited { id, end, last_line } if self.current(id).is_some() => {
-                self.exited(id, end, last_line)
+            FromAgent::Signalled => self.signalled_at = Some(now),
+            FromAgent::Exited { id, end, last_line, was_asked } if self.current(id).is_some() => {
+                self.exited(id, end, last_line, was_asked)
             }
             FromAgent::Gone(id) if self.current(id).is_some() => {
                 let group = &mut self.groups[id.group];
@@ -214,7 +233,7 @@ impl State {
         }
     }
 
-    fn exited(&mut self, id: LaunchId, end: End, last_line: String) {
+    fn exited(&mut self, id: LaunchId, end: End, last_line: String, was_asked: bool) {
         let group = &mut self.groups[id.group];
         let (launch, starting) = (&group.plan.launches[id.index], group.phase == Phase::Starting);
         let member = &mut group.members[id.index];
@@ -232,17 +251,30 @@ impl State {
             (member.step, member.was_deferred) = (Step::Retrying, true);
             return;
         }
+        // Ranks follow a head that has been stopped, before they are asked to.
+        let is_before_head =
+            launch.role == Role::Head || end == End::Signal(Signal::SIGKILL as i32);
         let is_done = launch.role == Role::RayCheck && end == End::Status(0);
         group.ended(id.index, Step::Ending, &mut self.actions);
         if is_done {
-            self.advance(id.group);
-        } else {
-            group.fail(
-                Trigger::Exit { launch: id.index, end, last_line },
-                self.clock,
-                &mut self.actions,
-            );
+            return self.advance(id.group);
         }
+        // A script's `pkill` ends vLLM in good order or by its signal, just as it stops the service.
+        let is_crash = match end {
+            End::Signal(number) => [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]
+                .iter()
+                .all(|gentle| *gentle as i32 != number),
+            _ => !matches!(self.ending, Some(Ending::Stopped(Stop::Signal(_)))),
+        };
+        // Once it has served, its last line may be a prompt, and the job's output is not private.
+        let last_line = if group.has_served { String::new() } else { last_line };
+        let trigger = Trigger::Exit { launch: id.index, end, last_line };
+        if group.is_live() {
+            group.was_signalled = self.signalled_at.is_some_and(|at| self.clock - at < SIGNAL_TIME);
+        } else if is_crash && !was_asked && is_before_head {
+            group.had_failed(trigger.clone(), self.clock);
+        }
+        group.fail(trigger, self.clock, &mut self.actions);
     }
 
     fn advance(&mut self, index: usize) {
@@ -316,6 +348,9 @@ impl State {
                     self.busy_at = now;
                 }
             }
+            Verdict::Sleeping(is_sleeping) => {
+                (group.is_sleeping, self.busy_at) = (is_sleeping, now)
+            }
             Verdict::Probing => group.usage.iter_mut().for_each(|usage| usage.expect_probe()),
             Verdict::Broken { reason, may_restart } if group.is_live() => {
                 group.may_restart &= may_restart;
@@ -345,6 +380,9 @@ impl State {
             }
             self.settle(index);
         }
+        if self.groups.iter().any(|group| group.is_sleeping && group.phase == Phase::Serving) {
+            self.busy_at = self.clock;
+        }
         let can_tell = self.has_counters || self.behind_gateway;
         if let Some(limit) =
             self.facts.idle_timeout.filter(|_| self.opened && can_tell && self.ending.is_none())
@@ -366,10 +404,14 @@ impl State {
         if !group.is_over() {
             return;
         }
-        let Some(diagnosis) = diagnosis else {
+        // Where Slurm signals every process, the ranks may go before this one hears of the job's end.
+        let is_excused = group.was_signalled && self.ending.is_some();
+        let Some(mut diagnosis) = diagnosis.filter(|_| !is_excused) else {
+            group.phase = Phase::Stopped;
             self.remaining -= 1;
             return;
         };
+        diagnosis.fix = diagnosis.fix.or(group.was_signalled.then_some(SIGNAL_FIX));
         let report = self.facts.failure(group, &diagnosis);
         if self.ending.is_none()
             && group.has_served

@@ -33,7 +33,8 @@ pub async fn download(
         offline = links
             .meanwhile(download::once(&service.call, python, service.patience, &service.console))
             .await?;
-        homework.location = crate::model::locate(&service.call);
+        let call = service.call.clone();
+        homework.location = links.beside(move || crate::model::locate(&call)).await?;
     }
     let Location::Folder(snapshot) = &homework.location else {
         return Ok(false);
@@ -44,8 +45,8 @@ pub async fn download(
     if let (Some(repository), true) =
         (repository, offline || service.call.variable("HF_HUB_OFFLINE").is_some())
     {
-        homework.files =
-            files::named_by(&service.call, vec![snapshot.clone(), repository.join("refs")]);
+        let (call, more) = (service.call.clone(), vec![snapshot.clone(), repository.join("refs")]);
+        homework.files = links.beside(move || files::named_by(&call, more)).await?;
     }
     Ok(offline)
 }
@@ -102,7 +103,8 @@ pub async fn share(
     else {
         return Ok(None);
     };
-    let Some(files) = files_to_copy(model) else {
+    let source = model.to_owned();
+    let Some(files) = links.beside(move || files_to_copy(&source)).await? else {
         return Ok(None);
     };
     let folder = text::from_os(private_dir::fresh_name(scratch));
@@ -163,20 +165,23 @@ pub async fn share(
 }
 
 /// Has each node warm its page cache with the pipeline stages that it runs.
-pub fn read_ahead(
+pub async fn read_ahead(
     service: &Service,
-    links: &Links,
+    links: &mut Links,
     plan: &Plan,
     inventory: &Inventory,
     location: &Location,
-) {
+) -> Result<()> {
     let Some(folder) =
         plainly_loaded(service, location).filter(|_| inventory.local_model.is_none())
     else {
-        return;
+        return Ok(());
     };
     let request = &service.request;
-    let files: Vec<_> = slurm_vllm_model::weight_files(folder)
+    let folder = folder.to_owned();
+    let files: Vec<_> = links
+        .beside(move || slurm_vllm_model::weight_files(&folder))
+        .await?
         .into_iter()
         .map(|(path, size)| (text::from_os(path), size))
         .collect();
@@ -207,4 +212,5 @@ pub fn read_ahead(
             })),
         );
     }
+    Ok(())
 }

@@ -3,6 +3,7 @@
 use crate::os::env::Environment;
 use serde::{Deserialize, Serialize};
 use slurm_vllm_plan::network::Interface;
+use slurm_vllm_plan::service::gpus::Portion;
 use slurm_vllm_plan::service::{Launch, Listener};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -10,7 +11,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// Raised whenever a message changes, since a package can be upgraded node by node.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
@@ -34,6 +35,14 @@ pub struct Setup {
     /// The script's environment and directory at the call.
     pub env: Environment,
     pub cwd: String,
+    /// What `srun` was given for the agents, beside which an agent sees what its step added.
+    pub step_env: Environment,
+    /// The variables that the script has set, changed or removed, which a step must not undo.
+    pub own_variables: Vec<String>,
+    pub portion: Portion,
+    /// How long the link may be silent before the supervisor's node counts as gone.
+    pub link_timeout: Duration,
+    pub log_mode: u32,
     pub scratch: String,
     pub log_dir: String,
     /// The user's folder for what later jobs reuse.
@@ -113,6 +122,8 @@ pub enum FromAgent {
         id: LaunchId,
         end: End,
         last_line: String,
+        /// Whether it had been told to stop by then.
+        was_asked: bool,
     },
     /// Nothing of the launch is left.
     Gone(LaunchId),
@@ -120,8 +131,8 @@ pub enum FromAgent {
     Heartbeat(Vec<LaunchId>),
     /// A line for the job's output.
     Remark(String),
-    /// Slurm or the user told the agent to end.
-    Terminated,
+    /// The agent got TERM, which by itself ends nothing.
+    Signalled,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,7 +151,9 @@ pub struct Report {
     /// The same GPUs by their node-wide numbers.
     pub gpus_wide: Vec<String>,
     /// Who holds which of them.
-    pub holders: BTreeMap<String, String>,
+    pub holders: BTreeMap<String, Vec<(String, Portion)>>,
+    /// The Slingshot networks of the agent's step. Steps that share none cannot reach each other.
+    pub step_networks: Option<String>,
     /// What the vendor's tool says, where there is one.
     pub devices: Option<Vec<Device>>,
     pub cpus: u32,

@@ -1,5 +1,6 @@
 //! The variables that the wrapper sets for a batch script.
 
+use super::steps::Added;
 use crate::os::env::Environment;
 use crate::site::Site;
 use crate::slurm::Job;
@@ -10,12 +11,13 @@ use slurm_vllm_plan::script_shape::ScriptShape;
 use slurm_vllm_plan::slurm::records;
 use slurm_vllm_plan::tasks::{self, Task};
 
+/// Returns what sizing added on each node.
 pub fn set_variables(
     job: &Job,
     options: &Options,
     site: &Site,
     environment: &mut Environment,
-) -> Result<()> {
+) -> Result<Vec<Added>> {
     let table = crate::table::make(job, options, site, None)?;
     let variable = |name: &str| environment.get(name).cloned();
     let node = variable("SLURMD_NODENAME").unwrap_or_default();
@@ -41,6 +43,21 @@ pub fn set_variables(
     nodes.sort_by_key(|(name, _)| *name != node);
     let shape =
         environment.get(names::SCRIPT_SHAPE).and_then(|shape| shape.parse::<ScriptShape>().ok());
+    let added = shape.iter().flat_map(|shape| {
+        nodes.iter().enumerate().map(|(position, (node, held))| {
+            let own = if position < shape.nodes as usize { shape.gpus.min(held.gpus) } else { 0 };
+            Added { node: node.clone(), gpus: held.gpus - own, own }
+        })
+    });
+    let added: Vec<Added> = added.filter(|added| added.gpus > 0).collect();
+    // Under Ray, the script's own programs are what the GPUs were added for.
+    if let Some(own) =
+        shape.as_ref().map(|shape| shape.gpus).filter(|gpus| *gpus > 0 && !options.ray)
+    {
+        let narrowed = tasks::keep_gpus(own, |name| environment.get(name).cloned());
+        environment.extend(narrowed.into_iter().map(|(name, value)| (name.into(), value)));
+        environment.insert(names::OWN_GPUS.into(), own.to_string());
+    }
     if let Some(ScriptShape { nodes: own, tasks, .. }) =
         shape.filter(|shape| (shape.nodes as usize) < nodes.len())
     {
@@ -76,5 +93,5 @@ pub fn set_variables(
             .unwrap_or(1);
         environment.insert("SLURM_NTASKS".into(), (nodes.len() * each).to_string());
     }
-    Ok(())
+    Ok(added)
 }

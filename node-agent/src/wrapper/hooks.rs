@@ -4,28 +4,41 @@ use crate::os::env::{self, Environment};
 use crate::os::private_dir::{self, PrivateDir};
 use crate::site::Site;
 use anyhow::{Context, Result};
-use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use slurm_vllm_plan::{names, text};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 const SITECUSTOMIZE: &str =
     concat!(include_str!("../../python/catch_server.py"), include_str!("../../python/make_way.py"));
 const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/catch.so"));
 
-pub struct Hooks(PrivateDir);
+const FILES: [(&str, &[u8]); 2] =
+    [("sitecustomize.py", SITECUSTOMIZE.as_bytes()), ("catch.so", PRELOAD)];
+
+pub struct Hooks {
+    folder: PrivateDir,
+    /// Says at once when a cleaner takes a file, as every program complains while one is missing.
+    deletions: Option<Inotify>,
+}
+
+fn write_missing(folder: &Path) -> std::io::Result<()> {
+    let missing = FILES
+        .iter()
+        .map(|(name, bytes)| (folder.join(name), bytes))
+        .filter(|(path, _)| !path.exists());
+    missing
+        .into_iter()
+        .try_for_each(|(path, bytes)| crate::os::replace_file(&path, bytes, Some(0o600)))
+}
 
 impl Hooks {
     pub fn install(site: &Site, environment: &mut Environment) -> Result<Self> {
-        // The loader cannot map a library from a `noexec` mount, and would say so in every process.
-        let can_map = |parent: &Path| {
-            statvfs(parent).is_ok_and(|mount| !mount.flags().contains(FsFlags::ST_NOEXEC))
-        };
-        let mut parents = [site.tmp_dir(), Path::new("/var/tmp"), Path::new("/dev/shm")];
-        parents.sort_by_key(|parent| !can_map(parent));
+        let parents = private_dir::parents(site.tmp_dir());
         let write = |parent: &Path| {
             let folder = PrivateDir::open(&private_dir::fresh_name(parent))?;
-            std::fs::write(folder.path().join("sitecustomize.py"), SITECUSTOMIZE)?;
-            std::fs::write(folder.path().join("catch.so"), PRELOAD)?;
+            write_missing(folder.path())?;
             anyhow::Ok(folder)
         };
         let folder = write(parents[0]).or_else(|error| {
@@ -41,7 +54,8 @@ impl Hooks {
                 .insert(name.into(), rest.map_or(entry.clone(), |rest| format!("{entry}:{rest}")));
         };
         prepend("PYTHONPATH", path.clone());
-        if can_map(folder.path()) {
+        // The loader cannot map a library from a `noexec` mount, and would say so in every process.
+        if !private_dir::is_noexec(folder.path()) {
             prepend("LD_PRELOAD", format!("{path}/catch.so"));
         }
         environment.insert(names::HOOKS.into(), path);
@@ -51,15 +65,39 @@ impl Hooks {
             .filter(|_| !environment.contains_key(names::TABLE))
             .cloned();
         environment.extend(outside_ray.map(|address| (names::OUTSIDE_RAY.into(), address)));
-        Ok(Self(folder))
+        Ok(Self { folder, deletions: None })
     }
 
-    /// For hooks that last only as long as this process.
-    pub fn marked(self) -> Self {
-        Self(self.0.marked())
+    /// For hooks that last only as long as this process, which then calls [`Self::renew`] often.
+    pub fn kept(self) -> Self {
+        let deletions = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok();
+        let mut hooks = Self { folder: self.folder.marked(), deletions };
+        hooks.renew();
+        hooks
+    }
+
+    pub fn deletions(&self) -> Option<BorrowedFd<'_>> {
+        self.deletions.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Makes again what a cleaner has taken. False if the folder cannot be had.
+    pub fn renew(&mut self) -> bool {
+        let is_ours = self.folder.renew().is_ok();
+        if let Some(deletions) = &self.deletions {
+            while deletions.read_events().is_ok() {}
+            let _ = deletions
+                .add_watch(self.path(), AddWatchFlags::IN_DELETE | AddWatchFlags::IN_DELETE_SELF);
+        }
+        is_ours && write_missing(self.path()).is_ok()
+    }
+
+    pub fn is_taken(&self) -> bool {
+        self.path()
+            .symlink_metadata()
+            .is_ok_and(|folder| folder.uid() != nix::unistd::getuid().as_raw())
     }
 
     pub fn path(&self) -> &Path {
-        self.0.path()
+        self.folder.path()
     }
 }

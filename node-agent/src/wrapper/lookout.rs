@@ -8,27 +8,6 @@ use slurm_vllm_plan::vllm::command::{self, ServerCommand};
 use slurm_vllm_plan::vllm::flags::Flags;
 use std::collections::HashSet;
 
-/// The programs that a script runs while it waits for a server, or for nothing.
-const WAITING: &[&str] = &[
-    "sleep",
-    "curl",
-    "wget",
-    "nc",
-    "ncat",
-    "grep",
-    "tail",
-    "tee",
-    "cat",
-    "seq",
-    "date",
-    "timeout",
-    "sh",
-    "bash",
-    "dash",
-    "zsh",
-    "slurm_script",
-];
-
 #[derive(Default)]
 pub struct Lookout {
     /// A server runs as itself for an instant before the hook takes it, so it must be seen twice.
@@ -37,19 +16,13 @@ pub struct Lookout {
 }
 
 impl Lookout {
-    /// A warning about a server that was not caught, and whether the script only waits.
-    pub fn look(&mut self, script: Pid) -> (Option<String>, bool) {
+    /// A warning about a server that was not caught.
+    pub fn look(&mut self, script: Pid) -> Option<String> {
         let tree = Tree::now();
         let has_our_ray = processes::variable(script, names::DRIVER_IP).is_some();
-        let (mut suspects, mut warning, mut only_waits) = (HashSet::new(), None, true);
+        let (mut suspects, mut warning) = (HashSet::new(), None);
         for pid in tree.descendants(Pid::this()) {
-            let (name, words) = (processes::name(pid), processes::command_line(pid));
-            let runs_the_script = || {
-                words.first().is_some_and(|program| {
-                    slurm_vllm_plan::text::base_name(program).ends_with("sh")
-                })
-            };
-            only_waits &= WAITING.contains(&name.as_str()) || words.is_empty() || runs_the_script();
+            let words = processes::command_line(pid);
             let Some(kind) = uncaught(&words, has_our_ray) else { continue };
             suspects.insert(pid);
             let explained = kind == OFFLINE
@@ -59,7 +32,7 @@ impl Lookout {
             }
         }
         self.seen_once = suspects;
-        (warning, only_waits)
+        warning
     }
 }
 

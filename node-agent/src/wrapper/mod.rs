@@ -1,14 +1,21 @@
 //! The wrapper: the parent of a job's script. It sets the hooks, starts what the options ask to
 //! start first, and keeps the script's arguments, signals, limits and exit status.
 
+mod activity;
 mod batch;
+mod ending;
 mod hooks;
+mod knocks;
 mod lookout;
 mod notes;
+mod signals;
+mod steps;
+mod supervisors;
 mod waiting;
 
 pub use hooks::Hooks;
 pub use notes::{Note, Notifier, fail_before_start, tell_job};
+pub use signals::run_witness;
 
 use crate::os::env::{self, Environment};
 use crate::os::{self, raw};
@@ -16,20 +23,20 @@ use crate::site::Site;
 use crate::slurm::{self, Job};
 use crate::{record, say};
 use anyhow::{Context, Result};
-use nix::sys::signal::Signal;
+use ending::Ending;
 use nix::unistd::Pid;
+use slurm_vllm_plan::ending::Exit;
 use slurm_vllm_plan::network::bypass_proxy;
-use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
 use slurm_vllm_plan::{names, text};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::ExitStatus;
-use std::time::Duration;
+use std::os::unix::process::CommandExt;
+use steps::Steps;
 use waiting::Waiting;
 
 /// Its name in `ps`. Scripts end with `pkill -f vllm`, which must not match.
 const NAME: &str = "slurm-job";
-/// How long a script may go on waiting for a service that has ended.
-const LONGEST_POINTLESS_WAIT: Duration = Duration::from_secs(60);
+/// Of a larger script, the last command is not looked for.
+const MAX_SCRIPT: u64 = 1 << 20;
 
 /// Wraps the command of a task, as the plugin has arranged.
 pub fn run_in_task(words: &[String]) -> Result<i32> {
@@ -41,34 +48,43 @@ pub fn run_in_task(words: &[String]) -> Result<i32> {
             .context("cannot start the wrapper");
     }
     let _ = nix::sys::prctl::set_name(c"slurm-job");
-    let waiting = Waiting::begin()?;
     let mut options = Options::decode(environment.get(names::OPTIONS).map_or("", String::as_str))?;
     let site = Site::load()?;
+    slurm::expand_model(&mut options)?;
     site.complete(&mut options);
     let is_outermost = environment.remove(names::OUTERMOST).is_some();
     let is_batch = is_outermost && !environment.contains_key("SLURM_STEP_ID");
-    let hooks = Hooks::install(&site, &mut environment)?.marked();
-
     let id = slurm::own_job().context("this is not a Slurm job")?;
+
+    // Before any signal is held back, since the controller may be away for long.
+    let (mut ending, mut added) = (Ending::new(&options), Vec::new());
     if is_outermost {
-        let job = Job::show(&id.to_string())?;
-        let folder = options
-            .log_dir
-            .as_ref()
-            .map_or_else(|| job.default_log_dir(), |folder| crate::log_dir(folder, id));
+        let patience = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let job = slurm::retry(patience, say, || Job::show(&id.to_string()))?;
+        let folder =
+            options.log_dir.as_deref().map_or_else(|| job.default_log_dir(), crate::log_dir);
         environment.insert(names::LOG_DIR.into(), text::from_os(folder));
+        ending.time_limit = job.time_left().map(|left| record::now() + left.as_secs());
         if is_batch {
-            batch::set_variables(&job, &options, &site, &mut environment)?;
+            added = batch::set_variables(&job, &options, &site, &mut environment)?;
+            let script = os::read_limited(&env::path(&words[0]), MAX_SCRIPT);
+            ending.set_script(text::from_bytes(&script.unwrap_or_default()));
         }
     }
+    let hooks = || Ok(Hooks::install(&site, &mut environment)?.kept());
+    let mut waiting = Waiting::begin(ending, is_batch, hooks)?;
     let folder = environment.get(names::LOG_DIR).map(|folder| env::path(folder));
-    let ending =
-        Script { words, environment, options, name: None, is_batch }.run(waiting, hooks)?;
-    let served_in_a_step =
-        || folder.is_some_and(|folder| record::paths(id, &folder).next().is_some());
+    waiting.steps = folder.filter(|_| is_batch).map(|folder| Steps::follow(id, folder, added));
+
+    let exit = Script { words, environment, options, name: None }.run(&mut waiting)?;
+    if is_batch {
+        waiting.end_leftovers();
+        if exit != Exit::Status(0) {
+            leave_lost_node_to_slurm(&mut waiting, id);
+        }
+    }
     if is_outermost
-        && !ending.caught
-        && !served_in_a_step()
+        && waiting.ending.policy.services.is_empty()
         && (is_batch || env::get("SLURM_JOB_NUM_NODES").as_deref() != Some("1"))
     {
         say(
@@ -76,15 +92,31 @@ pub fn run_in_task(words: &[String]) -> Result<i32> {
              If it starts one, write `slurm-vllm serve -- vllm serve …`. If it only uses the DP_* variables, all is well.",
         );
     }
-    ending.pass_on()
+    pass_on(exit, waiting)
 }
 
 /// `slurm-vllm serve --model M -- COMMAND`: the same, with no plugin.
 pub fn run_with_service(options: Options, name: Option<String>, words: &[String]) -> Result<i32> {
-    let waiting = Waiting::begin()?;
     let mut environment = env::current();
-    let hooks = Hooks::install(&Site::load()?, &mut environment)?.marked();
-    Script { words, environment, options, name, is_batch: false }.run(waiting, hooks)?.pass_on()
+    let hooks = || Ok(Hooks::install(&Site::load()?, &mut environment)?.kept());
+    let mut waiting = Waiting::begin(Ending::new(&options), false, hooks)?;
+    let exit = Script { words, environment, options, name }.run(&mut waiting)?;
+    pass_on(exit, waiting)
+}
+
+/// Takes `waiting`, whose files must go first.
+fn pass_on(exit: Exit, waiting: Waiting) -> Result<i32> {
+    drop(waiting);
+    match exit {
+        Exit::Signal(number) => raw::die_of(number),
+        Exit::Status(status) => Ok(status),
+    }
+}
+
+fn leave_lost_node_to_slurm(waiting: &mut Waiting, job: u32) {
+    let Some(node) = waiting.lost_node.take() else { return };
+    let asking = std::thread::spawn(move || crate::requeue::await_verdict(job, &node, say));
+    waiting.until_terminated(|| asking.is_finished());
 }
 
 struct Script<'a> {
@@ -92,58 +124,32 @@ struct Script<'a> {
     environment: Environment,
     options: Options,
     name: Option<String>,
-    is_batch: bool,
-}
-
-struct Ending {
-    status: ExitStatus,
-    caught: bool,
-}
-
-impl Ending {
-    fn pass_on(self) -> Result<i32> {
-        match self.status.signal().and_then(|number| Signal::try_from(number).ok()) {
-            Some(signal) => raw::die_of(signal),
-            None => Ok(os::shell_status(self.status)),
-        }
-    }
 }
 
 impl Script<'_> {
-    fn run(mut self, mut waiting: Waiting, hooks: Hooks) -> Result<Ending> {
-        waiting.listen(&hooks.path().join(notes::SOCKET))?;
-        let mut service = None;
+    /// Returns how the job is to end.
+    fn run(mut self, waiting: &mut Waiting) -> Result<Exit> {
         if self.options.starts_first() {
-            let pid = self.start_service()?;
-            match waiting.until_ready(pid) {
+            match waiting.until_ready(self.start_service()?) {
                 Ok(variables) => self.add_variables(variables)?,
-                Err(status) => return Ok(Ending { status, caught: true }),
+                Err(exit) => return Ok(exit),
             }
-            service = Some(pid);
         }
-        let started = self.start_script();
-        let patience = self
-            .options
-            .timeout
-            .map_or(LONGEST_POINTLESS_WAIT, |timeout| timeout.min(LONGEST_POINTLESS_WAIT));
-        let status = match started {
-            Ok(script) => {
-                waiting.until_script_ends(script, service, self.is_batch.then_some(patience))
-            }
+        let has_own_group = signals::leads_a_group();
+        let own = match self.start_script(has_own_group) {
+            Ok(script) => waiting.until_script_ends(script, has_own_group),
             Err(error) => {
                 say(&format!("error: cannot run {}: {error}", self.words[0]));
-                ExitStatus::from_raw(if error.kind() == std::io::ErrorKind::NotFound {
-                    127 << 8
-                } else {
-                    126 << 8
-                })
+                Exit::Status(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 })
             }
         };
-        let caught = waiting.stop_services();
-        if self.is_batch {
-            waiting.end_leftovers();
+        waiting.stop_services();
+        let exit = waiting.ending.policy.status(own);
+        if own == Exit::Status(0) && exit != own && waiting.ending.policy.services.last_has_failed()
+        {
+            say("the script ended with status 0, but its service had failed, so the status is 1");
         }
-        Ok(Ending { status, caught })
+        Ok(exit)
     }
 
     fn start_service(&self) -> Result<Pid> {
@@ -157,12 +163,21 @@ impl Script<'_> {
         let mut command = env::command(&words, &environment);
         // A script's `pkill -f vllm` is meant for servers, and not for their Ray.
         let name = if self.options.ray { "slurm-ray" } else { "slurm-vllm" };
-        raw::start_with_signals(command.arg0(name).stdin(std::process::Stdio::null()), &[]);
+        raw::start_with_signals(command.arg0(name).stdin(std::process::Stdio::null()));
         Ok(Pid::from_raw(command.spawn().context("cannot start the service")?.id() as i32))
     }
 
     fn add_variables(&mut self, variables: Vec<(String, String)>) -> Result<()> {
         let environment = &mut self.environment;
+        let is_replaced = |(name, value): &(String, String)| {
+            name == "OPENAI_API_KEY"
+                && environment.get(name).is_some_and(|own| !own.is_empty() && own != value)
+        };
+        if variables.iter().any(is_replaced) {
+            say(
+                "the script's OPENAI_API_KEY is now the service's key; to reach OpenAI too, export yours under another name",
+            );
+        }
         environment.extend(variables);
         if self.options.ray {
             environment.remove("RAY_AUTH_TOKEN");
@@ -191,14 +206,17 @@ impl Script<'_> {
         Ok(())
     }
 
-    fn start_script(&self) -> std::io::Result<Pid> {
+    fn start_script(&self, has_own_group: bool) -> std::io::Result<Pid> {
         // As Slurm does, try the working directory after PATH.
         let program = &self.words[0];
         let search =
             format!("{}:.", self.environment.get("PATH").map_or("/usr/bin:/bin", String::as_str));
         let found = env::which(program, Some(&search)).map_or(program.clone(), text::from_os);
         let mut command = env::command(&[&[found], &self.words[1..]].concat(), &self.environment);
-        raw::start_with_signals(command.arg0(text::to_os(program)), &[]);
+        raw::start_with_signals(command.arg0(text::to_os(program)));
+        if has_own_group {
+            command.process_group(0);
+        }
         Ok(Pid::from_raw(command.spawn()?.id() as i32))
     }
 }

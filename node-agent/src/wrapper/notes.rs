@@ -1,15 +1,20 @@
 //! What supervisors tell the wrapper above them, over a socket in the hooks' private folder.
 
 use crate::os::env;
+use crate::supervisor::DEFAULT_PORT;
 use crate::wire;
 use serde::{Deserialize, Serialize};
+use slurm_vllm_plan::ending::{Address, Outcome};
 use slurm_vllm_plan::names;
-use std::io::Write;
+use slurm_vllm_plan::vllm::flags::Flags;
+use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 pub const SOCKET: &str = "wrapper";
+const ANSWER_TIME: Duration = Duration::from_secs(2);
 
 /// Where a process's standard error goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,15 +40,24 @@ pub fn own_metadata() -> Option<std::fs::Metadata> {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Note {
-    /// The sender is a supervisor; its connection closes when it ends.
-    Caught,
+    /// The sender is a supervisor; its connection closes when it ends. The wrapper answers with
+    /// one byte, which says whether it runs a batch script.
+    Started {
+        address: Address,
+        is_ray: bool,
+    },
     /// Lines that it has printed to this sink.
     Line(String, Sink),
     Failure(String, Sink),
-    /// With the variables for a script that waits for it.
-    Ready(Vec<(String, String)>),
-    /// It ends because nobody needs it, so the job need not wait for it either.
-    Dismissed,
+    /// With the variables for a script that waits for it, and the port that it has chosen.
+    Ready {
+        variables: Vec<(String, String)>,
+        port: Option<u16>,
+    },
+    Ended {
+        outcome: Outcome,
+        lost_node: Option<String>,
+    },
 }
 
 impl Note {
@@ -63,6 +77,15 @@ impl Notifier {
         UnixStream::connect(env::path(&env::get(names::HOOKS)?).join(SOCKET)).ok().map(Self)
     }
 
+    /// Returns once the wrapper has let go of the address. True if it runs a batch script.
+    pub fn announce(&mut self, address: Address, is_ray: bool) -> bool {
+        self.send(&Note::Started { address, is_ray });
+        let mut is_batch = [0];
+        let _ =
+            self.0.set_read_timeout(Some(ANSWER_TIME)).and_then(|()| self.0.read(&mut is_batch));
+        is_batch != [0]
+    }
+
     pub fn send(&mut self, note: &Note) {
         let _ = self.0.write_all(&wire::encode(note));
     }
@@ -74,11 +97,14 @@ pub fn tell_job(lines: &str) {
     Notifier::connect().iter_mut().for_each(|notifier| notifier.send(&Note::line(lines)));
 }
 
-/// Reports a server that was caught, but that no supervisor could start for.
-pub fn fail_before_start(report: &str) {
+/// Reports a server for which no supervisor could start, to all who may be waiting for it.
+pub fn fail_before_start(report: &str, name: Option<String>, flags: &Flags) {
     crate::say(report);
     if let Some(mut notifier) = Notifier::connect() {
-        notifier.send(&Note::Caught);
+        let port = flags.number("port").ok().map(|port| port.unwrap_or(DEFAULT_PORT));
+        notifier.announce(port.map_or(Address::Unknown, Address::Port), false);
         notifier.send(&Note::failure(report));
+        notifier.send(&Note::Ended { outcome: Outcome::Failed, lost_node: None });
     }
+    crate::supervisor::record_early_failure(report, Outcome::Failed, name, flags);
 }

@@ -1,67 +1,53 @@
 //! The wrapper's one loop: signals, its children's exits, and the supervisors' notes.
 
+use super::ending::Ending;
+use super::hooks::Hooks;
 use super::lookout::Lookout;
 use super::notes::{self, Note, Sink};
+use super::signals::{self, Relay};
+use super::steps::Steps;
+use super::supervisors::{Connection, Supervisors};
 use crate::os::processes::{self, Tree};
+use crate::os::raw;
 use crate::say;
+use crate::supervisor::SCRIPT_ENDED;
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::signal::{SigSet, Signal, kill};
-use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
-use slurm_vllm_plan::values::show_duration;
+use slurm_vllm_plan::ending::{Address, Exit, Outcome, ServiceId};
+use slurm_vllm_plan::vllm::command::ServerCommand;
 use std::collections::HashMap;
-use std::io::{IsTerminal, Read};
 use std::os::fd::AsFd;
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
-use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// A knock can be seen for one second.
+const LISTEN_EVERY: Duration = Duration::from_millis(100);
 /// A supervisor needs less than this to stop, unless its server drains.
 const STOP_TIME: Duration = Duration::from_secs(20);
-const LONGEST_STOP: Duration = Duration::from_secs(30);
-/// Between asking a script to end and killing it.
-const SCRIPT_GRACE: Duration = Duration::from_secs(10);
-/// Job control acts on the terminal's whole group by itself; faults are this process's own.
-const NOT_FORWARDED: [Signal; 9] = [
-    Signal::SIGTSTP,
-    Signal::SIGTTIN,
-    Signal::SIGTTOU,
-    Signal::SIGPIPE,
-    Signal::SIGSEGV,
-    Signal::SIGBUS,
-    Signal::SIGFPE,
-    Signal::SIGILL,
-    Signal::SIGTRAP,
-];
-const CONT_TO_TERM: Duration = Duration::from_secs(2);
-const FAILED: i32 = 1 << 8;
-
-struct Connection {
-    stream: UnixStream,
-    pid: Option<Pid>,
-    unread: Vec<u8>,
-    is_supervisor: bool,
-    stopped_since: Option<Instant>,
-}
+/// Between asking a script to end and killing it; Slurm's own default.
+const SCRIPT_GRACE: Duration = Duration::from_secs(30);
 
 pub struct Waiting {
+    pub ending: Ending,
+    pub steps: Option<Steps>,
+    /// A node that a failed service lost.
+    pub lost_node: Option<String>,
+    /// Whether TERM has come, as it does when Slurm ends the job.
+    is_terminated: bool,
+    is_batch: bool,
     signals: SignalFd,
-    listener: Option<UnixListener>,
-    connections: Vec<Connection>,
-    /// The statuses of the children that are asked after, once they have ended.
-    children: HashMap<Pid, Option<ExitStatus>>,
-    /// When Slurm last sent CONT.
-    continued_at: Option<Instant>,
-    caught: bool,
+    relay: Option<Relay>,
+    hooks: Hooks,
+    supervisors: Supervisors,
+    /// The exits of the children that are asked after, once they have ended.
+    children: HashMap<Pid, Option<Exit>>,
+    /// The supervisor that the wrapper started before the script, and its service.
+    first: Option<(Pid, Option<ServiceId>)>,
     ready: Option<Vec<(String, String)>>,
-    /// Whether the last service to end did so without the script's asking.
-    ended_by_itself: bool,
+    look_at: Instant,
     /// The last failure, and the size of the job's output once it was in there.
     failure: Option<(String, u64)>,
 }
@@ -72,155 +58,152 @@ fn output_size() -> u64 {
 
 impl Waiting {
     /// From here on, a signal waits to be passed on.
-    pub fn begin() -> Result<Self> {
+    pub fn begin(
+        ending: Ending,
+        is_batch: bool,
+        hooks: impl FnOnce() -> Result<Hooks>,
+    ) -> Result<Self> {
         // A server that the script has detached must still be found, and ended.
         nix::sys::prctl::set_child_subreaper(true)?;
-        let mut all = SigSet::all();
-        NOT_FORWARDED.into_iter().for_each(|signal| all.remove(signal));
-        all.thread_block()?;
+        let (signals, hooks) = (signals::hold_back()?, hooks()?);
+        let mut supervisors = Supervisors::default();
+        supervisors.listen(&hooks.path().join(notes::SOCKET))?;
         Ok(Self {
-            signals: SignalFd::with_flags(&all, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?,
-            listener: None,
-            connections: Vec::new(),
+            ending,
+            steps: None,
+            lost_node: None,
+            is_terminated: false,
+            is_batch,
+            signals,
+            relay: None,
+            hooks,
+            supervisors,
             children: HashMap::new(),
-            continued_at: None,
-            caught: false,
+            first: None,
             ready: None,
-            ended_by_itself: false,
+            look_at: Instant::now(),
             failure: None,
         })
     }
 
-    pub fn listen(&mut self, path: &Path) -> Result<()> {
-        Ok(self.listener.insert(UnixListener::bind(path)?).set_nonblocking(true)?)
-    }
-
     /// The service's variables, or the status to end with.
-    pub fn until_ready(&mut self, service: Pid) -> Result<Vec<(String, String)>, ExitStatus> {
-        self.adopt(service);
+    pub fn until_ready(&mut self, service: Pid) -> Result<Vec<(String, String)>, Exit> {
+        self.children.insert(service, None);
+        self.first = Some((service, None));
         loop {
-            if let Some(status) = self.children[&service] {
-                return Err(if status.success() { ExitStatus::from_raw(FAILED) } else { status });
+            if let Some(exit) = self.children[&service] {
+                return Err(if exit == Exit::Status(0) { Exit::Status(1) } else { exit });
             }
             if let Some(variables) = self.ready.take() {
                 return Ok(variables);
             }
-            self.wait(Some(service), Some(Instant::now() + LOOK_EVERY));
-            self.wake_frozen();
+            self.wait(Some(service), Instant::now() + LOOK_EVERY);
+            self.supervisors.wake_frozen();
         }
     }
 
-    /// `service` is the one that started first. With `patience`, a script that only waits for that
-    /// long after its last service has ended by itself is ended too.
-    pub fn until_script_ends(
-        &mut self,
-        script: Pid,
-        service: Option<Pid>,
-        patience: Option<Duration>,
-    ) -> ExitStatus {
-        self.adopt(script);
-        let mut lookout = Lookout::default();
-        let (mut look_at, mut waited) = (Instant::now() + LOOK_EVERY, Duration::ZERO);
-        loop {
-            if self.children[&script].is_none() {
-                self.wait(Some(script), Some(look_at));
+    /// Returns the script's own exit.
+    pub fn until_script_ends(&mut self, script: Pid, has_own_group: bool) -> Exit {
+        self.children.insert(script, None);
+        self.relay = Some(Relay::start(script, has_own_group));
+        let (mut lookout, mut chores_at) = (Lookout::default(), Instant::now() + LOOK_EVERY);
+        let exit = loop {
+            self.wait(None, self.look_at.min(chores_at));
+            if let Some(exit) = self.children[&script] {
+                break exit;
             }
-            if let Some(status) = self.children[&script] {
-                return status;
+            if Instant::now() >= chores_at {
+                chores_at = Instant::now() + LOOK_EVERY;
+                self.supervisors.wake_frozen();
+                lookout.look(script).iter().for_each(|warning| say(warning));
+                let records = self.steps.as_ref().and_then(|steps| steps.records.try_iter().last());
+                self.ending.follow_steps(&records.unwrap_or_default(), || descendants(&self.relay));
             }
-            let service_status = service.and_then(|service| self.children[&service]);
-            if let Some(status) =
-                service_status.filter(|status| self.ended_by_itself || !status.success())
-            {
-                if !status.success() && self.failure.is_none() {
-                    self.failure = Some((format!("error: the service ended with {status}"), 0));
-                }
-                return self.end_script(script, "its service has ended");
+            if self.hooks.is_taken() {
+                self.end_script(script, "error: ending the script, as a cleaner removed the folder from which its programs load our hooks, and another user has taken the name; tell an administrator");
+                break Exit::Status(1);
             }
-            if Instant::now() < look_at {
-                continue;
+            if let Some(reason) = self.look() {
+                break self.end_script(script, &reason);
             }
-            look_at = Instant::now() + LOOK_EVERY;
-            self.wake_frozen();
-            let (warning, only_waits) = lookout.look(script);
-            warning.iter().for_each(|warning| say(warning));
-            let is_pointless =
-                only_waits && self.ended_by_itself && self.supervisors().next().is_none();
-            waited = if is_pointless { waited + LOOK_EVERY } else { Duration::ZERO };
-            // After a failure the script may be about to try again; after a dismissal it is done.
-            let limit = patience.map(|patience| {
-                if self.failure.is_some() { patience } else { patience.min(5 * LOOK_EVERY) }
-            });
-            if limit.is_some_and(|limit| waited > limit) {
-                return self.end_script(
-                    script,
-                    &format!(
-                        "it has only waited for {} since its service ended",
-                        show_duration(waited)
-                    ),
-                );
-            }
-        }
+        };
+        self.relay = None;
+        exit
     }
 
-    /// A stopped supervisor watches nothing and closes its gateway, and without a terminal nobody
-    /// is there to continue it.
-    fn wake_frozen(&mut self) {
-        for connection in self.connections.iter_mut().filter(|connection| connection.is_supervisor)
-        {
-            let Some(pid) = connection.pid.filter(|pid| processes::is_stopped(*pid)) else {
-                connection.stopped_since = None;
-                continue;
-            };
-            let stopped = connection.stopped_since.get_or_insert_with(Instant::now).elapsed();
-            if stopped > LONGEST_STOP && !std::io::stdin().is_terminal() {
-                say(&format!(
-                    "the service has been stopped by a signal for {}; continuing it",
-                    show_duration(stopped)
-                ));
-                let _ = kill(pid, Signal::SIGCONT);
-            }
+    /// Why the script must end, if a look at it is due and shows that.
+    fn look(&mut self) -> Option<String> {
+        if Instant::now() < self.look_at {
+            return None;
         }
+        self.ending.now();
+        let wanted = self.ending.policy.wants_a_look();
+        let reason = wanted
+            .then(|| self.ending.verdict(&descendants(&self.relay), &self.supervisors.pids()));
+        self.look_at = Instant::now()
+            + if self.ending.knocks.is_listening() { LISTEN_EVERY } else { LOOK_EVERY };
+        reason.flatten()
     }
 
-    fn end_script(&mut self, script: Pid, reason: &str) -> ExitStatus {
-        say(&format!("ending the script, as {reason}"));
+    fn end_script(&mut self, script: Pid, reason: &str) -> Exit {
         for signal in [Signal::SIGTERM, Signal::SIGKILL] {
             for pid in [script].into_iter().chain(Tree::now().descendants(script)) {
                 let _ = kill(pid, signal);
             }
+            if signal == Signal::SIGTERM {
+                say(reason);
+            }
             let deadline = Instant::now() + SCRIPT_GRACE;
             while self.children[&script].is_none() && Instant::now() < deadline {
-                self.wait(Some(script), Some(deadline));
+                self.wait(None, deadline);
             }
-            if self.children[&script].is_some() {
-                break;
+            if let Some(exit) = self.children[&script] {
+                return exit;
             }
         }
-        ExitStatus::from_raw(if self.failure.is_some() { FAILED } else { 0 })
+        Exit::Signal(Signal::SIGKILL as i32)
     }
 
-    /// Stops the services that the script has left, and says whether there ever was one.
-    pub fn stop_services(&mut self) -> bool {
-        self.wait(None, Some(Instant::now()));
-        let deadline = Instant::now() + STOP_TIME;
-        let mut told = Vec::new();
-        while self.supervisors().next().is_some() && Instant::now() < deadline {
-            for pid in self.supervisors().filter(|pid| !told.contains(pid)).collect::<Vec<_>>() {
-                let _ = (kill(pid, Signal::SIGTERM), kill(pid, Signal::SIGCONT));
-                told.push(pid);
-            }
-            self.wait(None, Some(deadline));
+    /// Stops the services that the script has left.
+    pub fn stop_services(&mut self) {
+        self.ending.knocks.listen(&[]);
+        self.wait(None, Instant::now());
+        // A script that finds another server on its port can finish before its own has said a word.
+        let deadline = Instant::now() + LOOK_EVERY;
+        while self.has_unannounced_supervisor() && Instant::now() < deadline {
+            self.wait(None, deadline);
         }
-        for pid in self.supervisors() {
+        let (deadline, mut told) = (Instant::now() + STOP_TIME, Vec::new());
+        while !self.supervisors.pids().is_empty() && Instant::now() < deadline {
+            for pid in self.supervisors.pids() {
+                if !told.contains(&pid) {
+                    let _ = (kill(pid, SCRIPT_ENDED), kill(pid, Signal::SIGCONT));
+                    told.push(pid);
+                }
+            }
+            self.wait(None, deadline);
+        }
+        for pid in self.supervisors.pids() {
             let _ = kill(pid, Signal::SIGKILL);
         }
+        let records = self.steps.as_mut().map(Steps::finish);
+        self.ending.follow_steps(&records.unwrap_or_default(), Vec::new);
         if let Some((report, size)) = self.failure.take()
             && output_size() > size
+            && self.ending.policy.services.last_has_failed()
         {
             say(&report);
         }
-        self.caught
+    }
+
+    fn has_unannounced_supervisor(&self) -> bool {
+        let is_caught = |pid: &Pid| {
+            let words = processes::command_line(*pid);
+            words.get(1).is_some_and(|verb| verb == "catch")
+                && ServerCommand::recognise(&words).is_some()
+        };
+        let known = self.supervisors.pids();
+        descendants(&None).iter().any(|pid| !known.contains(pid) && is_caught(pid))
     }
 
     /// Ends the daemons that a batch script has left, such as its own Ray. Slurm does that too, but
@@ -228,7 +211,7 @@ impl Waiting {
     pub fn end_leftovers(&mut self) {
         // A signal to srun would kill its tasks outright; the job's end stops them in good order.
         let left = || {
-            let mut left = Tree::now().descendants(Pid::this());
+            let mut left = descendants(&None);
             left.retain(|pid| processes::name(*pid) != "srun");
             left
         };
@@ -238,144 +221,152 @@ impl Waiting {
         }
         let deadline = Instant::now() + LOOK_EVERY;
         while !left().is_empty() && Instant::now() < deadline {
-            self.wait(None, Some(deadline));
+            self.wait(None, deadline);
         }
         for pid in left() {
             let _ = kill(pid, Signal::SIGKILL);
         }
     }
 
-    fn supervisors(&self) -> impl Iterator<Item = Pid> {
-        self.connections
-            .iter()
-            .filter(|connection| connection.is_supervisor)
-            .filter_map(|connection| connection.pid)
+    /// It reaps nothing, since another thread now runs commands and waits for them.
+    pub fn until_terminated(&mut self, is_done: impl Fn() -> bool) {
+        while !self.is_terminated && !is_done() {
+            let _ = poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], 200u8);
+            self.pass_signals_on(None);
+        }
     }
 
-    /// Handles what comes first, before `deadline`. Signals go on to `heir`.
-    fn wait(&mut self, heir: Option<Pid>, deadline: Option<Instant>) {
-        let left = deadline.map(|deadline| {
-            deadline.saturating_duration_since(Instant::now()) + Duration::from_micros(999)
-        });
-        let sockets = self
-            .listener
-            .iter()
-            .map(AsFd::as_fd)
-            .chain(self.connections.iter().map(|connection| connection.stream.as_fd()));
-        let mut watched: Vec<PollFd> = sockets
-            .chain([self.signals.as_fd()])
-            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
-            .collect();
-        let _ = poll(
-            &mut watched,
-            left.and_then(|left| PollTimeout::try_from(left).ok()).unwrap_or(PollTimeout::NONE),
-        );
+    /// Handles what comes first, before `deadline`. Until there is a script, `heir` gets the signals.
+    fn wait(&mut self, heir: Option<Pid>, deadline: Instant) {
+        let deadline =
+            self.relay.as_ref().and_then(Relay::deadline).map_or(deadline, |due| due.min(deadline));
+        let left = deadline.saturating_duration_since(Instant::now()) + Duration::from_micros(999);
+        let descriptors =
+            self.supervisors.descriptors().chain(self.relay.iter().flat_map(Relay::descriptors));
+        let descriptors = descriptors.chain(self.hooks.deletions()).chain([self.signals.as_fd()]);
+        let mut watched: Vec<PollFd> =
+            descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let _ = poll(&mut watched, PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX));
 
-        self.pass_signals_on(heir.filter(|heir| self.children[heir].is_none()));
+        self.pass_signals_on(heir);
+        self.renew_hooks();
         self.reap();
         self.read_notes();
+        self.note_end_of_first();
     }
 
-    /// Passes on the signals that `heir` has not had from their sender.
     fn pass_signals_on(&mut self, heir: Option<Pid>) {
-        let received: Vec<_> =
-            std::iter::from_fn(|| self.signals.read_signal().ok().flatten()).collect();
-        let is_continue = |info: &siginfo| info.ssi_signo == Signal::SIGCONT as u32;
-        if received.iter().any(|info| is_continue(info) && info.ssi_uid == 0) {
-            self.continued_at = Some(Instant::now());
-        }
-        for info in received {
-            let has_it = match Signal::try_from(info.ssi_signo as i32) {
-                Ok(Signal::SIGCHLD) => true,
-                // Slurm ends a step with CONT and then TERM, to all of its processes.
-                Ok(Signal::SIGTERM) => {
-                    info.ssi_uid == 0
-                        && self.continued_at.is_some_and(|at| at.elapsed() < CONT_TO_TERM)
-                }
-                Ok(Signal::SIGHUP) => false,
-                // The terminal signals its whole group.
-                _ => info.ssi_code == libc::SI_KERNEL,
-            };
-            if let Some(heir) = heir.filter(|_| !has_it) {
-                crate::os::raw::send_signal(heir, info.ssi_signo as i32);
+        while let Ok(Some(info)) = self.signals.read_signal() {
+            let number = info.ssi_signo as i32;
+            self.is_terminated |= number == Signal::SIGTERM as i32;
+            // A write to a closed pipe raises PIPE, which is this process's own.
+            if number == Signal::SIGCHLD as i32 || info.ssi_pid == std::process::id() {
+                continue;
             }
+            self.relay.iter_mut().for_each(|relay| relay.received(&info));
+            heir.into_iter().for_each(|heir| raw::send_signal(heir, number));
         }
+        self.relay.iter_mut().for_each(Relay::pass_on);
     }
 
-    /// Follows a new child, which has missed the signals that came before it.
-    fn adopt(&mut self, child: Pid) {
-        self.children.insert(child, None);
-        while let Ok(Some(info)) = self.signals.read_signal() {
-            match info.ssi_signo == Signal::SIGCHLD as u32 {
-                true => self.reap(),
-                false => crate::os::raw::send_signal(child, info.ssi_signo as i32),
-            }
+    fn renew_hooks(&mut self) {
+        let socket = self.hooks.path().join(notes::SOCKET);
+        if self.hooks.renew() && !socket.exists() {
+            let _ = self.supervisors.listen(&socket);
         }
     }
 
     fn reap(&mut self) {
-        loop {
-            let (pid, raw) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                Ok(WaitStatus::Exited(pid, code)) => (pid, code << 8),
-                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, signal as i32),
-                _ => break,
-            };
-            self.children.entry(pid).and_modify(|status| *status = Some(ExitStatus::from_raw(raw)));
+        while let raw::Reaped::Child(pid, exit) = raw::reap() {
+            self.children.entry(pid).and_modify(|known| *known = Some(exit));
+            if let Some(relay) = &mut self.relay {
+                relay.reaped(pid);
+            }
+            // Its id is free again, so nothing more may be sent to it.
+            if self.children.contains_key(&pid) && self.first.is_none_or(|(first, _)| first != pid)
+            {
+                self.relay = None;
+            }
         }
+    }
+
+    /// The wrapper's own child needs no last word, since its exit shows whether it failed.
+    fn note_end_of_first(&mut self) {
+        let Some((pid, Some(service))) = self.first else { return };
+        let Some(exit) =
+            self.children[&pid].filter(|_| self.ending.policy.services.is_live(service))
+        else {
+            return;
+        };
+        if let Exit::Signal(number) = exit {
+            self.failure =
+                Some((format!("error: the service was killed by signal {number}"), output_size()));
+            self.failure.iter().for_each(|(report, _)| say(report));
+        }
+        let outcome = if exit == Exit::Status(0) { Outcome::Signalled } else { Outcome::Failed };
+        self.service_ended(service, outcome);
+    }
+
+    fn service_ended(&mut self, service: ServiceId, outcome: Outcome) {
+        self.ending.ended(service, outcome, &descendants(&self.relay));
+        self.look_at = Instant::now();
     }
 
     fn read_notes(&mut self) {
-        while let Some((stream, _)) =
-            self.listener.as_ref().and_then(|listener| listener.accept().ok())
-        {
-            let pid = getsockopt(&stream, PeerCredentials)
-                .ok()
-                .map(|peer| peer.pid())
-                .filter(|pid| *pid > 0)
-                .map(Pid::from_raw);
-            if stream.set_nonblocking(true).is_ok() {
-                self.connections.push(Connection {
-                    stream,
-                    pid,
-                    unread: Vec::new(),
-                    is_supervisor: false,
-                    stopped_since: None,
-                });
-            }
-        }
-        for mut connection in std::mem::take(&mut self.connections) {
-            let is_open = connection
-                .stream
-                .read_to_end(&mut connection.unread)
-                .is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock);
-            while let Some(end) = connection.unread.iter().position(|byte| *byte == b'\n') {
-                let line: Vec<u8> = connection.unread.drain(..=end).collect();
-                if let Ok(note) = serde_json::from_slice(&line) {
-                    connection.is_supervisor |= matches!(note, Note::Caught);
-                    self.noted(note);
-                }
-            }
+        self.supervisors.accept();
+        for mut connection in std::mem::take(&mut self.supervisors.connections) {
+            let (notes, is_open) = connection.read();
+            notes.into_iter().for_each(|note| self.noted(note, &mut connection));
+            let is_first = self.first.is_some_and(|(pid, _)| Some(pid) == connection.pid);
             if is_open {
-                self.connections.push(connection);
+                self.supervisors.connections.push(connection);
+            } else if let Some(service) = connection.service.filter(|_| !is_first) {
+                self.service_ended(service, Outcome::Signalled);
             }
         }
     }
 
-    fn noted(&mut self, note: Note) {
-        match note {
-            Note::Caught => (self.caught, self.ended_by_itself) = (true, false),
-            Note::Line(lines, sink) if sink != Sink::own() && !sink.is_pipe => say(&lines),
-            Note::Line(..) => {}
-            Note::Failure(report, sink) => {
+    fn noted(&mut self, note: Note, from: &mut Connection) {
+        match (note, from.service) {
+            (Note::Started { address, is_ray }, _) => {
+                from.service =
+                    Some(self.ending.started(address, is_ray, &descendants(&self.relay)));
+                if let Some((_, service)) =
+                    self.first.as_mut().filter(|(pid, _)| Some(*pid) == from.pid)
+                {
+                    *service = from.service;
+                }
+                from.answer(self.is_batch);
+            }
+            (Note::Ready { variables, port }, Some(service)) => {
+                port.into_iter().for_each(|port| {
+                    self.ending.policy.services.moved(service, Address::Port(port))
+                });
+                if self.first.is_some_and(|(_, first)| first == Some(service)) {
+                    self.ready = Some(variables);
+                }
+            }
+            (Note::Ended { outcome, lost_node }, Some(service)) => {
+                self.lost_node = lost_node.or(self.lost_node.take());
+                self.service_ended(service, outcome);
+            }
+            (Note::Line(lines, sink), _) if sink != Sink::own() && !sink.is_pipe => say(&lines),
+            (Note::Failure(report, sink), _) => {
                 if sink != Sink::own() && !sink.is_pipe {
                     say(&report);
                 }
                 // Through a pipe it may never have reached the job's output.
                 let size = if sink != Sink::own() && sink.is_pipe { 0 } else { output_size() };
-                (self.failure, self.ended_by_itself) = (Some((report, size)), true);
+                self.failure = Some((report, size));
             }
-            Note::Ready(variables) => self.ready = Some(variables),
-            Note::Dismissed => self.ended_by_itself = true,
+            _ => {}
         }
     }
+}
+
+/// The script's live processes, parents first.
+fn descendants(relay: &Option<Relay>) -> Vec<Pid> {
+    let mut all = Tree::now().descendants(Pid::this());
+    all.retain(|pid| !relay.as_ref().is_some_and(|relay| relay.is_witness(*pid)));
+    all
 }

@@ -2,7 +2,7 @@
 
 mod engine;
 mod environment;
-mod gpus;
+pub mod gpus;
 mod inventory;
 mod layout;
 mod plan;
@@ -10,7 +10,6 @@ mod ray;
 mod request;
 
 pub use environment::{is_secret, python_path};
-pub use gpus::narrowed_gpus;
 pub use inventory::{Inventory, Node, Software, Vendor};
 pub use plan::{Cache, Group, Launch, Listener, Plan, Role};
 pub use ray::token_path;

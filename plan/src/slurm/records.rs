@@ -31,12 +31,14 @@ pub struct Holding {
 /// Reads `scontrol --details show job`.
 pub fn holdings(job: &str) -> Result<Vec<Holding>> {
     let lines = job.lines().filter(|line| line.trim_start().starts_with("Nodes="));
+    let least = is_part_of_a_gpu(&other_gres(job)).into();
     let holdings: Vec<Holding> = lines
         .filter(|line| field(line, "CPU_IDs").is_some())
         .filter_map(|line| {
             Some(Holding {
                 hosts: field(line, "Nodes")?.into(),
-                gpus: gres::total(&gres::gpus_in(field(line, "GRES").unwrap_or("")), None),
+                gpus: gres::total(&gres::gpus_in(field(line, "GRES").unwrap_or("")), None)
+                    .max(least),
                 memory_mb: number(line, "Mem").unwrap_or(0),
             })
         })
@@ -50,9 +52,19 @@ pub fn holdings(job: &str) -> Result<Vec<Holding>> {
     Ok(holdings)
 }
 
-/// The record of job `id` alone: asked for an array's own id, scontrol shows every element.
-pub fn job_record<'a>(output: &'a str, id: &str) -> Option<&'a str> {
-    output.split("\n\n").find(|record| field(record, "JobId") == Some(id))
+/// What a job has on each node that is not a whole GPU, as `nic:1`.
+pub fn other_gres(job: &str) -> Vec<String> {
+    let entries = gres::entries(field(job, "TresPerNode").unwrap_or(""));
+    entries
+        .filter(|entry| Gpus::from_entry(entry).is_none())
+        .map(|entry| gres::bare(entry).replace('=', ":"))
+        .filter(|entry| entry != "none")
+        .collect()
+}
+
+/// Whether these give a job a part of one GPU on each node.
+pub fn is_part_of_a_gpu(other_gres: &[String]) -> bool {
+    other_gres.iter().any(|entry| matches!(entry.split(':').next(), Some("shard" | "mps")))
 }
 
 /// Each node of `holdings` by name, in the job's order.

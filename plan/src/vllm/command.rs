@@ -45,6 +45,43 @@ impl ServerCommand {
         })
     }
 
+    /// Whether every task that runs this command only starts the server. A program of the user's
+    /// own, or `ray symmetric-run`, may give each task a part to play.
+    pub fn is_all_that_runs(&self) -> bool {
+        let plain = [
+            "env",
+            "nohup",
+            "timeout",
+            "time",
+            "nice",
+            "stdbuf",
+            "numactl",
+            "taskset",
+            "setsid",
+            "uv",
+            "uvx",
+            "conda",
+            "mamba",
+            "micromamba",
+            "pixi",
+            "poetry",
+        ];
+        // Up to the image, the words are the runtime's.
+        let own = container_parts(&self.runner)
+            .map_or(&self.runner[..], |(_, image)| &self.runner[image + 1..]);
+        let starts_plainly = |words: &[String]| {
+            words.first().is_none_or(|first| {
+                plain.contains(&base_name(first)) || is_container_runtime(first)
+            })
+        };
+        let is_program = |word: &String| {
+            ["sh", "bash", "ray"].contains(&base_name(word))
+                || is_python(word)
+                || [".sh", ".py"].iter().any(|end| word.ends_with(end))
+        };
+        starts_plainly(&self.runner) && starts_plainly(own) && !own.iter().any(is_program)
+    }
+
     pub fn in_container(&self) -> bool {
         self.runner.iter().any(|word| is_container_runtime(word))
     }

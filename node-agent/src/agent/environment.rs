@@ -1,0 +1,56 @@
+//! An engine's environment: the script's, as it would have been in a step on this node.
+
+use crate::os::{self, env::Environment};
+use crate::wire::Setup;
+use slurm_vllm_plan::tasks::GPU_VARIABLES;
+use std::collections::BTreeMap;
+
+/// Slurm's variables that describe a node: the script's values would be wrong here.
+const OF_THIS_NODE: [&str; 6] = [
+    "SLURMD_NODENAME",
+    "SLURM_NODEID",
+    "SLURM_TOPOLOGY_ADDR",
+    "SLURM_CPUS_ON_NODE",
+    "SLURM_GPUS_ON_NODE",
+    "SLURM_STEP_GPUS",
+];
+/// The step's right to the Slingshot network, which holds in that step alone.
+const OF_THIS_STEP: &str = "SLINGSHOT_";
+
+/// Whether a variable only describes the agent's own task, or the shell that started it.
+fn is_the_agents(name: &str) -> bool {
+    ["SLURM", "_SLURM", "SRUN_", "PMI"].iter().any(|start| name.starts_with(start))
+        || ["PWD", "OLDPWD", "SHLVL", "_", "GPU_DEVICE_ORDINAL"].contains(&name)
+        || GPU_VARIABLES.contains(&name)
+}
+
+/// `own` is the agent's environment, and `changes` are the plan's.
+pub fn for_launch(
+    setup: &Setup,
+    own: &Environment,
+    changes: &BTreeMap<String, Option<String>>,
+) -> Environment {
+    let mut environment = setup.env.clone();
+    environment.retain(|name, _| {
+        !OF_THIS_NODE.contains(&name.as_str()) && !name.starts_with(OF_THIS_STEP)
+    });
+    // What Slurm's plugins or a TaskProlog gave the step.
+    let is_passed_on = |(name, value): &(&String, &String)| {
+        let was_given = setup.step_env.get(*name).is_some_and(|given| given == *value);
+        // These were kept from the step, so that what it has is no addition to the script's.
+        let was_withheld = setup.env.contains_key(*name) && !setup.step_env.contains_key(*name);
+        let is_added = !was_given
+            && !was_withheld
+            && !is_the_agents(name)
+            && !setup.own_variables.contains(name);
+        is_added || OF_THIS_NODE.contains(&name.as_str()) || name.starts_with(OF_THIS_STEP)
+    };
+    environment
+        .extend(own.iter().filter(is_passed_on).map(|(name, value)| (name.clone(), value.clone())));
+    environment.entry("HOSTNAME".into()).and_modify(|host| *host = os::host_name());
+    for (name, value) in changes.clone() {
+        environment.remove(&name);
+        environment.extend(value.map(|value| (name, value)));
+    }
+    environment
+}
