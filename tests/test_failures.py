@@ -179,11 +179,13 @@ def test_a_gpu_with_a_leftover_is_avoided_or_named(cluster):
     finish(job)
 
 
-def test_a_gpu_that_the_driver_lacks_and_weights_that_cannot_fit(cluster):
+def test_a_gpu_that_the_driver_lacks_and_weights_that_seem_too_large(cluster):
     nvidia_smi(cluster, r"0, GPU-a, 1\n")
     assert "nvidia-smi does not list it" in report(submit(cluster, "--vllm-tp=2"))
     model_folder(cluster, weights=bytes(4 << 20))
-    assert "fit" in report(submit(cluster, "--vllm-tp=1", model="./model"))
+    job = serve(cluster, "--vllm-tp=1", model="./model")
+    assert "unlikely to fit" in job.output()
+    finish(job)
 
 
 def test_low_limits_are_raised_and_too_few_cpus_are_named(cluster):

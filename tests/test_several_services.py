@@ -62,10 +62,10 @@ def test_named_services_divide_an_allocation(cluster):
     assert (len(policy), len(judge)) == (6, 2)
 
 
-def test_the_options_win_over_narrowed_devices_that_are_too_few(cluster):
+def test_a_pin_keeps_nothing_of_what_sizing_added(cluster):
     job = serve(cluster, "--vllm-tp=2", before="export CUDA_VISIBLE_DEVICES=0")
     assert complete(cluster, job)["gpus"] == {"n1": ["0", "1"]}
-    assert "CUDA_VISIBLE_DEVICES=0 leaves, so they win" in job.output()
+    assert "leaves free on n1, so the service may also use 1" in job.output()
     finish(job)
 
 

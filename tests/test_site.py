@@ -51,7 +51,7 @@ def test_a_partitions_gpus_limit_what_sizing_asks_of_a_node(site):
     assert nodes_and_gpus(site.cluster, "--vllm-instances=8") == (2, 4)
 
 
-def test_a_partitions_gpu_memory_catches_a_model_that_cannot_fit(site):
+def test_a_partitions_gpu_memory_warns_of_a_model_that_seems_too_large(site):
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -67,7 +67,9 @@ def test_a_partitions_gpu_memory_catches_a_model_that_cannot_fit(site):
     options = (f"--vllm-model={model}", "--vllm-args=--load-format dummy", "--vllm-tp=1")
     assert nodes_and_gpus(site.cluster, *options) == (1, 1)
     site.settings('[partitions.gpu]\ngpu_memory = "24G"')
-    assert "24" in refusal(site.cluster, *options)
+    job = site.cluster.submit(SERVE, "--hold", *options)
+    job.cancel()
+    assert "unlikely to fit in 1 GPU of 24 GB" in job.stderr
 
 
 def test_a_service_follows_the_settings(site, standin):

@@ -25,6 +25,7 @@ mod request;
 mod routing;
 mod scan;
 mod service;
+mod socket_file;
 mod stall;
 mod state_change;
 mod stored;
@@ -35,6 +36,7 @@ mod upstream;
 pub use config::{ClientCerts, Config, Keys, Limits, Listen, Tls};
 pub use error::Error;
 pub use gateway::{Gateway, Load};
+pub use socket_file::SocketFile;
 pub use upstream::Upstream;
 
 /// The query on each `GET` of [`probe`] and [`health`], by which a server's access log tells them

@@ -1,18 +1,17 @@
 //! Connections to one vLLM server.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::{fmt, io};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use hyper::{HeaderMap, Response};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::TcpStream;
 
 use crate::link::Link;
 use crate::request::Call;
-use crate::tls;
+use crate::{SocketFile, tls};
 
 /// The bound on answers that are read whole: metrics, probes and state changes.
 const WHOLE_ANSWER_BYTES: usize = 64 << 20;
@@ -20,7 +19,7 @@ const WHOLE_ANSWER_BYTES: usize = 64 << 20;
 /// How to reach one vLLM server.
 #[derive(Clone)]
 pub enum Upstream {
-    Unix(PathBuf),
+    Unix(SocketFile),
     Tcp(SocketAddr),
     /// The user's own vLLM with `--ssl-*`. Its certificate is not verified.
     Tls(SocketAddr),
@@ -34,7 +33,7 @@ pub enum Upstream {
 impl fmt::Debug for Upstream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Unix(path) => write!(f, "Unix({})", path.display()),
+            Self::Unix(socket) => write!(f, "Unix({})", socket.path().display()),
             Self::Tcp(address) => write!(f, "Tcp({address})"),
             Self::Tls(address) => write!(f, "Tls({address})"),
             // The preamble holds the job's secret.
@@ -61,7 +60,7 @@ pub(crate) enum Failure {
 impl Upstream {
     async fn open(&self) -> io::Result<Box<dyn Io>> {
         Ok(match self {
-            Self::Unix(path) => Box::new(UnixStream::connect(path).await?),
+            Self::Unix(socket) => Box::new(socket.connect().await?),
             Self::Tcp(address) => Box::new(tcp(*address).await?),
             Self::Tls(address) => {
                 // Boxed, or every request's future would have room for a TLS session.

@@ -202,7 +202,7 @@ async fn servers_are_reached_over_unix_sockets_and_tunnels() {
     let tunnel = Upstream::Tunnel { address, preamble: b"secret".into() };
     assert_eq!(format!("{tunnel:?}"), format!("Tunnel({address})"));
     let gateway = start(&[]).await;
-    gateway.admit(0, Upstream::Unix(path)).await.unwrap();
+    gateway.admit(0, Upstream::Unix(slurm_vllm_gateway::SocketFile::new(path))).await.unwrap();
     gateway.admit(1, tunnel).await.unwrap();
 
     // Each server takes one connection only, so the second round shows that they are kept.

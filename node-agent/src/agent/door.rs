@@ -6,6 +6,7 @@ use crate::os::env;
 use crate::wire::Errand;
 use crate::wire::auth::{PROOF_TIME, Secret};
 use anyhow::{Result, anyhow};
+use slurm_vllm_gateway::SocketFile;
 use slurm_vllm_plan::service::Listener;
 use std::collections::BTreeMap;
 use std::io;
@@ -13,7 +14,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream, UnixStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::task::{JoinHandle, JoinSet};
 
 const REACH_TIME: Duration = Duration::from_secs(5);
@@ -22,7 +23,24 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 const TUNNEL_BUFFER: usize = 4096;
 
 /// Where each group's server listens on this node.
-pub type Tunnels = Arc<Mutex<BTreeMap<usize, Listener>>>;
+pub type Tunnels = Arc<Mutex<BTreeMap<usize, Server>>>;
+
+#[derive(Clone)]
+pub enum Server {
+    Unix(SocketFile),
+    Loopback(u16),
+}
+
+impl Server {
+    /// Nothing for a server that is reached without a tunnel.
+    pub fn at(listener: Listener) -> Option<Self> {
+        match listener {
+            Listener::Unix(path) => Some(Self::Unix(SocketFile::new(env::path(&path)))),
+            Listener::Loopback(port) => Some(Self::Loopback(port)),
+            Listener::Endpoint | Listener::Ray(_) => None,
+        }
+    }
+}
 
 pub struct Door(JoinHandle<()>);
 
@@ -71,11 +89,9 @@ impl Inside {
         })
         .await??;
         match Errand::decode(errand) {
-            Some(Errand::Tunnel(group)) => match self.listener(group as usize) {
-                Some(Listener::Unix(path)) => {
-                    join(visitor, UnixStream::connect(env::path(&path)).await?).await
-                }
-                Some(Listener::Loopback(port)) => {
+            Some(Errand::Tunnel(group)) => match self.server(group as usize) {
+                Some(Server::Unix(socket)) => join(visitor, socket.connect().await?).await,
+                Some(Server::Loopback(port)) => {
                     let server = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
                     server.set_nodelay(true)?;
                     join(visitor, server).await
@@ -96,7 +112,7 @@ impl Inside {
         }
     }
 
-    fn listener(&self, group: usize) -> Option<Listener> {
+    fn server(&self, group: usize) -> Option<Server> {
         self.tunnels.lock().ok()?.get(&group).cloned()
     }
 

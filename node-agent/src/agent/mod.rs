@@ -266,7 +266,8 @@ impl Agent {
                 self.tell(door::reach(&doors).await.map_or_else(refused, |()| FromAgent::Reached))
             }
             ToAgent::Tunnel(group, listener) => {
-                drop(self.tunnels.lock().map(|mut tunnels| tunnels.insert(group, listener)))
+                let server = door::Server::at(listener).map(|server| (group, server));
+                drop(self.tunnels.lock().map(|mut tunnels| tunnels.extend(server)))
             }
             ToAgent::Share(share) => {
                 let port = self.seed(*share).await.map_err(|error| format!("{error:#}"));

@@ -2,9 +2,10 @@
 
 use nix::net::if_::InterfaceFlags;
 use slurm_vllm_plan::network::Interface;
-use socket2::{Domain, SockFilter, Socket, Type};
+use socket2::{Domain, Socket, Type};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::time::Duration;
 
 pub fn interfaces() -> Vec<Interface> {
     let entries = nix::ifaddrs::getifaddrs().into_iter().flatten();
@@ -56,14 +57,18 @@ pub fn bind_everywhere(port: u16) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// A listener that drops every packet, so that a connection to it neither opens nor fails.
-pub fn listen_deaf(port: u16) -> io::Result<Socket> {
-    let (socket, address) = socket_for_all(port)?;
-    socket.attach_filter(&[SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0)])?;
-    socket.set_reuse_address(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(1)?;
-    Ok(socket)
+/// A listener and the connection that fills its queue, so that no other either opens or fails.
+pub fn listen_deaf(port: u16) -> io::Result<[Socket; 2]> {
+    let (listener, address) = socket_for_all(port)?;
+    let filler = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    listener.set_reuse_address(true)?;
+    listener.bind(&address.into())?;
+    listener.listen(0)?;
+    filler.connect_timeout(
+        &SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into(),
+        Duration::from_millis(10),
+    )?;
+    Ok([listener, filler])
 }
 
 /// The ports that the kernel gives to outgoing connections.

@@ -9,7 +9,9 @@ use crate::wire::Errand;
 use anyhow::Result;
 use nix::unistd::Pid;
 use slurm_vllm_gateway::probe::Target;
-use slurm_vllm_gateway::{ClientCerts, Config, Gateway, Keys, Limits, Listen, Tls, Upstream};
+use slurm_vllm_gateway::{
+    ClientCerts, Config, Gateway, Keys, Limits, Listen, SocketFile, Tls, Upstream,
+};
 use slurm_vllm_plan::ending::Address;
 use slurm_vllm_plan::network::{self, host_in_url};
 use slurm_vllm_plan::options::Options;
@@ -118,7 +120,9 @@ pub fn target(
     let head = group.instances[0][0].0;
     let upstream = match (&group.listener, &service.request.endpoint) {
         (Listener::Ray(_), _) => return Ok(None),
-        (Listener::Endpoint, Endpoint::Unix(path)) => Upstream::Unix(service.call.host_path(path)),
+        (Listener::Endpoint, Endpoint::Unix(path)) => {
+            Upstream::Unix(SocketFile::new(service.call.host_path(path)))
+        }
         (Listener::Endpoint, Endpoint::Tcp { host, port }) => {
             let address = match os::net::listening_address(host.as_deref(), *port)?.ip() {
                 IpAddr::V4(any) if any.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
@@ -133,7 +137,7 @@ pub fn target(
             connect(SocketAddr::new(address, *port))
         }
         (Listener::Unix(path), _) if Some(head) == service.territory.script_node => {
-            Upstream::Unix(env::path(path))
+            Upstream::Unix(SocketFile::new(env::path(path)))
         }
         (Listener::Loopback(port), _) if Some(head) == service.territory.script_node => {
             Upstream::Tcp((Ipv4Addr::LOCALHOST, *port).into())

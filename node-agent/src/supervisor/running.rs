@@ -171,10 +171,9 @@ impl Running<'_> {
                     timeout(LAST_SAMPLE_TIME, probe::counters(&target)),
                     timeout(LAST_CHECK_TIME, async {
                         is_telling
-                            && matches!(
-                                probe::counters(&target).await,
-                                Err(probe::Error::NotListening(_))
-                            )
+                            && probe::healthy(&target)
+                                .await
+                                .is_err_and(|error| !matches!(error, probe::Error::Unverifiable(_)))
                     }),
                 );
                 let counters = counters.ok().and_then(Result::ok).map(Verdict::Counters);

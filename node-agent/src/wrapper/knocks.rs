@@ -14,9 +14,9 @@ use std::path::PathBuf;
 const MOST_LOGS: usize = 64;
 
 enum Listener {
-    /// It drops every packet. A client then waits a second, in which it can be seen, and is
+    /// Its queue is full, so a client waits a second, in which it can be seen, and is
     /// refused as usual once this has closed.
-    Port(u16, #[expect(dead_code, reason = "held open")] socket2::Socket),
+    Port(u16, #[expect(dead_code, reason = "held open")] [socket2::Socket; 2]),
     /// A client is held until it has been seen, and then dropped with no answer.
     Socket(UnixListener, PathBuf, Option<UnixStream>),
     /// The node's count of refused connections at the last look.

@@ -1,0 +1,58 @@
+//! A Unix socket that can still be reached after a cleaner has removed its file.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rustix::fs::{Mode, OFlags};
+use tokio::net::UnixStream;
+
+#[derive(Clone, Debug)]
+pub struct SocketFile {
+    path: PathBuf,
+    /// The file to which a connection last opened. The kernel finds a socket by that, not by name.
+    last: Arc<Mutex<Option<Arc<OwnedFd>>>>,
+}
+
+impl SocketFile {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, last: Arc::default() }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub async fn connect(&self) -> io::Result<UnixStream> {
+        let last = || self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let file = match rustix::fs::open(&self.path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+        {
+            Ok(file) => Arc::new(file),
+            Err(error) => last().clone().ok_or(error)?,
+        };
+        let stream = UnixStream::connect(format!("/proc/self/fd/{}", file.as_raw_fd())).await?;
+        *last() = Some(file);
+        Ok(stream)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_socket_is_reached_without_its_file_until_another_takes_its_place() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = SocketFile::new(folder.path().join("s"));
+        assert!(socket.connect().await.is_err());
+        for _ in 0..2 {
+            let listener = tokio::net::UnixListener::bind(socket.path()).unwrap();
+            socket.connect().await.unwrap();
+            std::fs::remove_file(socket.path()).unwrap();
+            socket.connect().await.unwrap();
+            drop(listener);
+            assert!(socket.connect().await.is_err());
+        }
+    }
+}
