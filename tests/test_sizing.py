@@ -58,6 +58,15 @@ def granted(cluster, lines, *options):
     return holdings(job.output())
 
 
+def asked(cluster, lines, body, *options, **more):
+    """The nodes and the GPUs a node that Slurm was asked for, and what sbatch said."""
+    job = cluster.submit(script(lines, body), "--hold", *options, **more)
+    fields = job.fields()
+    job.cancel()
+    gpus = re.search(r"gpu[:=](\d+)", fields.get("TresPerNode", ""))
+    return int(fields["NumNodes"].split("-")[0]), int(gpus[1]) if gpus else 0, job.stderr
+
+
 def advice(refusal):
     return re.search(r"these options would: (.*)", refusal.stderr)[1].split()
 
@@ -127,11 +136,116 @@ def test_a_plain_srun_is_not_multiplied_in_a_job_with_its_own_environment(cluste
     assert job.output().splitlines().count("once") == 1
 
 
-def test_the_scripts_shape_is_kept_until_an_instance_or_the_partition_needs_more(cluster):
-    lines = "-N1 -n1 --gres=gpu:2 -c2 --mem=4000"
-    assert granted(cluster, lines, "--vllm-tp=2", "--vllm-instances=3") == [(2, 2, 4000)] * 3
-    assert granted(cluster, lines, "--vllm-tp=8") == [(8, 8, 16000)]
-    assert granted(cluster, lines, *HEADLINE) == [(4, 4, 8000)] * 4
+def test_instances_are_packed_and_cpus_and_memory_grow_with_the_gpus(cluster):
+    lines = "-N1 -n1 --gres=gpu:1 -c2 --mem=4000"
+    assert granted(cluster, lines, "--vllm-instances=4") == [(4, 8, 16000)]
+    assert granted(cluster, lines, *HEADLINE) == [(8, 16, 32000)] * 2
+
+
+def test_a_shape_that_was_typed_or_that_the_script_counts_on_is_kept(cluster):
+    four = "--vllm-instances=4"
+    assert asked(cluster, "", "vllm serve m", "--gres=gpu:1", four)[:2] == (4, 1)
+    for size in ("$SLURM_GPUS_ON_NODE", "$(nvidia-smi -L | wc -l)"):
+        assert asked(cluster, "--gres=gpu:1", f"vllm serve m -tp {size}", four)[:2] == (4, 1)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "vllm serve m -tp 2 &  # was -tp 8",
+        "vllm serve m --config s.yaml",
+        "vllm serve m -pcp 2",
+        "vllm serve m -tp 2 & python train.py --tensor-parallel-size 8",
+        "bash serve.sh",
+    ],
+)
+def test_the_servers_own_words_size_the_job(cluster, body):
+    cluster.write("sub/s.yaml", "tensor-parallel-size: 2")
+    cluster.write("sub/serve.sh", 'flags=(-tp "${TP:-2}"); vllm serve m "${flags[@]}"')
+    assert asked(cluster, "--chdir=sub", body, "--vllm-instances=3")[:2] == (1, 6)
+
+
+def test_sizes_can_come_from_the_jobs_arguments_and_variables(cluster):
+    def gpus(*options, **more):
+        return asked(
+            cluster, "", "vllm serve m -tp ${1:-${TP:-1}}", "--vllm-pp=1", *options, **more
+        )[1]
+
+    assert gpus(args=("4",)) == 4
+    assert gpus(env={"TP": "2"}) == 2
+    assert gpus("--export=ALL,TP=8") == 8
+    assert gpus("--export=NONE", env={"TP": "2"}) == 1
+
+
+def test_a_managed_service_is_sized_by_its_arguments(cluster):
+    cluster.write("s.yaml", "tensor-parallel-size: 2")
+    options = ("--vllm-model=m", "--vllm-args=--config s.yaml -pcp 2")
+    assert asked(cluster, "", "true", *options)[:2] == (1, 4)
+
+
+PINNED = "CUDA_VISIBLE_DEVICES=4,5,6 vllm serve policy &\n"
+JUDGE = "CUDA_VISIBLE_DEVICES=7 vllm serve judge --port 8001 &\n"
+
+
+@pytest.mark.parametrize(
+    ("lines", "body", "instances", "shape"),
+    [
+        ("--gres=gpu:8", PINNED, 8, (2, 8)),
+        ("--gres=gpu:8", PINNED + JUDGE, 3, (2, 8)),
+        ("--gres=gpu:2", "CUDA_VISIBLE_DEVICES=0,1 vllm serve m", 8, (1, 8)),
+        ("-N2 --gres=gpu:8", "srun -N1 -w $last vllm serve m -tp 8", 2, (3, 8)),
+    ],
+    ids=["pin", "judge", "pin-of-all", "step"],
+)
+def test_room_is_added_for_what_the_script_keeps(cluster, lines, body, instances, shape):
+    assert asked(cluster, lines, body, f"--vllm-instances={instances}")[:2] == shape
+
+
+def test_a_pin_that_typed_options_leave_no_room_for_is_a_warning(cluster):
+    *shape, said = asked(cluster, "--gres=gpu:8", PINNED, "-N1", "--vllm-instances=8")
+    assert shape == [1, 8]
+    assert re.search("warning: .* pins .* these options would: --nodes=2", said)
+
+
+def test_an_only_that_matches_nothing_says_what_would(cluster):
+    body = "vllm serve org/policy &\nslurm-vllm url --wait\nkill $!; wait"
+    job = cluster.submit(body, "--vllm-only=polcy", "--vllm-instances=2")
+    assert re.search("warning: .*'polcy'.* matches no server.* --vllm-only=policy", job.stderr)
+    job.wait()
+    assert "--vllm-only=polcy does not match it; --vllm-only=policy would" in job.output()
+
+
+@pytest.mark.parametrize("private", ["nodes,partitions", "nodes", "partitions"])
+def test_a_job_is_submitted_unsized_where_the_site_hides_its_nodes(make_cluster, private):
+    cluster = make_cluster(conf=[f"PrivateData={private}"])
+    *shape, said = asked(cluster, "", "true", *HEADLINE)
+    assert shape == [1, 0] and "cannot be sized from here" in said
+    options = (*said.rsplit(" with ", 1)[1].split(), *HEADLINE, "--vllm-layout=replicas")
+    *shape, said = asked(cluster, "", "true", *options)
+    assert shape == [2, 8] and "it asks for enough" in said
+    with pytest.raises(Refused, match="no partition" if private == "nodes" else "invalid part"):
+        cluster.submit("true", "-pnone", *HEADLINE)
+
+
+def test_shards_grow_by_nodes_and_other_gres_are_kept(make_cluster):
+    # These nodes never start, which a held job does not need.
+    nodes = "NodeName=s[1-3] NodeAddr=10.77.0.[201-203] CPUs=16 Gres=gpu:4,shard:16,nic:1"
+    cluster = make_cluster(
+        conf=["GresTypes=gpu,shard,nic", f"{nodes} State=DOWN", "PartitionName=parts Nodes=s[1-3]"]
+    )
+    cluster.disturbed = True
+    for gres, count, kept in [("shard:2", "3", "shard:2"), ("gpu:1,nic:1", "1", "gpu:3,nic:1")]:
+        job = cluster.submit(script(f"-pparts --gres={gres}"), "--hold", "--vllm-instances=3")
+        fields = job.fields()
+        job.cancel()
+        assert fields["NumNodes"].split("-")[0] == count
+        assert re.sub("gres[:/]", "", fields["TresPerNode"]) == kept
+
+
+def test_a_model_path_may_name_an_arrays_task(cluster):
+    assert asked(cluster, "", "true", "--array=0", "--vllm-model=./run-%A-%a")[:2] == (1, 1)
+    with pytest.raises(Refused, match="run-0"):
+        cluster.submit("true", "--array=0", "--vllm-model=./run-0")
 
 
 def test_whole_nodes_are_filled_before_more_are_added(cluster):

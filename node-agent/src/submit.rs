@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::ArgMatches;
 use slurm_vllm_model::Location;
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::sizing::{self, Ask, Hints, Sized};
+use slurm_vllm_plan::sizing::{self, Ask, Hints, Surroundings};
 use slurm_vllm_plan::slurm::command_line::{self, CommandLine};
 use slurm_vllm_plan::slurm::records::{Node, Partition};
 use slurm_vllm_plan::slurm::{CONTAINER, HETEROGENEOUS, uses_container};
@@ -19,9 +19,16 @@ use std::collections::BTreeMap;
 use std::io::Seek;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
 
 /// Slurm's own ceiling on a script.
 const MAX_SCRIPT: u64 = 512 << 20;
+/// For a script's child scripts and configuration files.
+const MAX_FILE: u64 = 1 << 20;
+/// How long a submission waits to learn of the nodes.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 pub fn run(matches: &ArgMatches) -> Result<i32> {
     let (client, program) = (
@@ -43,8 +50,11 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
     let slurm_bin = env::path(&program).parent().map(text::from_os).unwrap_or_default();
 
     let operands = &arguments[line.operand.unwrap_or(arguments.len())..];
-    let script =
-        if client == "sbatch" { batch_script(&line, operands)? } else { operands.join(" ") };
+    let script = if client == "sbatch" {
+        batch_script(&line, operands)?
+    } else {
+        shell_words::join(operands)
+    };
     let is_heterogeneous = match client.as_str() {
         "sbatch" => {
             operands.first().is_some_and(|word| word == ":")
@@ -74,23 +84,39 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
         "a service that starts first runs its command once; use sbatch, and call srun from the script"
     );
 
-    let sized = if matches.get_flag("unreadable") || current.contains_key("clusters") {
-        let summary = "this job cannot be sized from here; ask for its nodes and GPUs yourself, with --nodes and --gres".into();
-        Sized { flags: Vec::new(), summary: Some(summary), script_shape: None }
-    } else {
-        let ask = Ask::new(&current, &line.typed)?;
-        let partitions = partitions(&ask, &site, &slurm_bin)?;
-        let hints = Hints::read(&options.args.as_ref().map_or(script, |args| args.join(" ")));
-        let sized = sizing::size(&options, &hints, &ask, &partitions, site.policy())?;
-        let memory = partitions
-            .iter()
-            .map(|partition| site.partitions.get(&partition.name)?.gpu_memory)
-            .max()
-            .flatten();
-        check_model(&options, memory)?;
-        sized
+    let here = std::env::current_dir().unwrap_or_default();
+    let folder = current.get("chdir").map_or(here.clone(), |folder| here.join(env::path(folder)));
+    let mut variables =
+        Surroundings::exported(env::current(), current.get("export").map(String::as_str));
+    variables.insert("SLURM_SUBMIT_DIR".into(), text::from_os(&here));
+    let surroundings = Surroundings {
+        folder: text::from_os(&folder),
+        variables,
+        arguments: operands.iter().skip(1).cloned().collect(),
+        read: &|path| Some(text::from_bytes(&os::read_limited(&env::path(path), MAX_FILE).ok()?)),
     };
+    let hints = Hints::read_in(&script, &options, &surroundings);
+    let mut ask = Ask::new(&current, &line.typed)?;
+    ask.is_interactive = client != "sbatch";
+    let policy = site.policy();
+    let seen = if matches.get_flag("unreadable") {
+        Err("this Slurm does not show a plugin the job's options".into())
+    } else if current.contains_key("clusters") {
+        Err("it is for another cluster".into())
+    } else {
+        partitions(&ask, &site, &slurm_bin)?
+    };
+    let sized = match &seen {
+        Ok(partitions) => sizing::size(&options, &hints, &ask, partitions, policy)?,
+        Err(cause) => sizing::unsized_job(&options, &hints, &ask, policy, cause),
+    };
+    // Another cluster has files of its own.
+    if !current.contains_key("clusters") {
+        let memory = |partition: &Partition| site.partitions.get(&partition.name)?.gpu_memory;
+        check_model(&options, &folder, seen.iter().flatten().filter_map(memory).max())?;
+    }
     sized.summary.iter().for_each(|summary| crate::say(summary));
+    sized.warnings.iter().for_each(|warning| crate::say(&format!("warning: {warning}")));
 
     let mut environment = env::current();
     environment.insert(names::SIZED.into(), std::process::id().to_string());
@@ -147,37 +173,62 @@ fn batch_script(line: &CommandLine, operands: &[String]) -> Result<String> {
     }
 }
 
-fn partitions(ask: &Ask, site: &Site, slurm_bin: &str) -> Result<Vec<Partition>> {
+/// The job's partitions with their nodes, or why this user cannot see them now.
+fn partitions(ask: &Ask, site: &Site, slurm_bin: &str) -> Result<Result<Vec<Partition>, String>> {
     let scontrol = env::which("scontrol", Some(slurm_bin)).map_or("scontrol".into(), text::from_os);
-    let listing = slurm::query(&scontrol, &["--oneliner", "--all", "show", "partition"])?;
-    let config = slurm::query(&scontrol, &["show", "config"])?.answer()?;
-    let all =
-        listing.answer()?.lines().filter_map(|line| Partition::parse(line, &config)).collect();
-    let mut partitions = sizing::partitions_for(ask, all)?;
+    let listed = show(&scontrol, &["partition"]).and_then(|listing| {
+        let config = show(&scontrol, &["config"])?;
+        let all: Vec<_> =
+            listing.lines().filter_map(|line| Partition::parse(line, &config)).collect();
+        if all.is_empty() { Err("scontrol shows no partitions".into()) } else { Ok(all) }
+    });
+    let mut partitions = match listed {
+        Ok(all) => sizing::partitions_for(ask, all)?,
+        Err(cause) => return Ok(Err(cause)),
+    };
     for partition in partitions.iter_mut().filter(|partition| !partition.hosts.is_empty()) {
-        let nodes =
-            slurm::query(&scontrol, &["--oneliner", "--all", "show", "node", &partition.hosts])?
-                .answer()?;
-        partition.nodes = nodes.lines().filter_map(Node::parse).collect();
+        partition.nodes = match show(&scontrol, &["node", &partition.hosts]) {
+            Ok(nodes) => nodes.lines().filter_map(Node::parse).collect(),
+            Err(cause) => return Ok(Err(cause)),
+        };
+        if partition.nodes.is_empty() {
+            return Ok(Err(format!("scontrol shows no nodes of {}", partition.name)));
+        }
         partition.max_gpus_per_node =
             site.partitions.get(&partition.name).and_then(|settings| settings.gpus).map(u32::from);
     }
-    Ok(partitions)
+    Ok(Ok(partitions))
+}
+
+/// What `scontrol show` prints, or one line on why it does not.
+fn show(scontrol: &str, what: &[&str]) -> Result<String, String> {
+    let query = slurm::query(scontrol, &[&["--oneliner", "--all", "show"], what].concat());
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || sender.send(query.and_then(slurm::Query::answer)));
+    match receiver.recv_timeout(PATIENCE) {
+        Ok(answer) => answer.map_err(|error| format!("{error:#}").replace('\n', "; ")),
+        Err(_) => Err(format!("scontrol gave no answer in {} s", PATIENCE.as_secs())),
+    }
 }
 
 /// Only a managed service's model is known before the job runs.
-fn check_model(options: &Options, gpu_memory_bytes: Option<u64>) -> Result<()> {
+fn check_model(options: &Options, folder: &Path, gpu_memory_bytes: Option<u64>) -> Result<()> {
     let Some(name) = &options.model else {
         return Ok(());
     };
-    let call = match Call::from_options(options, &[]) {
+    let mut call = match Call::from_options(options, &[]) {
         Ok(call) => call,
         Err(error) => {
             crate::say(&format!("warning: {error:#}"));
             return Ok(());
         }
     };
+    call.cwd = folder.into();
     let request = call.request(options)?;
+    // The job puts its own numbers in.
+    if ["%a", "%A", "%j"].iter().any(|pattern| name.contains(pattern)) {
+        return Ok(());
+    }
     let location = model::locate(&call);
     if let Location::Missing(reason) = &location {
         // The compute nodes may have storage that this host does not.

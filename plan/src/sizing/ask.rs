@@ -28,6 +28,8 @@ const SIZES: [&str; 15] = [
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Ask {
+    /// From `srun` or `salloc`, whose command is not told apart from what was added.
+    pub is_interactive: bool,
     /// The fewest and the most nodes.
     pub(super) nodes: Option<(u32, u32)>,
     /// The nodes that Slurm would have given: it cuts `-N2 -n1` to one.
@@ -43,7 +45,7 @@ pub struct Ask {
     pub(super) gpus: Option<Gpus>,
     pub(super) gpus_per_node: Option<Gpus>,
     pub(super) gpus_per_task: Option<Gpus>,
-    /// GPUs a node, asked for in a spelling that sizing does not rewrite.
+    /// GPUs a node, asked for in a spelling that sizing does not rewrite. Shards count as one.
     pub(super) fixed_gpus: Option<Gpus>,
     pub(super) cpus_per_task: Option<u32>,
     pub(super) cpus_per_gpu: Option<u32>,
@@ -79,6 +81,7 @@ impl Ask {
         let hosts = |name: &str| hostlist::expand(text(name).unwrap_or(""));
         let nodes_as_read = text("nodes").and_then(node_range);
         let mut ask = Self {
+            is_interactive: false,
             nodes: typed.get("nodes").and_then(|text| node_range(text)).or(nodes_as_read),
             nodes_as_read: nodes_as_read.map(|(least, _)| least),
             nodes_for_totals: 1,
@@ -127,6 +130,11 @@ impl Ask {
             let count = per_task.count.saturating_mul(ask.tasks_a_node());
             ask.fixed_gpus = Some(Gpus { count, ..per_task });
         }
+        let lists = ["gres", "tres-per-task"].into_iter().filter_map(text);
+        if ask.gpus_a_node().is_none() && lists.flat_map(gres::entries).any(is_part_of_a_gpu) {
+            // Slurm refuses whole GPUs beside parts of one.
+            ask.fixed_gpus = Some(Gpus { kind: None, count: 1 });
+        }
         Ok(ask)
     }
 
@@ -167,7 +175,12 @@ impl Ask {
     pub(super) fn without_sizes(&self) -> Self {
         Self {
             gres: Some(Gpus { kind: self.gpu_kind().map(String::from), count: 0 }),
-            other_gres: self.other_gres.clone(),
+            other_gres: self
+                .other_gres
+                .iter()
+                .filter(|entry| !is_part_of_a_gpu(entry))
+                .cloned()
+                .collect(),
             exclusive: self.exclusive,
             whole_cores: self.whole_cores,
             partition: self.partition.clone(),
@@ -239,6 +252,10 @@ impl Ask {
             spellings.into_iter().filter_map(|(name, n)| Some((name, n.filter(|n| *n > 0)?)));
         given.min_by_key(|(name, _)| !self.is_typed(name)).map(|(_, count)| count)
     }
+}
+
+fn is_part_of_a_gpu(entry: &str) -> bool {
+    matches!(gres::bare(entry).split([':', '=']).next(), Some("shard" | "mps"))
 }
 
 fn one_kind(name: &str, list: Vec<Gpus>) -> Option<Result<Gpus>> {

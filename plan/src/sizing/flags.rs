@@ -6,13 +6,19 @@ use super::search::{Choice, fitting};
 use crate::slurm::gres::Gpus;
 
 pub fn for_choice(ask: &Ask, pool: &Pool, choice: &Choice) -> Vec<String> {
-    let mut flags = Flags { ask, list: Vec::new() };
+    let mut flags = Flags { ask, list: for_nodes_and_gpus(ask, choice) };
     let offers: Vec<&Offer> = fitting(ask, pool, choice).collect();
+    flags.cpus_and_memory(pool, &offers, choice);
+    flags.list
+}
+
+/// The options for the nodes and GPUs alone, which need no knowledge of the nodes.
+pub fn for_nodes_and_gpus(ask: &Ask, choice: &Choice) -> Vec<String> {
+    let mut flags = Flags { ask, list: Vec::new() };
     if let Some(gpus) = choice.gpus {
         flags.nodes_and_tasks(choice);
         flags.gpus(choice, gpus);
     }
-    flags.cpus_and_memory(pool, &offers, choice);
     flags.list
 }
 

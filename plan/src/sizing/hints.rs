@@ -1,86 +1,185 @@
-//! Sizes that a script's text gives away, for the options that were left out.
+//! What a script's text gives away about its servers and its GPUs. All of it is a guess.
 
+use super::script::{GPU_COUNT, Reader, is_known};
 use crate::options::Options;
 use crate::placement::Shape;
-use crate::values::{Instances, MAX_COUNT};
+use crate::service::Request;
+use crate::text::quoted;
+use crate::values::MAX_COUNT;
+use crate::vllm::config::Config;
+use crate::vllm::flags::Flags;
+use std::collections::{BTreeMap, BTreeSet};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Hint {
-    Number(u32),
-    /// Known only when the script runs, such as `$SLURM_GPUS_ON_NODE`.
-    Computed,
+const TP: &str = "tensor-parallel-size";
+const PP: &str = "pipeline-parallel-size";
+const PCP: &str = "prefill-context-parallel-size";
+const DP: &str = "data-parallel-size";
+
+/// What a script will start with.
+pub struct Surroundings<'a> {
+    pub folder: String,
+    pub variables: BTreeMap<String, String>,
+    pub arguments: Vec<String>,
+    /// The text of a file, by its full path.
+    pub read: &'a dyn Fn(&str) -> Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+impl Surroundings<'_> {
+    /// The variables that a job gets from `environment` under Slurm's `--export`.
+    pub fn exported(
+        mut environment: BTreeMap<String, String>,
+        export: Option<&str>,
+    ) -> BTreeMap<String, String> {
+        let entries: Vec<&str> = export.unwrap_or("ALL").split(',').collect();
+        if !entries.iter().any(|entry| entry.eq_ignore_ascii_case("all")) {
+            environment.retain(|name, _| name == "HOME" || entries.contains(&name.as_str()));
+        }
+        let given = entries.iter().filter_map(|entry| entry.split_once('='));
+        environment.extend(given.map(|(name, value)| (name.into(), value.into())));
+        environment
+    }
+}
+
+impl Default for Surroundings<'_> {
+    fn default() -> Self {
+        let (folder, variables, arguments) = Default::default();
+        Self { folder, variables, arguments, read: &|_| None }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Hints {
-    tp: Option<Hint>,
-    pp: Option<Hint>,
-    dp: Option<Hint>,
+    /// In the order of their starts.
+    pub(super) servers: Vec<Server>,
+    /// The GPUs that other programs are pinned to.
+    pub(super) claimed: BTreeSet<u32>,
+    /// Whether some program's size follows from the job's GPUs.
+    pub(super) counts_gpus: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(super) struct Server {
+    pub args: Vec<String>,
+    /// The file of `--config`, if it can be read.
+    pub config: Option<Config>,
+    pub pin: Option<Vec<u32>>,
+    pub step: Option<Step>,
+    /// Whether the servers before it may have ended.
+    pub follows_a_stop: bool,
+}
+
+/// An `srun` that names its number of nodes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Step {
+    pub nodes: u32,
+    /// Whether it also says which, so that it need not be on the script's node.
+    pub is_placed: bool,
 }
 
 impl Hints {
-    /// Where a script names a size more than once, the largest counts.
+    /// From the text alone.
     pub fn read(script: &str) -> Self {
-        let code = script.lines().filter(|line| !line.trim_start().starts_with('#'));
-        let words: Vec<&str> = code
-            .flat_map(|line| line.split(|c: char| c.is_whitespace() || "=\"',;&()\\".contains(c)))
-            .filter(|word| !word.is_empty())
-            .collect();
-        let find = |long: &str, short: &str| {
-            let named = |word: &str| {
-                word == short || (word.len() > 12 && long.starts_with(&word.replace('_', "-")))
-            };
-            let values = words.windows(2).filter(|pair| named(pair[0]));
-            values.map(|pair| resolve(pair[1], &words)).max_by_key(|hint| match hint {
-                Hint::Number(number) => *number,
-                Hint::Computed => u32::MAX,
-            })
-        };
-        Self {
-            tp: find("--tensor-parallel-size", "-tp"),
-            pp: find("--pipeline-parallel-size", "-pp"),
-            dp: find("--data-parallel-size", "-dp"),
-        }
+        Self::read_in(script, &Options::default(), &Surroundings::default())
     }
 
-    /// The shape to size for, and what was assumed in place of the `tp` option.
-    pub(super) fn shape(
-        &self,
-        options: &Options,
-        script_gpus: Option<u32>,
-    ) -> (Shape, Option<String>) {
-        let number = |hint| match hint {
-            Some(Hint::Number(number)) => number,
-            _ => 1,
+    pub fn read_in(script: &str, options: &Options, surroundings: &Surroundings) -> Self {
+        let mut reader = Reader::new(surroundings);
+        if let Some(model) = &options.model {
+            reader.server(
+                [model].into_iter().chain(options.args.iter().flatten()).cloned().collect(),
+            );
+        }
+        reader.read(script);
+        let mut hints = reader.found;
+        if options.model.is_some() {
+            hints.servers.truncate(1);
+        }
+        // With no server in sight, any of those programs may be the one that starts it.
+        if hints.servers.is_empty() {
+            hints.claimed.clear();
+        }
+        // What the script gives to both, it means them to share.
+        for gpu in hints.servers.iter().flat_map(|server| server.pin.iter().flatten()) {
+            hints.claimed.remove(gpu);
+        }
+        let counts = |server: &Server| {
+            let flags = server.flags();
+            [TP, PP, PCP, DP]
+                .iter()
+                .filter_map(|name| flags.value(name))
+                .any(|n| n.contains(GPU_COUNT))
         };
-        let (tp, source) = match (options.tp, self.tp, script_gpus) {
-            (Some(tp), ..) => (tp, None),
-            (None, Some(Hint::Number(tp)), _) => (tp, Some("the script's flag")),
-            (None, Some(Hint::Computed), Some(gpus)) => (gpus, Some("the script's GPUs a node")),
-            _ => (1, Some("the default")),
-        };
-        let shape = Shape {
-            tp,
-            width: tp.saturating_mul(options.pp.unwrap_or(number(self.pp))),
-            instances: options.instances.unwrap_or(Instances::Exactly(number(self.dp))),
-        };
-        let flag = options.flag("tp");
-        (shape, source.map(|source| format!("assuming {flag}={tp}, {source}")))
+        hints.counts_gpus |= hints.servers.iter().any(counts);
+        hints
     }
 }
 
-/// A number, or a variable that the script sets once, to a number.
-fn resolve(value: &str, words: &[&str]) -> Hint {
-    let mut text = value;
-    if let Some(name) = value.strip_prefix('$') {
-        let name = name.trim_matches(['{', '}']);
-        let mut settings = words.windows(2).filter(|pair| pair[0] == name);
-        if let (Some(only), None) = (settings.next(), settings.next()) {
-            text = only[1];
-        }
+impl Server {
+    pub fn flags(&self) -> Flags {
+        self.flags_with(&[])
     }
-    match text.parse() {
-        Ok(number @ 1..=MAX_COUNT) => Hint::Number(number),
-        _ => Hint::Computed,
+
+    fn flags_with(&self, more: &[String]) -> Flags {
+        let mut flags = Flags::parse(&[&self.args[..], more].concat());
+        flags.set_config(self.config.clone().unwrap_or_default());
+        flags
     }
+
+    /// Whether every name that the `only` option could match is in the script's text.
+    pub fn has_known_names(&self) -> bool {
+        let flags = self.flags();
+        let served = flags.values("served-model-name").unwrap_or_default();
+        flags.model().is_some_and(|model| is_known(crate::text::base_name(model)))
+            && served.iter().all(|name| is_known(name))
+            && (self.config.is_some() || flags.config_path().is_none())
+    }
+
+    pub fn computes_tp(&self) -> bool {
+        is_computed(&self.flags(), TP)
+    }
+
+    /// The shape that planning will give it, and what had to be assumed for that.
+    pub fn shape(&self, options: &Options, script_gpus: Option<u32>) -> (Shape, Vec<String>) {
+        let flags = self.flags();
+        let tp = script_gpus.filter(|gpus| *gpus <= MAX_COUNT);
+        let stand_ins: Vec<String> = [(TP, tp.unwrap_or(1)), (PP, 1), (PCP, 1), (DP, 1)]
+            .into_iter()
+            .filter(|(name, _)| is_computed(&flags, name))
+            .map(|(name, size)| format!("--{name}={size}"))
+            .collect();
+        let shape = Request::sizes(&self.flags_with(&stand_ins), options)
+            .map_or(crate::tasks::shape(options), |sizes| sizes.shape);
+
+        let computed = "since the script computes it";
+        let source = match flags.config_path() {
+            _ if is_computed(&flags, TP) && tp.is_some() => "the script's GPUs a node".into(),
+            _ if is_computed(&flags, TP) => computed.into(),
+            _ if flags.has(TP) && options.model.is_some() => {
+                format!("from {}", options.flag("args"))
+            }
+            _ if flags.has(TP) => "the script's flag".into(),
+            Some(path) if self.config.is_none() => match is_known(path) {
+                true => format!("since {} cannot be read yet", quoted(path)),
+                false => "since the script computes its --config".into(),
+            },
+            _ => "the default".to_owned(),
+        };
+        let assumptions = [
+            (options.tp.is_none(), format!("{}={}, {source}", options.flag("tp"), shape.tp)),
+            (
+                options.pp.is_none() && is_computed(&flags, PP),
+                format!("{}=1, {computed}", options.flag("pp")),
+            ),
+            (is_computed(&flags, PCP), format!("--{PCP}=1, {computed}")),
+            (
+                options.instances.is_none() && is_computed(&flags, DP),
+                format!("{}=1, {computed}", options.flag("instances")),
+            ),
+        ];
+        (shape, assumptions.into_iter().filter_map(|(holds, text)| holds.then_some(text)).collect())
+    }
+}
+
+fn is_computed(flags: &Flags, name: &str) -> bool {
+    !matches!(flags.number(name), Ok(None | Some(1..=MAX_COUNT)))
 }

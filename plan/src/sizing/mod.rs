@@ -3,20 +3,25 @@
 mod ask;
 mod flags;
 mod hints;
+mod need;
 mod pool;
+mod script;
 mod search;
+mod unseen;
 
 pub use ask::Ask;
-pub use hints::Hints;
+pub use hints::{Hints, Surroundings};
+pub use unseen::unsized_job;
 
 use crate::options::Options;
-use crate::placement::Shape;
 use crate::script_shape::ScriptShape;
 use crate::slurm::records::Partition;
 use crate::text::count;
-use crate::values::{Instances, Layout};
+use crate::values::Layout;
 use crate::{Refusal, Result, refuse};
+use need::Need;
 use pool::Pool;
+use search::Choice;
 
 /// What the site lets sizing do.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -28,22 +33,14 @@ pub struct Policy {
     pub layout: Option<Layout>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Sized {
     /// The options to put first on the command line.
     pub flags: Vec<String>,
     /// The line for standard error, if there is something to say.
     pub summary: Option<String>,
+    pub warnings: Vec<String>,
     pub script_shape: Option<ScriptShape>,
-}
-
-/// What the job has to hold.
-#[derive(Debug, Clone, Copy)]
-struct Need {
-    shape: Shape,
-    /// From the `nodes` option: how many nodes vLLM may use, and how many the job must have.
-    chosen: Option<(u32, u32)>,
-    uneven: bool,
 }
 
 /// The partitions that `ask` may run in, in its order of preference.
@@ -72,82 +69,126 @@ pub fn size(
     policy: Policy,
 ) -> Result<Sized> {
     if options.ray && !options.names_a_size() {
-        return Ok(Sized { flags: Vec::new(), summary: None, script_shape: None });
+        return Ok(Sized::default());
     }
     let pools = pools(partitions, ask);
     let ask = &ask.spread_over(pools.iter().flat_map(|pool| &pool.offers));
-    let (shape, assumption) = hints.shape(options, ask.gpus_a_node());
-    let need = Need {
-        shape,
-        chosen: options.nodes.as_ref().map(|choice| choice.extent()),
-        uneven: options.backend == Some(crate::values::Backend::Ray),
+    let guessed = Need::new(options, hints, ask);
+    let guessed = if policy.check_only || ask.is_interactive {
+        guessed.with_nothing_added()
+    } else {
+        guessed
     };
-    let assumes = assumption.is_some() && options.names_a_size();
-    let wanted = describe(&shape, assumption);
-    let Some((pool, choice)) = first_fit(&need, ask, &pools) else {
-        return Err(explain(&need, ask, partitions, &wanted));
+    let mut warnings = Vec::from_iter(need::unmatched(options, hints));
+    let attempt = |need: &Need| fit(need, ask, &pools, partitions, policy);
+    let (need, (pool, choice)) = match attempt(&guessed) {
+        Ok(found) => (guessed, found),
+        // What the script seems to say is no proof, so only the options can get a job refused.
+        Err(refusal) => {
+            let stated =
+                options.model.is_none().then(|| Need::new(options, &Hints::default(), ask));
+            let mut surer = [guessed.alone()].into_iter().chain(stated);
+            let found = surer.find_map(|need| attempt(&need).ok().map(|found| (need, found)));
+            let fix = match guessed.is_in_a_step() {
+                true => format!("; or name the server's nodes with {}", options.flag("nodes")),
+                false => String::new(),
+            };
+            warnings.push(format!("the server may not start: {refusal}{fix}"));
+            found.ok_or(refusal)?
+        }
     };
 
-    let mut flags = flags::for_choice(ask, pool, &choice);
-    let grown = choice.grows(ask);
-    let added = choice.nodes.saturating_sub(ask.typed_or_script_nodes());
-    if grown && policy.check_only {
-        refuse!("{wanted}, and this site does not grow jobs; add {}", flags.join(" "));
+    let mut flags =
+        if policy.check_only { Vec::new() } else { flags::for_choice(ask, pool, &choice) };
+    flags.extend(no_kill(options, &need, ask, &choice, policy));
+    let wanted = need.describe();
+    let verb = if choice.nodes > ask.typed_or_script_nodes()
+        || ask.gpus_a_node().is_some_and(|had| choice.gpus > Some(had))
+    {
+        "grew the job"
+    } else {
+        "filled in"
+    };
+    let summary = match flags.is_empty() {
+        true => (need.assumes() && options.names_a_size() && warnings.is_empty())
+            .then(|| format!("{wanted}, which the job has")),
+        false => Some(format!("{wanted}; {verb}: {}", flags.join(" "))),
+    };
+    // Where Slurm decides how many GPUs a node has, none of them was added.
+    let gpus = match choice.gpus.is_none() || ask.exclusive {
+        true => pool.offers.iter().map(|offer| offer.gpus).max().unwrap_or(0),
+        false => ask.gpus_a_node().unwrap_or(0),
+    };
+    let adds_gpus = choice.gpus > Some(gpus);
+    if adds_gpus && gpus > 0 && need.tp_follows_gpus {
+        warnings.push(format!(
+            "the script may compute its server's size from its GPUs, and a node now has more than its {gpus}; give {} to fix that size",
+            options.flag("tp")
+        ));
     }
+    let is_shared = adds_gpus || choice.nodes > ask.nodes_before() || !hints.claimed.is_empty();
+    Ok(Sized {
+        flags,
+        summary,
+        warnings,
+        script_shape: is_shared.then(|| script_shape(hints, ask, gpus)),
+    })
+}
+
+fn script_shape(hints: &Hints, ask: &Ask, gpus: u32) -> ScriptShape {
+    let claimed = hints.claimed.iter().copied().collect();
+    ScriptShape { nodes: ask.nodes_before(), tasks: ask.tasks_before(), gpus, claimed }
+}
+
+/// Without it, Slurm ends the job when one replica's node is lost.
+fn no_kill(
+    options: &Options,
+    need: &Need,
+    ask: &Ask,
+    choice: &Choice,
+    policy: Policy,
+) -> Option<String> {
+    let several = !options.ep && need.shape.least() > 1;
+    let independent = options.layout.or(policy.layout.filter(|_| several))
+        == Some(Layout::Replicas)
+        || (options.layout.is_none() && several && choice.spans(&need.shape));
+    (independent && choice.nodes > 1 && !ask.no_kill).then(|| "--no-kill".into())
+}
+
+/// The best choice that the typed options, the partitions and the site allow.
+fn fit<'a>(
+    need: &Need,
+    ask: &Ask,
+    pools: &'a [Pool<'a>],
+    partitions: &[Partition],
+    policy: Policy,
+) -> Result<(&'a Pool<'a>, Choice)> {
+    let wanted = need.describe();
+    // Options that the user is told to add will be the script's own, pins and all.
+    let Some((pool, choice)) = first_fit(need, ask, pools) else {
+        return Err(explain(&need.with_nothing_added(), ask, partitions, &wanted));
+    };
+    let flags = || flags::for_choice(ask, pool, &choice).join(" ");
+    if choice.grows(ask) && policy.check_only {
+        refuse!("{wanted}, and this site does not grow jobs; add {}", flags());
+    }
+    let added = choice.nodes.saturating_sub(ask.typed_or_script_nodes());
     if let Some(most) = policy.max_added_nodes.filter(|most| added > *most) {
         refuse!(
             "{wanted}, which takes {}; this site adds at most {most} by itself, so add {}",
             count(choice.nodes, "node"),
-            flags.join(" ")
+            flags()
         );
     }
-    if policy.check_only {
-        flags.clear();
-    }
-    let site_layout = policy.layout.filter(|_| !options.ep && shape.least() > 1);
-    let independent = options.layout.or(site_layout) == Some(Layout::Replicas)
-        || (options.layout.is_none() && !options.ep && shape.least() > 1 && choice.spans(&shape));
-    if independent && choice.nodes > 1 && !ask.no_kill {
-        // Without it, Slurm ends the job when one replica's node is lost.
-        flags.push("--no-kill".into());
-    }
-    let verb = if added > 0 { "grew the job" } else { "filled in" };
-    let summary = match flags.is_empty() {
-        true => assumes.then(|| format!("{wanted}, which the job has")),
-        false => Some(format!("{wanted}; {verb}: {}", flags.join(" "))),
-    };
-    let script_shape = choice.gpus.map(|_| ScriptShape {
-        nodes: ask.nodes_before(),
-        tasks: ask.tasks_before(),
-        gpus: ask.gpus_a_node().unwrap_or(0),
-        claimed: Vec::new(),
-    });
-    Ok(Sized { flags, summary, script_shape })
+    Ok((pool, choice))
 }
 
 fn pools<'a>(partitions: &'a [Partition], ask: &Ask) -> Vec<Pool<'a>> {
     partitions.iter().map(|partition| Pool::new(partition, ask)).collect()
 }
 
-fn first_fit<'a>(
-    need: &Need,
-    ask: &Ask,
-    pools: &'a [Pool<'a>],
-) -> Option<(&'a Pool<'a>, search::Choice)> {
+fn first_fit<'a>(need: &Need, ask: &Ask, pools: &'a [Pool<'a>]) -> Option<(&'a Pool<'a>, Choice)> {
     pools.iter().find_map(|pool| Some((pool, search::choose(need, ask, pool)?)))
-}
-
-fn describe(shape: &Shape, assumption: Option<String>) -> String {
-    let gpus = count(shape.width, "GPU");
-    let assumption = assumption.map(|text| format!(" ({text})")).unwrap_or_default();
-    match shape.instances {
-        Instances::Auto => format!("each instance needs {gpus}{assumption}"),
-        Instances::Exactly(1) => format!("1 instance needs {gpus}{assumption}"),
-        Instances::Exactly(number) => {
-            let total = u64::from(number) * u64::from(shape.width);
-            format!("{number} instances of {gpus} need {total} GPUs{assumption}")
-        }
-    }
 }
 
 /// Says whether the typed options, the script's or the partition stand in the way.

@@ -1,9 +1,10 @@
 //! Chooses a number of nodes, and of GPUs and tasks on each.
 
+use super::Ask;
+use super::need::Need;
 use super::pool::{Offer, Pool};
-use super::{Ask, Need};
 use crate::placement::{Shape, place};
-use crate::values::Instances;
+use crate::values::{Instances, NodeChoice};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Choice {
@@ -37,15 +38,18 @@ pub fn choose(need: &Need, ask: &Ask, pool: &Pool) -> Option<Choice> {
     (least..=pool.most_gpus())
         .filter_map(|gpus| {
             let (nodes_each, fewest) = fewest_nodes(need, gpus)?;
-            let choice = first_allowed(ask, pool, gpus, fewest)?;
+            let choice = first_allowed(need, ask, pool, gpus, fewest)?;
             let unchanged = !choice.grows(ask) && choice.gpus == before;
             let idle_nodes = choice.nodes > need.shape.least().saturating_mul(nodes_each)
-                && need.chosen.is_none()
+                && need.nodes.is_none()
+                && need.is_alone()
                 && !wants_all;
-            // The script's own shape is kept as far as it can be. Without one, or where each node
-            // is taken whole, fewer nodes are better.
+            // Fewer nodes are better, unless the script depends on its GPUs a node. A node that is
+            // taken whole has them all in any case.
             let size = match before {
-                Some(_) if !ask.is_typed("gpus") && !ask.exclusive => (gpus, choice.nodes),
+                Some(_) if need.keeps_shape && !ask.is_typed("gpus") && !ask.exclusive => {
+                    (gpus, choice.nodes)
+                }
                 None if wants_all => (choice.nodes, u32::MAX - gpus),
                 _ => (choice.nodes, gpus),
             };
@@ -56,7 +60,7 @@ pub fn choose(need: &Need, ask: &Ask, pool: &Pool) -> Option<Choice> {
 }
 
 /// With `gpus` on each node: the nodes of one instance, and of the job.
-fn fewest_nodes(need: &Need, gpus: u32) -> Option<(u32, u32)> {
+pub fn fewest_nodes(need: &Need, gpus: u32) -> Option<(u32, u32)> {
     let shape = &need.shape;
     let (each, used) = if gpus >= shape.width {
         (1, shape.least().div_ceil(gpus / shape.width))
@@ -64,14 +68,14 @@ fn fewest_nodes(need: &Need, gpus: u32) -> Option<(u32, u32)> {
         let each = shape.width / shape.share_sizes(gpus).first()?;
         (each, shape.least().checked_mul(each)?)
     };
-    match need.chosen {
+    match need.nodes.as_ref().map(NodeChoice::extent) {
         Some((chosen, reach)) => (used <= chosen).then_some((each, reach)),
         None => Some((each, used)),
     }
 }
 
 /// The fewest nodes from `fewest` up that the typed options allow and the partition has.
-fn first_allowed(ask: &Ask, pool: &Pool, gpus: u32, fewest: u32) -> Option<Choice> {
+fn first_allowed(need: &Need, ask: &Ask, pool: &Pool, gpus: u32, fewest: u32) -> Option<Choice> {
     let typed_range = ask.nodes.filter(|_| ask.is_typed("nodes"));
     let floor = fewest.max(ask.typed_or_script_nodes()).max(pool.partition.min_nodes);
     // A typed range may start with its lower bound.
@@ -81,6 +85,7 @@ fn first_allowed(ask: &Ask, pool: &Pool, gpus: u32, fewest: u32) -> Option<Choic
     let totals_typed = ask.is_typed("ntasks") || ask.is_typed("gpus");
     let tries = if totals_typed { usize::MAX } else { 1 };
     (floor..=ceiling)
+        .filter(|nodes| need.fits(*nodes, gpus))
         .take(tries)
         .filter_map(|nodes| {
             let tasks = tasks_a_node(ask, nodes, gpus)?;
@@ -163,7 +168,8 @@ fn holds_unevenly(need: &Need, ask: &Ask, pool: &Pool) -> bool {
     if ask.gres.is_some()
         || ask.gpus_per_node.is_some()
         || ask.fixed_gpus.is_some()
-        || need.chosen.is_some()
+        || need.nodes.is_some()
+        || !need.is_alone()
     {
         return false;
     }

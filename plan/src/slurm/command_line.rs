@@ -38,6 +38,8 @@ pub const READ: &[&str] = &[
     "container",
     "wrap",
     "wait",
+    "chdir",
+    "export",
 ];
 
 const SHORT: &[(char, &str)] = &[
@@ -52,6 +54,7 @@ const SHORT: &[(char, &str)] = &[
     ('p', "partition"),
     ('C', "constraint"),
     ('M', "clusters"),
+    ('D', "chdir"),
     ('k', "no-kill"),
     ('h', "help"),
     ('V', "version"),
@@ -68,12 +71,10 @@ const WITH_VALUE: &[&str] = &[
     "account",
     "array",
     "begin",
-    "chdir",
     "comment",
     "dependency",
     "distribution",
     "error",
-    "export",
     "input",
     "job-name",
     "licenses",

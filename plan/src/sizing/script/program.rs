@@ -1,0 +1,167 @@
+//! Tells what an expanded command starts.
+
+use super::variables::{GPU_COUNT, UNKNOWN, is_known};
+use crate::sizing::hints::Step;
+use crate::slurm::{command_line, hostlist};
+use crate::text::base_name;
+use crate::vllm::command::{ServerCommand, container_parts};
+use crate::vllm::flags::Flags;
+
+pub enum Program<'a> {
+    /// Each one's words after `serve`.
+    Servers(Vec<Vec<String>>),
+    /// A shell script's text, and its arguments.
+    Script(String, &'a [String]),
+    /// It ends a server, or waits for its end.
+    Stop,
+    /// It uses no GPU and starts nothing in this job, whatever its words say.
+    Utility,
+    Other,
+}
+
+const UTILITIES: &str = ": [ [[ test true false echo printf logger cat tee grep egrep sed awk cut tr \
+    wc head tail sort jq ls mkdir rm cp mv ln chmod touch rsync tar date sleep hostname printenv \
+    which type curl wget nc ps pgrep set trap exit return break continue ulimit umask alias module \
+    ml pip git nvidia-smi rocm-smi scontrol squeue sbatch ssh";
+const STOPS: &str = "kill pkill killall wait";
+/// Programs that run the command in their arguments.
+const RUNNERS: &str = "srun env exec command nohup setsid time timeout stdbuf nice numactl taskset \
+    apptainer singularity conda mamba micromamba uv pixi poetry";
+const SHELLS: &str = "sh bash dash zsh ksh";
+
+fn is_one_of(names: &str, word: &str) -> bool {
+    names.split(' ').any(|name| name == base_name(word))
+}
+
+/// The words that only run the program, and the program. `read` gives a file's text.
+pub fn identify<'a>(
+    words: &'a [String],
+    document: Option<&str>,
+    read: &dyn Fn(&str) -> Option<String>,
+) -> (&'a [String], Program<'a>) {
+    let has_runner = words.first().is_some_and(|word| is_one_of(RUNNERS, word));
+    let server = server(words);
+    let end = server.as_ref().map_or(words.len(), |(runner, _)| *runner);
+    for (at, word) in words[..end].iter().enumerate() {
+        let rest = &words[at + 1..];
+        // After a runner's option, a word may be its value: `srun -J test`.
+        let is_first = at == 0 || (has_runner && is_one_of(RUNNERS, &words[at - 1]));
+        let program = if is_first && is_one_of(STOPS, word) {
+            let only_looks = rest.first().is_some_and(|signal| signal == "-0");
+            Some(if only_looks { Program::Utility } else { Program::Stop })
+        } else if is_first && base_name(word) == "slurm-vllm" && server.is_none() {
+            Some(if rest.contains(&"stop".into()) { Program::Stop } else { Program::Utility })
+        } else if is_one_of(UTILITIES, word) && (is_first || (at + 1 == end && word == "echo")) {
+            Some(Program::Utility)
+        } else if is_one_of(SHELLS, word) {
+            shell(rest, document, read)
+        } else if (is_first && word.contains('/')) || (has_runner && word.ends_with(".sh")) {
+            let text = read(word).filter(|text| is_shell_script(word, text));
+            text.map(|text| Program::Script(text, rest))
+        } else {
+            None
+        };
+        // A script that is handed a server's words may well run them in a way that we cannot follow.
+        match program {
+            Some(Program::Script(..)) if server.is_some() => break,
+            Some(program) => return (&words[..at], program),
+            None => {}
+        }
+    }
+    if let Some((runner, args)) = server {
+        return (&words[..runner], Program::Servers(vec![args]));
+    }
+    let code = words.iter().map(String::as_str).chain(document);
+    let servers: Vec<_> = code.flat_map(servers_in_python).collect();
+    let runner = if has_runner { words } else { &[] };
+    (runner, if servers.is_empty() { Program::Other } else { Program::Servers(servers) })
+}
+
+/// How many words stand before a server, and its arguments.
+fn server(words: &[String]) -> Option<(usize, Vec<String>)> {
+    // A program in a variable is told by what follows it.
+    let named = |(at, word): (usize, &String)| match words.get(at + 1).map(String::as_str) {
+        Some("serve") if !is_known(base_name(word)) => "vllm".into(),
+        Some("-m" | "-u") if !is_known(base_name(word)) => "python".into(),
+        _ => word.clone(),
+    };
+    let words: Vec<String> = words.iter().enumerate().map(named).collect();
+    if let Some(server) = ServerCommand::recognise(&words) {
+        return Some((server.runner.len(), server.args));
+    }
+    // vLLM's own image keeps the command in its run script.
+    let (verb, image) = container_parts(&words)?;
+    let args = &words[image + 1..];
+    let is_server = words[verb] == "run"
+        && Flags::parse(args).model().is_some()
+        && args
+            .first()
+            .is_some_and(|first| first.starts_with('-') || words[image].contains("vllm"));
+    is_server.then(|| (image, args.to_vec()))
+}
+
+fn shell<'a>(
+    words: &'a [String],
+    document: Option<&str>,
+    read: &dyn Fn(&str) -> Option<String>,
+) -> Option<Program<'a>> {
+    let (mut rest, mut is_inline) = (words, false);
+    while let Some(flag) = rest.first().filter(|word| word.starts_with('-')) {
+        let letters = if flag.starts_with("--") { "" } else { flag };
+        is_inline |= letters.contains('c');
+        rest = rest.get(1 + usize::from(letters.ends_with('o'))..)?;
+    }
+    Some(match rest.split_first() {
+        Some((text, rest)) if is_inline => {
+            Program::Script(text.clone(), rest.get(1..).unwrap_or_default())
+        }
+        Some((file, rest)) => Program::Script(read(file)?, rest),
+        None => Program::Script(document?.into(), rest),
+    })
+}
+
+fn is_shell_script(file: &str, text: &str) -> bool {
+    match text.lines().next().and_then(|line| line.strip_prefix("#!")) {
+        Some(line) => line.split_whitespace().any(|word| is_one_of(SHELLS, word)),
+        None => file.ends_with(".sh"),
+    }
+}
+
+/// Lists such as `["vllm", "serve", model, "-tp", "2"]`.
+fn servers_in_python(code: &str) -> impl Iterator<Item = Vec<String>> {
+    code.split('[').skip(1).filter_map(|rest| {
+        let word = |item: &str| match item.trim().strip_prefix(['"', '\'']) {
+            Some(text) => text.trim_end_matches(['"', '\'']).to_owned(),
+            None => UNKNOWN.into(),
+        };
+        let words: Vec<String> = rest.split(']').next()?.split(',').map(word).collect();
+        Some(server(&words)?.1)
+    })
+}
+
+/// Whether a word passes on a number that follows from the job's GPUs, and not just their list.
+pub fn is_count(word: &str) -> bool {
+    word.contains(GPU_COUNT) && !word.contains("_DEVICES=")
+}
+
+/// The words of `runner` after `srun`.
+pub fn from_srun(runner: &[String]) -> Option<&[String]> {
+    Some(&runner[runner.iter().position(|word| base_name(word) == "srun")? + 1..])
+}
+
+/// The step that srun's `options` make, if they say on how many nodes.
+pub fn step(options: &[String]) -> Option<Step> {
+    if options.iter().any(|word| word.starts_with("--vllm-nodes")) {
+        return None;
+    }
+    let typed = command_line::scan(options, None).typed;
+    let named = typed.get("nodelist").map(|list| hostlist::expand(list).map_or(1, |all| all.len()));
+    let nodes = match typed.get("nodes") {
+        Some(nodes) => nodes.parse().ok()?,
+        None => {
+            named.map(|count| count as u32).or(typed.get("ntasks").and_then(|n| n.parse().ok()))?
+        }
+    };
+    let is_placed = ["nodelist", "relative", "exclude"].iter().any(|name| typed.contains_key(name));
+    Some(Step { nodes, is_placed })
+}
