@@ -228,14 +228,9 @@ def test_a_job_is_submitted_unsized_where_the_site_hides_its_nodes(make_cluster,
 
 
 def test_shards_grow_by_nodes_and_other_gres_are_kept(make_cluster):
-    # These nodes never start, which a held job does not need.
-    nodes = "NodeName=s[1-3] NodeAddr=10.77.0.[201-203] CPUs=16 Gres=gpu:4,shard:16,nic:1"
-    cluster = make_cluster(
-        conf=["GresTypes=gpu,shard,nic", f"{nodes} State=DOWN", "PartitionName=parts Nodes=s[1-3]"]
-    )
-    cluster.disturbed = True
+    cluster = make_cluster(Nodes(3, gpus=4, gres="shard:16,nic:1"))
     for gres, count, kept in [("shard:2", "3", "shard:2"), ("gpu:1,nic:1", "1", "gpu:3,nic:1")]:
-        job = cluster.submit(script(f"-pparts --gres={gres}"), "--hold", "--vllm-instances=3")
+        job = cluster.submit(script(f"--gres={gres}"), "--hold", "--vllm-instances=3")
         fields = job.fields()
         job.cancel()
         assert fields["NumNodes"].split("-")[0] == count
