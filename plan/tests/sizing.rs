@@ -497,7 +497,8 @@ fn a_job_whose_nodes_are_hidden_is_told_what_to_ask_for() {
     let options = Options::decode("tp=2 instances=8 layout=replicas").unwrap();
     for (lines, flags, said) in [
         ("", "", "with --nodes=2 --gres=gpu:8"),
-        ("--nodes=1 --gpus=4", "", "with --nodes=4 --gpus=16 --gpus-per-node=4"),
+        ("--nodes=1 --gpus=4", "", "with --nodes=2 --gpus=16 --gpus-per-node=8"),
+        ("--gres=shard:1", "", "with --nodes=16"),
         ("--nodes=2 --gres=gpu:8", "--no-kill", "(hidden); it asks for enough"),
     ] {
         let ask = ask(lines, "").unwrap();

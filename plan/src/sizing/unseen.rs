@@ -54,12 +54,17 @@ pub fn unsized_job(
     }
 }
 
-/// The fewest nodes that hold `need`, with the job's own GPUs a node if it has any.
+/// The job's own shape if it holds `need`; else few nodes, unless its GPUs a node have to stay.
 fn enough(need: &Need, ask: &Ask, given: &Choice) -> Option<Choice> {
+    let with = |gpus: u32| {
+        let least = fewest_nodes(need, gpus)?.1.max(given.nodes);
+        let nodes = (least..=MAX_NODES).take(MAX_SPARE_NODES).find(|n| need.fits(*n, gpus))?;
+        Some(Choice { nodes, gpus: Some(gpus), tasks: Some(ask.tasks_a_node()) })
+    };
+    let own = given.gpus.map(|gpus| gpus.min(MAX_GPUS));
+    let stays = need.keeps_shape || ask.fixed_gpus.is_some() || ask.gpus_per_task.is_some();
     let width = need.shape.width;
     let instances_a_node = (USUAL_GPUS / width).clamp(1, need.shape.least().div_ceil(given.nodes));
-    let gpus = given.gpus.unwrap_or(USUAL_GPUS.min(width * instances_a_node)).min(MAX_GPUS);
-    let least = fewest_nodes(need, gpus)?.1.max(given.nodes);
-    let nodes = (least..=MAX_NODES).take(MAX_SPARE_NODES).find(|nodes| need.fits(*nodes, gpus))?;
-    Some(Choice { nodes, gpus: Some(gpus), tasks: Some(ask.tasks_a_node()) })
+    let packed = USUAL_GPUS.min(width * instances_a_node).max(own.unwrap_or(0));
+    own.and_then(with).filter(|choice| stays || !choice.grows(ask)).or_else(|| with(packed))
 }
