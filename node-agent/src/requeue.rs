@@ -24,8 +24,10 @@ pub fn await_verdict(job: u32, node: &str, say: impl Fn(&str)) {
                 && nodes.is_some_and(|nodes| nodes.iter().any(|other| other == node))
         })
     };
-    let Some(timeout) =
-        Config::ask().and_then(Config::read).ok().and_then(|config| config.slurmd_timeout())
+    let Some(timeout) = Config::ask()
+        .and_then(Config::read)
+        .ok()
+        .and_then(|config| config.seconds("SlurmdTimeout"))
     else {
         return;
     };

@@ -159,11 +159,21 @@ impl Config {
         settings.filter(|(name, _)| name.trim() == key).map(|(_, value)| value.trim()).next()
     }
 
-    /// After how long a silent node is marked down, if ever.
-    pub fn slurmd_timeout(&self) -> Option<Duration> {
-        let seconds = self.get("SlurmdTimeout")?.split(' ').next()?.parse().ok()?;
+    /// A time that is not 0, which turns most of them off.
+    pub fn seconds(&self, key: &str) -> Option<Duration> {
+        let seconds = self.get(key)?.split(' ').next()?.parse().ok()?;
         (seconds > 0).then(|| Duration::from_secs(seconds))
     }
+}
+
+/// When Slurm's KILL comes, if the TERM that has just come is the job's end and no mere warning.
+/// Nothing can clear up after that.
+pub fn time_of_kill(job: u32) -> Option<Instant> {
+    let (now, id) = (Instant::now(), job.to_string());
+    let record = query("scontrol", &["show", "job", &id]).ok()?.output();
+    let own = record.split("\n\n").find(|record| records::field(record, "JobId") == Some(&id))?;
+    records::field(own, "JobState").filter(|state| !["RUNNING", "SUSPENDED"].contains(state))?;
+    Some(now + Config(Config::ask().ok()?.output()).seconds("KillWait")?)
 }
 
 /// What `scontrol` says of one job.

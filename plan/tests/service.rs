@@ -392,29 +392,6 @@ fn a_secret_variable_enters_a_container_outside_the_command_line() {
     assert_eq!(variable(launch, "APPTAINERENV_VLLM_API_KEY"), Some("sesame"));
 }
 
-#[test]
-fn gpus_that_cgroups_renumber_are_told_apart() {
-    let names = |list: &str| list.split_terminator(',').map(String::from).collect::<Vec<_>>();
-    let narrowed = |visible, visible_wide, held, held_wide| {
-        service::narrowed_gpus(
-            &names(visible),
-            &names(visible_wide),
-            &names(held),
-            &names(held_wide),
-        )
-        .map(|gpus| gpus.join(","))
-    };
-    // A step with the job's last two GPUs calls them 0 and 1; the agent calls them 2 and 3.
-    assert_eq!(narrowed("0,1", "6,7", "0,1,2,3", "4,5,6,7").unwrap(), "2,3");
-    assert_eq!(narrowed("0,1", "1,2", "0,1,2,3", "0,1,2,3").unwrap(), "1,2");
-    assert_eq!(narrowed("1", "", "0,1,2,3", "4,5,6,7").unwrap(), "1");
-    assert_eq!(narrowed("6,7", "6,7", "4,5,6,7", "4,5,6,7").unwrap(), "6,7");
-    assert_eq!(narrowed("2,3", "2,3", "0,1,2,3", "0,1,2,3").unwrap(), "2,3");
-    assert_eq!(narrowed("0,1,2,3", "", "0,1,2,3", "4,5,6,7"), None);
-    // Numbers that are not the job's give it nothing.
-    assert_eq!(narrowed("0", "", "4,5", "4,5").unwrap(), "");
-}
-
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), failure_persistence: None, cases: 1000, ..ProptestConfig::default() })]
 

@@ -47,9 +47,15 @@ pub fn init(spank: &Spank, settings: &Settings) -> Outcome {
     let is_pty = spank.variable(names::PTY).is_some();
     spank.set_variable(names::PTY, None);
     let alone = is_batch || spank.task_count() == Some(1) || (is_pty && is_first);
-    if serves && spank.local_task_count() > Some(1) {
+    let is_bound = ["SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"]
+        .iter()
+        .any(|name| spank.variable(name).is_some());
+    if serves && is_bound && spank.local_task_count() > Some(1) {
         // The one server stands for every task, so the GPUs bound to this one are no pin.
-        tasks::GPU_VARIABLES.into_iter().for_each(|name| spank.set_variable(name, None));
+        tasks::GPU_VARIABLES
+            .into_iter()
+            .chain(["SLURM_STEP_GPUS"])
+            .for_each(|name| spank.set_variable(name, None));
     } else if let Some(own) = spank.variable(names::OWN_GPUS).and_then(|own| own.parse().ok()) {
         for (name, value) in tasks::keep_gpus(own, |name| spank.variable(name)) {
             spank.set_variable(name, Some(&value));

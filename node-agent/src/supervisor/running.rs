@@ -6,11 +6,11 @@ use super::group::Phase;
 use super::links::Links;
 use super::report::{self, Facts};
 use super::state::{Action, Ending, State};
-use super::stop::Stop;
+use super::stop::{self, Stop};
 use super::watch::{self, Verdict, Watch};
 use super::{Event, Service};
 use crate::record::{self, Record};
-use crate::wire::ToAgent;
+use crate::wire::{FromAgent, ToAgent};
 use crate::wrapper::Note;
 use anyhow::Result;
 use slurm_vllm_gateway::probe::{self, Target};
@@ -36,6 +36,7 @@ struct Running<'a> {
     front: Front,
     targets: Vec<Option<Target>>,
     watches: HashMap<usize, (JoinHandle<()>, Arc<Notify>)>,
+    last_moment: Option<JoinHandle<()>>,
     shape: String,
     /// The variables for a script that waits for this service.
     variables: Vec<(String, String)>,
@@ -90,6 +91,7 @@ pub async fn run(
         front,
         targets,
         watches: HashMap::new(),
+        last_moment: None,
         shape,
         variables,
         requests_seen: 0,
@@ -134,6 +136,14 @@ fn variables(service: &Service, arranged: &Arranged, url: &str) -> Vec<(String, 
 impl Running<'_> {
     async fn handle(&mut self, event: Event) {
         let is_tick = matches!(event, Event::Tick);
+        if matches!(event, Event::Agent(_, FromAgent::Signalled))
+            && self.last_moment.as_ref().is_none_or(JoinHandle::is_finished)
+        {
+            self.last_moment = Some(tokio::spawn(stop::before_kill(
+                self.service.job,
+                self.service.events.clone(),
+            )));
+        }
         if let (Event::Stop(stop), None) = (&event, &self.state.ending) {
             if *stop == Stop::Dismissed {
                 self.service.console.say("stopping, as `slurm-vllm stop` asked");

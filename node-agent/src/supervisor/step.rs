@@ -179,7 +179,10 @@ async fn follow(
                 let is_at_start = ["Unable to confirm allocation", "Unable to create step"]
                     .iter()
                     .any(|what| line.contains(what));
-                never_began |= is_at_start && slurm::is_passing(&line);
+                // Our step asks for no memory. A restarted controller says this until the nodes
+                // have registered.
+                let is_too_soon = line.contains("Memory required by task is not available");
+                never_began |= is_at_start && (slurm::is_passing(&line) || is_too_soon);
                 let _ = events.send(Event::StepSaid(line));
             }
         }

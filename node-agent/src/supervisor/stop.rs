@@ -1,4 +1,4 @@
-//! The signals that ask a supervisor to stop.
+//! What asks a supervisor to stop.
 
 use super::{Event, Events};
 use crate::os::raw;
@@ -6,12 +6,14 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 use slurm_vllm_plan::ending::Outcome;
 use std::task::Poll;
+use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// What `slurm-vllm stop` sends.
 pub const DISMISS: Signal = Signal::SIGPWR;
 /// What the wrapper sends to the services that a script has left running.
 pub const SCRIPT_ENDED: Signal = Signal::SIGSTKFLT;
+const CLEARING_TIME: Duration = Duration::from_secs(4);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Stop {
@@ -38,6 +40,23 @@ impl std::fmt::Display for Stop {
 }
 
 impl std::error::Error for Stop {}
+
+/// Once Slurm is ending the job, the script's trap may still use the service. It stops just before
+/// Slurm's KILL, which would leave its files on every node.
+pub async fn before_kill(job: u32, events: Events) {
+    // At a time limit, the steps get TERM just before the job is marked as ending.
+    for pause in [Duration::ZERO, CLEARING_TIME / 2] {
+        tokio::time::sleep(pause).await;
+        if let Ok(Some(at)) =
+            tokio::task::spawn_blocking(move || crate::slurm::time_of_kill(job)).await
+        {
+            let left = at.saturating_duration_since(std::time::Instant::now());
+            tokio::time::sleep(left.saturating_sub(CLEARING_TIME + pause)).await;
+            let _ = events.send(Event::Stop(Stop::Signal(Signal::SIGTERM)));
+            return;
+        }
+    }
+}
 
 pub fn listen(events: &Events) -> Result<()> {
     // As vLLM: deaf to HUP under nohup, but not to the INT that a shell ignores for `&`.

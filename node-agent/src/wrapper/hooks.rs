@@ -91,6 +91,12 @@ impl Hooks {
         is_ours && write_missing(self.path()).is_ok()
     }
 
+    /// For a process that is about to be killed.
+    pub fn remove(&mut self) {
+        self.deletions = None;
+        let _ = std::fs::remove_dir_all(self.path());
+    }
+
     pub fn is_taken(&self) -> bool {
         self.path()
             .symlink_metadata()

@@ -9,8 +9,8 @@ use super::steps::Steps;
 use super::supervisors::{Connection, Supervisors};
 use crate::os::processes::{self, Tree};
 use crate::os::raw;
-use crate::say;
 use crate::supervisor::SCRIPT_ENDED;
+use crate::{say, slurm};
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
@@ -20,6 +20,7 @@ use slurm_vllm_plan::ending::{Address, Exit, Outcome, ServiceId};
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use std::collections::HashMap;
 use std::os::fd::AsFd;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -37,6 +38,8 @@ pub struct Waiting {
     pub lost_node: Option<String>,
     /// Whether TERM has come, as it does when Slurm ends the job.
     is_terminated: bool,
+    /// When Slurm will kill this process, once it is ending the job.
+    killed_at: Arc<OnceLock<Instant>>,
     is_batch: bool,
     signals: SignalFd,
     relay: Option<Relay>,
@@ -73,6 +76,7 @@ impl Waiting {
             steps: None,
             lost_node: None,
             is_terminated: false,
+            killed_at: Arc::default(),
             is_batch,
             signals,
             relay: None,
@@ -259,6 +263,10 @@ impl Waiting {
         while let Ok(Some(info)) = self.signals.read_signal() {
             let number = info.ssi_signo as i32;
             self.is_terminated |= number == Signal::SIGTERM as i32;
+            if let (libc::SIGTERM, 0, Some(job)) = (number, info.ssi_uid, slurm::own_job()) {
+                let killed_at = self.killed_at.clone();
+                std::thread::spawn(move || slurm::time_of_kill(job).map(|at| killed_at.set(at)));
+            }
             // A write to a closed pipe raises PIPE, which is this process's own.
             if number == Signal::SIGCHLD as i32 || info.ssi_pid == std::process::id() {
                 continue;
@@ -271,7 +279,9 @@ impl Waiting {
 
     fn renew_hooks(&mut self) {
         let socket = self.hooks.path().join(notes::SOCKET);
-        if self.hooks.renew() && !socket.exists() {
+        if self.killed_at.get().is_some_and(|at| Instant::now() + 2 * LOOK_EVERY > *at) {
+            self.hooks.remove();
+        } else if self.hooks.renew() && !socket.exists() {
             let _ = self.supervisors.listen(&socket);
         }
     }
