@@ -18,7 +18,8 @@ SNIPPET := $(SHARE)/slurm-vllm/10-vllm.conf
 SETUP := $(if $(and $(wildcard /etc/debian_version),$(if $(SLURM_INCLUDE_DIR),,yes)),scripts/setup,:)
 
 .PHONY: build install uninstall rpm srpm deb lint demo bench
-.PHONY: test test-quick test-slurm test-packages test-all
+.PHONY: test test-quick test-slurm test-packages test-cgroups test-cgroups-short
+.PHONY: test-campaign test-differential test-all
 .NOTPARALLEL:
 
 build:
@@ -72,8 +73,23 @@ test-packages: $(BUILT)
 	scripts/pytest -m packages -n 2 --dist loadfile
 	scripts/test-source quick
 
-# Every test, and the cluster tests on every Slurm release.
-test-all: lint test test-packages
+test-cgroups: $(BUILT)
+	scripts/test-cgroups
+
+test-cgroups-short: $(BUILT)
+	scripts/test-cgroups -m short
+
+test-campaign: $(BUILT)
+	@scripts/setup tools
+	scripts/python -m campaign
+
+test-differential: $(BUILT)
+	@scripts/setup tools
+	scripts/python -m differential --runs 300
+
+# Every test, the slow ones too, and the cluster tests on every Slurm release.
+test-all: export SLURM_VLLM_SLOW = 1
+test-all: lint test test-packages test-cgroups test-campaign test-differential
 	scripts/test-slurm 24.11 -n $(WORKERS)
 	scripts/test-slurm 26.05 -n $(WORKERS)
 	scripts/test-source install rpm

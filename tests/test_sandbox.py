@@ -1,12 +1,16 @@
 """The sandbox and the harness themselves, with plain Slurm jobs and none of the product."""
 
 import signal
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
 
 from harness import Leftovers, Nodes, Refused, Sandbox, Spec, wait_until, without_step_handovers
+from harness.paths import ROOT
+from harness.sandbox import PATH, SCRIPT
 
 WEB_SERVER = "python3 -u -m http.server 8000"
 
@@ -248,6 +252,26 @@ def test_down_leaves_nothing():
         assert any("slurmd" in each.command for each in sandbox.processes())
     wait_until(lambda: not init.exists(), "the first process to go")
     assert not sandbox.folder.exists()
+
+
+def test_cgroups_are_refused_outside_the_guest(plain):
+    # With the cgroups hidden, even a broken check could not get as far as changing them.
+    hidden = 'mount -t tmpfs none /sys/fs/cgroup && exec "$0" up --cgroups'
+    done = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", hidden, SCRIPT],
+        env={"PATH": PATH, "SANDBOX": str(plain.work / "refused")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "run it inside tests/sandbox/guest" in done.stderr
+    assert not (plain.work / "refused").exists()
+
+
+def test_the_guests_tests_are_deselected_outside_it():
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "tests/cgroups"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == pytest.ExitCode.NO_TESTS_COLLECTED
+    assert " deselected)" in done.stdout
 
 
 def test_the_stand_in_records_its_start_and_obeys_faults(plain, standin):

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from .guest import SLOWDOWN
 from .job import Job, Refused
 from .processes import Process
 from .sandbox import SCRIPT, Sandbox, tail
@@ -63,7 +64,7 @@ class Cluster:
         }
         self.jobs: list[Job] = []
         self.disturbed = False  # whether a host or the controller had a fault
-        self.patience = 20.0  # seconds for leftovers to go at the end
+        self.patience = 20.0 * SLOWDOWN  # seconds for leftovers to go at the end
         self._cut: set[str] = set()
         self._killed: set[str] = set()
         self._mend_controller: Callable[[], None] | None = None

@@ -14,12 +14,13 @@ import pytest
 
 from . import engines
 from .cluster import Cluster
+from .guest import IN_GUEST
 from .paths import CACHE
 from .sandbox import Nodes, Sandbox, Spec
 
 CLUSTERS = pytest.StashKey[list[Cluster]]()
 FAILED = pytest.StashKey[bool]()
-MARKER_OF_FIXTURE = {"real_cluster": "real", "apptainer": "apptainer"}
+MARKER_OF_FIXTURE = {"real_cluster": "real", "apptainer": "apptainer", "confined": "cgroups"}
 REAL_TIMEOUT = 1800  # includes waiting for another run's turn
 
 
@@ -28,13 +29,21 @@ def pytest_configure() -> None:
     os.umask(0o022)
 
 
+def _needs_guest(item: pytest.Item) -> bool:
+    return item.get_closest_marker("cgroups") is not None
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     for item in items:
         for fixture in MARKER_OF_FIXTURE.keys() & getattr(item, "fixturenames", ()):
             item.add_marker(MARKER_OF_FIXTURE[fixture])
         if item.get_closest_marker("real"):
             item.add_marker(pytest.mark.timeout(REAL_TIMEOUT))
+    # Here and not in `-m`, which every caller sets in its own way.
+    if not IN_GUEST:
+        config.hook.pytest_deselected(items=[each for each in items if _needs_guest(each)])
+        items[:] = [each for each in items if not _needs_guest(each)]
 
 
 @pytest.hookimpl(wrapper=True)

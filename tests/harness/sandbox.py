@@ -41,6 +41,7 @@ class Spec:
     shared_tmp: bool = False
     noexec_tmp: bool = False
     second_net: bool = False
+    cgroups: bool = False  # only in the guest
 
     def arguments(self, folder: Path) -> list[str]:
         words = ["--build", str(BUILD)] if self.product else []
@@ -50,7 +51,7 @@ class Spec:
             words += ["--conf", line]
         words += ["--no-plugin"] * (not self.plugin)
         words += ["--shared-tmp"] * self.shared_tmp + ["--second-net"] * self.second_net
-        words += ["--noexec-tmp"] * self.noexec_tmp
+        words += ["--noexec-tmp"] * self.noexec_tmp + ["--cgroups"] * self.cgroups
         return [*words, "", "", self.plugstack.replace("{bin}", str(folder / "bin"))]
 
 

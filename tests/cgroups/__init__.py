@@ -1,0 +1,1 @@
+"""Tests that run in the emulated guest, where Slurm uses cgroups as real sites have it do."""
