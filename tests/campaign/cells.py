@@ -16,10 +16,13 @@ LAYOUTS = {
 }
 ON_RAY = ("ray", "ray-dp")
 BEHIND_GATEWAY = ("replicas", "managed")
-TARGETS = ("rank", "engine", "ray", "keeper", "agent", "srun", "supervisor", "node")
-LOSE_A_NODE = ("agent", "supervisor", "node")
-FAULTS = ("kill", "freeze", "cut")
-PHASES = ("starting", "serving", "stopping")
+VLLM = ("rank", "engine")
+RAY = ("ray", "raylet")
+TARGETS = (*VLLM, *RAY, "keeper", "agent", "anchor", "srun", "supervisor", "node")
+FAULTS = ("kill", "term", "freeze", "cut")
+PHASES = ("joining", "loading", "serving", "stopping")
+# Until the agents have joined there is no engine, so the backend makes no difference.
+JOINING_LAYOUTS = ("dp", "replicas", "managed")
 
 
 class Right(Enum):
@@ -29,9 +32,8 @@ class Right(Enum):
     SERVES = "both nodes to go on making tokens"
     RESTARTS = "the replica to be restarted, and to make tokens again"
     SHRINKS = "the other replica to go on alone"
-    EITHER = "the job to fail, or the service to answer"
-    ENDS = "the job, which was stopping, to end"
-    PAUSES = "it to go on when continued and to end when cancelled, like a stopped vLLM"
+    STOPS = "the service to stop, with status 0"
+    ABORTS = "the start to be given up, with status 143"
     NODE_FAILS = "the job to end with its script's node, and the other node to be cleared"
 
 
@@ -44,49 +46,68 @@ class Cell:
 
     def hosts(self) -> tuple[str, ...]:
         """Where the fault can strike; nowhere, if there is no such process or connection."""
-        if self.target == "ray" and self.layout not in ON_RAY:
+        if self.target in RAY and self.layout not in ON_RAY:
+            return ()
+        if self.fault == "cut" and self.target in ("keeper", "anchor", "ray"):
+            return ()
+        if self.phase == "joining" and self.layout not in JOINING_LAYOUTS:
             return ()
         if self.target in ("srun", "supervisor"):
             return (SCRIPT_NODE,)
+        if self.phase == "joining":
+            # With no agent on the other node, the loss of the script's is Slurm's concern alone.
+            own = (SCRIPT_NODE,) * (self.fault != "cut")
+            return {"node": (OTHER_NODE,), "agent": own, "anchor": own}.get(self.target, ())
         if self.fault == "cut":
             return {
-                "keeper": (),
                 "rank": () if self.layout in ("mp", "ray", "replicas") else (SCRIPT_NODE,),
                 "engine": () if self.layout == "replicas" else (OTHER_NODE,),
                 "agent": (OTHER_NODE,),
             }.get(self.target, NODES)
         return (SCRIPT_NODE,) if self.target == "rank" and self.layout in ON_RAY else NODES
 
+    @property
+    def pauses(self) -> bool:
+        """Whether all waits for the victim to be continued, as it would for a stopped vLLM."""
+        # A script waits for its own server, but the wrapper wakes a managed one to end it.
+        is_woken = self.layout == "managed" and self.phase == "stopping"
+        return (self.fault, self.target) == ("freeze", "supervisor") and not is_woken
+
     def right(self, host: str) -> Right:
         what = (self.fault, self.target)
         if self.target == "node" and host == SCRIPT_NODE:
             return Right.NODE_FAILS
-        if what == ("freeze", "supervisor"):
-            # A script waits for its own server, but the wrapper wakes a managed one to end it.
-            is_woken = self.layout == "managed" and self.phase == "stopping"
-            return Right.ENDS if is_woken else Right.PAUSES
+        if what == ("kill", "supervisor"):
+            return Right.FAILS
         if self.phase == "stopping":
-            return Right.ENDS
-        if what in (("kill", "supervisor"), ("kill", "srun")):
-            return Right.FAILS
-        if what == ("freeze", "keeper"):
+            return Right.FAILS if self._kills_before_its_turn(host) else Right.STOPS
+        if what == ("term", "supervisor"):
+            return Right.STOPS if self.phase == "serving" else Right.ABORTS
+        if self._is_harmless(host):
             return Right.SERVES
+        # A start needs every agent, and srun takes them all with it.
+        if self.layout != "replicas" or self.phase == "joining" or self.target == "srun":
+            return Right.FAILS
+        # A replica is restarted if it has served, and if its node still has an agent.
+        may_restart = self.phase == "serving" and self.target in (*VLLM, "keeper")
+        return Right.RESTARTS if may_restart else Right.SHRINKS
+
+    def _kills_before_its_turn(self, host: str) -> bool:
+        """Heads are stopped first. Until they have gone, the other launches are still at work."""
+        is_head = self.layout == "replicas" or (self.target, host) == ("rank", SCRIPT_NODE)
+        return self.fault == "kill" and self.target in ("rank", "ray") and not is_head
+
+    def _is_harmless(self, host: str) -> bool:
+        if self.fault == "term":
+            return self.target in ("keeper", "agent", "anchor")
+        if self.fault == "kill":
+            return False
         if self.target == "srun":
-            # Before the agents run, it is needed.
-            return Right.SERVES if self.phase == "serving" else Right.EITHER
-        if self.layout == "replicas":
-            if self.phase == "starting":
-                # A replica that never served is not restarted, and a start needs every agent.
-                return Right.EITHER if self.target in LOSE_A_NODE else Right.SHRINKS
-            return Right.SHRINKS if self.target in LOSE_A_NODE else Right.RESTARTS
-        if self.fault == "kill" or self.target in LOSE_A_NODE or what == ("freeze", "engine"):
-            return Right.FAILS
-        if self.phase == "serving" and (
-            what == ("cut", "engine") or (what, host) == (("freeze", "rank"), SCRIPT_NODE)
-        ):
-            return Right.FAILS
-        # Tokens need neither Ray's daemons nor a headless rank's parent, once it has started.
-        return Right.EITHER
+            # A node connects to it before it starts its task, and needs it for nothing more.
+            return self.fault == "freeze" or self.phase != "joining"
+        # Tokens need neither Ray's daemons nor a headless rank's parent, once these have started.
+        is_headless = (self.target, host) == ("rank", OTHER_NODE) and self.layout != "replicas"
+        return is_headless or self.pauses or self.target in (*RAY, "keeper", "anchor")
 
 
 CELLS = [
@@ -105,7 +126,7 @@ class Case:
     seed: int
     cell: Cell
     host: str
-    delay: float  # from the phase's beginning, or the target's, to the fault
+    delay: float  # from the phase's beginning to the fault
     pick: int  # among several processes that fit
     cancels: bool  # whether the job is ended by scancel, and not by its script
 
@@ -114,8 +135,6 @@ class Case:
         draw, cell = random.Random(seed), CELLS[seed % len(CELLS)]
         host = draw.choice(cell.hosts())
         delay, pick, cancels = draw.random() ** 2, draw.randrange(12), draw.random() < 0.3
-        # Slurm's TERM ends Ray at once, which would leave nothing to strike.
-        cancels &= cell.phase != "stopping" or cell.layout not in ON_RAY
         return cls(seed, cell, host, delay, pick, cancels)
 
     @property

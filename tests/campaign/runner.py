@@ -1,21 +1,19 @@
-"""Runs cases side by side, each worker with a sandbox of its own."""
+"""Runs seeds side by side, each worker with a sandbox of its own. The differential test shares it."""
 
 import multiprocessing
 import os
 import signal
 import sys
 import tempfile
-import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.queues import SimpleQueue
 from pathlib import Path
+from typing import TypeVar
 
-from harness import Cluster, Sandbox, engines
+from harness import Cluster, Sandbox, Spec, engines
 
-from .cells import Case
-from .service import SPEC
-from .trial import NOT_STRUCK, Result, Trial, Violation
+R = TypeVar("R")
 
 
 @contextmanager
@@ -25,50 +23,69 @@ def standin() -> Iterator[Path]:
         yield engines.standin_venv(Path(folder))
 
 
-def _work(cases: "SimpleQueue[Case | None]", results: "SimpleQueue[Result]", venv: Path) -> None:
-    # Linux shares CPU time by session, and a starved worker would strike too late.
-    os.setsid()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    parent, sandbox = os.getppid(), None
-    try:
-        while os.getppid() == parent and (case := cases.get()):
-            is_reusable = False
-            try:
-                sandbox = sandbox or Sandbox(SPEC)
-                cluster = Cluster(sandbox)
-                cluster.activate(venv)
-                result = Trial(cluster, case).run()
-                is_reusable = not (result.violation or cluster.disturbed)
-                if is_reusable:
-                    cluster.wipe()
-            except Exception as error:
-                violation = Violation(NOT_STRUCK, f"the harness failed: {error!r}")
-                result = Result(case, violation=violation, report=traceback.format_exc())
-                is_reusable = False
-            if sandbox and not is_reusable:
-                sandbox.down()
-                sandbox = None
-            results.put(result)
-    finally:
+class Bench:
+    """One sandbox at a time, kept for the next run if that is safe."""
+
+    def __init__(self, venv: Path) -> None:
+        self._venv = venv
+        self._sandbox: Sandbox | None = None
+
+    @contextmanager
+    def cluster(self, spec: Spec) -> Iterator[Cluster]:
+        """A run that may have left anything behind must set `disturbed`."""
+        if self._sandbox and self._sandbox.spec != spec:
+            self.close()
+        self._sandbox = self._sandbox or Sandbox(spec)
+        is_reusable = False
+        try:
+            cluster = Cluster(self._sandbox)
+            cluster.activate(self._venv)
+            yield cluster
+            if not cluster.disturbed:
+                cluster.wipe()
+                is_reusable = True
+        finally:
+            if not is_reusable:
+                self.close()
+
+    def close(self) -> None:
+        sandbox, self._sandbox = self._sandbox, None
         if sandbox:
             sandbox.down()
 
 
-def run(cases: Sequence[Case], at_once: int) -> Iterator[Result]:
-    """Results come as runs end."""
+def _work(
+    attempt: Callable[[Bench, int], R],
+    seeds: "SimpleQueue[int | None]",
+    results: "SimpleQueue[R]",
+    venv: Path,
+) -> None:
+    # Linux shares CPU time by session, and a starved worker would strike too late.
+    os.setsid()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    parent, bench = os.getppid(), Bench(venv)
+    try:
+        while os.getppid() == parent and (seed := seeds.get()) is not None:
+            results.put(attempt(bench, seed))
+    finally:
+        bench.close()
+
+
+def run(attempt: Callable[[Bench, int], R], seeds: Sequence[int], at_once: int) -> Iterator[R]:
+    """Results come as runs end. `attempt` reports its own errors in its result."""
     context = multiprocessing.get_context("spawn")
-    pending: SimpleQueue[Case | None] = context.SimpleQueue()
-    results: SimpleQueue[Result] = context.SimpleQueue()
+    pending: SimpleQueue[int | None] = context.SimpleQueue()
+    results: SimpleQueue[R] = context.SimpleQueue()
     with standin() as venv:
         workers = [
-            context.Process(target=_work, args=(pending, results, venv), daemon=True)
-            for _ in cases[:at_once]
+            context.Process(target=_work, args=(attempt, pending, results, venv), daemon=True)
+            for _ in seeds[:at_once]
         ]
-        upcoming = iter(cases)
+        upcoming = iter(seeds)
         for worker in workers:
             worker.start()
             pending.put(next(upcoming))
-        for _ in cases:
+        for _ in seeds:
             yield results.get()
             pending.put(next(upcoming, None))
         for worker in workers:

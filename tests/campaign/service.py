@@ -2,15 +2,18 @@
 
 import http.client
 import itertools
+import json
+import re
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from harness import Cluster, Nodes, Spec, wait_until
 
 from . import victims
-from .cells import LAYOUTS, SCRIPT_NODE
+from .cells import LAYOUTS, NODES, SCRIPT_NODE
 
 # Slurm's defaults. It takes minutes to miss a node, so whatever happens sooner is the product's.
 SPEC = Spec((Nodes(2, gpus=1, cpus=2),), conf=("SlurmdTimeout=300", "KillWait=30"))
@@ -33,6 +36,7 @@ MANAGED = """
     echo "$OPENAI_BASE_URL $OPENAI_API_KEY" > endpoint
     wait $!
 """
+HOLD_LOAD = "waiting-at-start"
 CLIENTS, CLIENT_PAUSE = 2, 0.7
 LONGEST_UNASKED = 5.0
 
@@ -81,16 +85,34 @@ class Service:
         """A job with a lost node stays COMPLETING until Slurm gives that node up."""
         return self.fields()["JobState"] not in ("PENDING", "RUNNING")
 
+    def wait_until(self, condition: Callable[[], object], what: str) -> None:
+        """For what must come before any fault."""
+
+        def has_come() -> object:
+            assert "slurm-vllm: error" not in self.output(), "it failed with no fault"
+            return condition()
+
+        wait_until(has_come, what)
+
+    def is_loading(self) -> bool:
+        """Whether both GPUs' processes have met their peers, and wait under `HOLD_LOAD`."""
+        lines = "".join(self.job.logs().values())
+        return len(set(re.findall(r"pid=(\d+)\)[^(\n]*Waiting for 1 local", lines))) == len(NODES)
+
+    def is_stopping(self) -> bool:
+        """Whether the supervisor has told the heads to stop."""
+        records = (json.loads(file.read_text()) for file in self.job.log_dir.glob("*.json"))
+        return any(record["state"] == "stopping" for record in records)
+
     def wait_until_serving(self) -> None:
         """Until the product has seen every group serve, and a client has too."""
 
         def is_serving() -> bool:
             output = self.output()
-            assert "slurm-vllm: error" not in output, "it failed with no fault"
             ready = "replicas are serving" if "replicas" in output else "ready at"
             return ready in output and bool(self.answers)
 
-        wait_until(is_serving, "the service to answer")
+        self.wait_until(is_serving, "the service to answer")
 
     def stop(self, cancel: bool) -> None:
         if cancel:

@@ -2,6 +2,7 @@
 
 import signal
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,22 +10,25 @@ from harness import Cluster, Process, wait_until
 
 from . import victims
 from .cells import BEHIND_GATEWAY, NODES, OTHER_NODE, SCRIPT_NODE, Case, Right
-from .service import Service
+from .runner import Bench
+from .service import HOLD_LOAD, SPEC, Service
 
 # For anything that must follow a fault. Slurm itself waits a minute for a frozen srun.
 BOUND = 90.0
 PAUSE = 15.0  # longer than the silence that costs a node
+SHUTDOWN = 1.0  # from a node's TERM to its loss of power
 SETTLING = 2.0  # an answer sooner after a fault proves nothing
 VIOLATIONS = (
     HANG := "hang",
     FALSE_SUCCESS := "false success",
     NEEDLESS_FAILURE := "needless failure",
     UNEXPLAINED := "unexplained failure",
+    WRONG_STATUS := "wrong status",
     PROCESS_LEFT := "process left",
     DRAINED := "node drained",
     NOT_STRUCK := "not struck",
 )
-SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "freeze": signal.SIGSTOP}
 
 
 class Violation(Exception):
@@ -45,6 +49,15 @@ class Result:
     violation: Violation | None = None
     report: str = ""
 
+    @property
+    def seed(self) -> int:
+        return self.case.seed
+
+    def __str__(self) -> str:
+        files = "".join(f"; left {file}" for file in self.files)
+        verdict = self.violation or f"{self.outcome} after {self.seconds:.1f} s{files}"
+        return f"{self.case}: {verdict}"
+
 
 def expect(kind: str, condition: Callable[[], object], what: str) -> None:
     try:
@@ -60,8 +73,12 @@ class Trial:
         self.lost = case.host if case.cell.target == "node" else None
         self.victim: Process | None = None
         self.struck_at = 0.0
-        if self.cell.phase == "starting":
-            cluster.set_faults("hang-at-start")
+        self.is_cancelled = False
+        self.slurmd = victims.slurmd(cluster, OTHER_NODE)
+        if self.cell.phase == "joining":
+            self.slurmd.signal(signal.SIGSTOP)
+        elif self.cell.phase == "loading":
+            cluster.set_faults(HOLD_LOAD)
         self.service = Service(cluster, self.cell.layout)
 
     def run(self) -> Result:
@@ -71,6 +88,7 @@ class Trial:
                 self.strike()
             except (AssertionError, TimeoutError) as error:
                 raise Violation(NOT_STRUCK, str(error)) from None
+            self.release()
             self.follow()
             self.service.close()
             self.check_nodes()
@@ -82,93 +100,132 @@ class Trial:
         return self.result
 
     def reach_phase(self) -> None:
-        if self.cell.phase != "starting":
-            self.service.wait_until_serving()
+        """Each phase is held, so that the outcome does not depend on the moment within it."""
+        service = self.service
+        if self.cell.phase == "joining":
+            service.wait_until(self.has_first_agent, "the first agent to connect")
+        elif self.cell.phase == "loading":
+            service.wait_until(service.is_loading, "the engines to load")
+        else:
+            service.wait_until_serving()
         if self.cell.phase == "stopping":
             # The head then takes its whole grace, which leaves time to strike.
             self.cluster.set_faults("ignore-term")
-            self.service.stop(self.case.cancels)
+            self.stop()
+            service.wait_until(service.is_stopping, "the service to be stopping")
 
-    def find_victim(self) -> Process | None:
-        assert "slurm-vllm: error" not in self.service.output(), "it failed with no fault"
-        where = (self.cell.target, self.case.host)
-        if self.lost:
-            # Until the other node's agent has joined, the script's node is Slurm's concern alone.
-            where = ("keeper", OTHER_NODE) if self.lost == SCRIPT_NODE else ("srun", SCRIPT_NODE)
-        found = victims.find(self.cluster, *where)
-        if self.cell.fault == "cut" and not self.lost:
-            found = [each for each in found if victims.ports(each)]
-        return found[self.case.pick % len(found)] if found else None
+    def has_first_agent(self) -> bool:
+        return any(map(victims.ports, victims.find(self.cluster, "agent", SCRIPT_NODE)))
+
+    def stop(self) -> None:
+        self.is_cancelled = self.case.cancels
+        self.service.stop(self.case.cancels)
 
     def strike(self) -> None:
-        cluster, host, fault = self.cluster, self.case.host, self.cell.fault
-        if self.cell.phase == "starting":
-            wait_until(self.find_victim, f"the {self.cell.target}")
         time.sleep(self.case.delay)
-        self.victim = self.find_victim()
-        assert self.victim, f"the {self.cell.target} had gone"
-        if self.lost and fault == "freeze":
-            victims.signal_node(cluster, host, signal.SIGSTOP)
-        elif self.lost:
-            (cluster.kill if fault == "kill" else cluster.cut)(host)
-        elif fault == "cut":
-            victims.cut_ports(cluster, host, victims.ports(self.victim))
+        assert "slurm-vllm: error" not in self.service.output(), "it failed with no fault"
+        if self.lost:
+            self.strike_node(self.lost)
         else:
-            self.victim.signal(SIGNALS[fault])
+            self.strike_process()
         self.struck_at = time.monotonic()
-        cluster.set_faults()
+
+    def strike_node(self, node: str) -> None:
+        if self.cell.fault == "freeze":
+            victims.signal_node(self.cluster, node, signal.SIGSTOP)
+        elif self.cell.fault == "cut":
+            self.cluster.cut(node)
+        else:
+            if self.cell.fault == "term":
+                victims.signal_node(self.cluster, node, signal.SIGTERM)
+                time.sleep(SHUTDOWN)
+            self.cluster.kill(node)
+
+    def strike_process(self) -> None:
+        found = victims.find(self.cluster, self.cell.target, self.case.host)
+        if self.cell.fault == "cut":
+            found = [each for each in found if victims.ports(each)]
+        assert found, f"there was no {self.cell.target}"
+        self.victim = found[self.case.pick % len(found)]
+        if self.cell.fault == "cut":
+            victims.cut_ports(self.cluster, self.case.host, victims.ports(self.victim))
+        else:
+            self.victim.signal(SIGNALS[self.cell.fault])
+
+    def release(self) -> None:
+        """Lets the phase end, once the fault can no longer be outrun."""
+        if self.cell.phase == "joining" and not self.lost:
+            if self.case.right is Right.SERVES or self.cell.fault in ("freeze", "cut"):
+                self.slurmd.signal(signal.SIGCONT)
+            else:
+                try:
+                    self.expect_gone("agent", SCRIPT_NODE)
+                finally:
+                    self.slurmd.signal(signal.SIGCONT)
+        is_death = self.cell.fault in ("kill", "term") and self.case.right is not Right.SERVES
+        if self.cell.phase == "loading" and is_death:
+            self.expect_gone("engine", self.case.host)
+        if self.cell.phase != "stopping":
+            self.cluster.set_faults()
+
+    def expect_gone(self, target: str, host: str) -> None:
+        expect(HANG, lambda: not victims.find(self.cluster, target, host), f"the {target} to go")
 
     def conclude(self, outcome: str) -> None:
         self.result.outcome, self.result.seconds = outcome, time.monotonic() - self.struck_at
 
     def follow(self) -> None:
         right = self.case.right
-        if right is Right.PAUSES:
-            right = self.pause()
+        if self.cell.pauses:
+            self.pause()
+        if right in (Right.SERVES, Right.RESTARTS, Right.SHRINKS) and not self.is_cancelled:
+            return self.follow_service(right)
         if right is Right.NODE_FAILS:
             if self.cell.fault != "freeze":
                 # Its agent stays, to see whether Slurm ends the job.
-                self.expect_no_process(OTHER_NODE, "^(?!slurm-agent |\\S*scontrol )")
+                self.expect_no_process(OTHER_NODE, "^(?!slurm-agent |slurm-anchor |\\S*scontrol )")
             self.give_up(SCRIPT_NODE)
-        if right in (Right.FAILS, Right.ENDS, Right.NODE_FAILS):
-            expect(HANG, self.service.has_ended, "the job to end")
-            self.expect_no_process(OTHER_NODE if self.lost == SCRIPT_NODE else SCRIPT_NODE)
-            was_stopped = right is Right.ENDS or self.cell.phase == "stopping"
-            return self.conclude("stopped" if was_stopped else "failed")
+        if right is Right.STOPS and (self.cell.layout, self.cell.phase) == ("managed", "serving"):
+            if not self.is_cancelled:
+                # A signal is how a script stops its server, so the script itself goes on.
+                self.expect_no_process(OTHER_NODE)
+                self.stop()
+        expect(HANG, self.service.has_ended, "the job to end")
+        self.expect_no_process(OTHER_NODE if self.lost == SCRIPT_NODE else SCRIPT_NODE)
+        has_failed = right in (Right.FAILS, Right.NODE_FAILS) and not self.is_cancelled
+        self.conclude("failed" if has_failed else "stopped")
+
+    def follow_service(self, right: Right) -> None:
         since = time.monotonic() + SETTLING
         expect(HANG, lambda: self.service.has_ended() or self.serves(right, since), right.value)
         if self.service.has_ended():
-            if right is not Right.EITHER:
-                raise Violation(NEEDLESS_FAILURE, f"expected {right.value}")
-            return self.conclude("failed")
+            raise Violation(NEEDLESS_FAILURE, f"expected {right.value}")
+        if right is Right.SERVES and "slurm-vllm: restarting" in self.service.output():
+            raise Violation(NEEDLESS_FAILURE, "a replica was restarted")
         self.conclude("served")
-        self.service.stop(self.case.cancels)
+        self.stop()
         expect(HANG, self.service.has_ended, "the job to stop")
 
     def serves(self, right: Right, since: float) -> bool:
-        output, hosts = self.service.output(), self.service.hosts_answering(since)
-        if "going on with 1 of 2" in output and right in (Right.SHRINKS, Right.EITHER):
-            return bool(self.service.hosts_answering(max(since, time.monotonic() - SETTLING)))
-        # A starting replica can make its first token before the fault bites, and is then restarted.
-        may_restart = right is Right.RESTARTS or self.cell.phase == "starting"
-        has_restarted = may_restart and "serving again" in output
-        if right in (Right.SHRINKS, Right.RESTARTS) and not has_restarted:
-            return False
-        return hosts == set(NODES) and "ready at" in output
+        output = self.service.output()
+        if right is Right.SHRINKS:
+            is_alone = "going on with 1 of 2" in output
+            lately = max(since, time.monotonic() - SETTLING)
+            return is_alone and bool(self.service.hosts_answering(lately))
+        word = "serving again" if right is Right.RESTARTS else "ready at"
+        return word in output and self.service.hosts_answering(since) == set(NODES)
 
-    def pause(self) -> Right:
-        """Leaves the supervisor frozen for a while, and says what must follow."""
+    def pause(self) -> None:
+        """Leaves the supervisor frozen for a while, and then continues it or cancels its job."""
         assert self.victim
         time.sleep(PAUSE)
         if self.cell.phase == "serving" and self.cell.layout not in BEHIND_GATEWAY:
             since = time.monotonic()
             expect(HANG, lambda: self.serves(Right.SERVES, since), "vLLM to serve by itself")
-        if self.case.cancels:
-            self.service.job.cancel()
-            return Right.ENDS
-        self.victim.signal(signal.SIGCONT)
-        after = {"starting": Right.EITHER, "serving": Right.SERVES, "stopping": Right.ENDS}
-        return after[self.cell.phase]
+        if not self.case.cancels:
+            self.victim.signal(signal.SIGCONT)
+        elif not self.is_cancelled:
+            self.stop()
 
     def expect_no_process(self, host: str, pattern: str = "") -> None:
         def is_empty() -> bool:
@@ -194,7 +251,7 @@ class Trial:
         fault = self.cell.fault
         if self.lost == OTHER_NODE and fault == "freeze":
             victims.signal_node(self.cluster, OTHER_NODE, signal.SIGCONT)
-        is_down = self.lost == SCRIPT_NODE or fault == "kill"
+        is_down = self.lost == SCRIPT_NODE or fault in ("kill", "term")
         up = [node for node in NODES if node != self.lost or not is_down]
         for node in up:
             self.expect_no_process(node)
@@ -210,16 +267,39 @@ class Trial:
         ]
 
     def check_status(self) -> None:
-        fields, outcome = self.service.fields(), self.result.outcome
-        state = f"{fields['JobState']} with {fields['ExitCode']}"
+        fields, right = self.service.fields(), self.case.right
+        state, code = fields["JobState"], fields["ExitCode"]
         has_error = "slurm-vllm: error" in self.service.output()
-        # For these, the shell or Slurm says what happened.
+        if state == "COMPLETED" and (has_error or self.result.outcome == "failed"):
+            raise Violation(FALSE_SUCCESS, f"{state} with {code}")
+        if self.is_cancelled:
+            expected = "CANCELLED"
+        elif right is Right.NODE_FAILS:
+            expected = self.state_without_script()
+        else:
+            expected = "FAILED" if right in (Right.FAILS, Right.ABORTS) else "COMPLETED"
+        if right is Right.ABORTS and code != "143:0":
+            raise Violation(WRONG_STATUS, f"{code}, and not 143:0")
+        if state != expected:
+            kind = NEEDLESS_FAILURE if expected == "COMPLETED" else WRONG_STATUS
+            raise Violation(kind, f"{state} with {code}, and not {expected}")
+        # For a killed supervisor, the shell says what happened.
         is_killed = (self.cell.fault, self.cell.target) == ("kill", "supervisor")
-        is_mute = is_killed or self.lost == SCRIPT_NODE
-        if fields["JobState"] == "COMPLETED":
-            if outcome == "failed" or has_error:
-                raise Violation(FALSE_SUCCESS, state)
-        elif outcome == "served" and fields["JobState"] != "CANCELLED":
-            raise Violation(NEEDLESS_FAILURE, f"it served, and was {state} when stopped")
-        elif outcome == "failed" and not (has_error or is_mute):
-            raise Violation(UNEXPLAINED, state)
+        if right is Right.FAILS and not (has_error or is_killed or self.is_cancelled):
+            raise Violation(UNEXPLAINED, f"{state} with {code}")
+
+    def state_without_script(self) -> str:
+        """Slurm fails the job, unless `--no-kill` leaves it to the agents to cancel."""
+        return "CANCELLED" if self.cell.layout == "replicas" else "NODE_FAIL"
+
+
+def attempt(bench: Bench, seed: int) -> Result:
+    case = Case.of(seed)
+    try:
+        with bench.cluster(SPEC) as cluster:
+            result = Trial(cluster, case).run()
+            cluster.disturbed |= bool(result.violation)
+            return result
+    except Exception as error:
+        violation = Violation(NOT_STRUCK, f"the harness failed: {error!r}")
+        return Result(case, violation=violation, report=traceback.format_exc())

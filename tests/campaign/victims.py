@@ -35,9 +35,11 @@ def find(cluster: Cluster, target: str, host: str) -> list[Process]:
     return {
         "rank": ranks,
         "engine": under("", r"^(VLLM::EngineCore|ray::)"),
-        "ray": rays + under(r"ray start ", r"^raylet"),
+        "ray": rays,
+        "raylet": under(r"ray start ", r"^raylet"),
         "keeper": parents(ranks + rays),
         "agent": under("^$", r"^slurm-agent "),
+        "anchor": under("^$", r"^slurm-anchor "),
         "srun": sruns,
         "supervisor": parents(sruns),
         "script": under(r"^slurm-job ", r"^\S*bash \S*slurm_script"),
@@ -71,10 +73,16 @@ def heal_ports(cluster: Cluster) -> None:
         cluster.run("ip", "rule", "flush", "table", "9", host=host, user="root")
 
 
+def slurmd(cluster: Cluster, host: str) -> Process:
+    daemons = [each for each in cluster.sandbox.processes() if each.host == host]
+    return next(each for each in daemons if re.match(r"\S*slurmd( |$)", each.command))
+
+
 def signal_node(cluster: Cluster, host: str, number: signal.Signals) -> None:
     """Slurm's daemons too. The node's kernel goes on answering."""
     cluster.disturbed = True
-    told: set[int] = set()
+    # What holds the host's namespaces stands for its kernel.
+    told = {int((cluster.sandbox.folder / "hosts" / host / "pid").read_text())}
     while rest := [
         each for each in cluster.sandbox.processes() if each.host == host and each.pid not in told
     ]:
