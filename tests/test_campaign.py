@@ -15,13 +15,15 @@ SHORT_FORM = [
     (Cell("dp", "node", "kill", "serving"), "n2"),
     (Cell("dp", "engine", "freeze", "serving"), "n2"),
     (Cell("mp", "agent", "cut", "serving"), "n2"),
-    (Cell("mp", "keeper", "kill", "starting"), "n1"),
+    (Cell("mp", "keeper", "kill", "loading"), "n1"),
     (Cell("ray", "ray", "kill", "serving"), "n2"),
     (Cell("ray-dp", "srun", "freeze", "serving"), "n1"),
     (Cell("replicas", "rank", "kill", "serving"), "n2"),
     (Cell("replicas", "agent", "kill", "serving"), "n2"),
     (Cell("managed", "supervisor", "kill", "serving"), "n1"),
     (Cell("managed", "keeper", "freeze", "stopping"), "n2"),
+    (Cell("dp", "anchor", "term", "joining"), "n1"),
+    (Cell("replicas", "engine", "term", "serving"), "n2"),
 ]
 
 
@@ -35,7 +37,7 @@ def test_the_short_form_finds_nothing_wrong():
     command = [sys.executable, "-m", "campaign", "--at-once=5", *seeds]
     done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "| **all** | 10 | 6 | 3 | 1 |" in done.stdout
+    assert "| **all** | 12 | 6 | 5 | 1 |" in done.stdout
 
 
 def test_seeds_in_a_row_visit_every_cell_and_always_mean_the_same():

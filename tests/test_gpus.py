@@ -24,7 +24,9 @@ def gpus(cluster, model):
     shown = {}
     for each in cluster.records():
         if model in each["argv"]:
-            shown.setdefault(each["host"], []).extend(each["env"]["CUDA_VISIBLE_DEVICES"].split(","))
+            shown.setdefault(each["host"], []).extend(
+                each["env"]["CUDA_VISIBLE_DEVICES"].split(",")
+            )
     return shown
 
 
@@ -120,7 +122,10 @@ def test_servers_share_a_gpu_as_they_do_alone(cluster, instances):
     job = serving(cluster, script, *options, servers=2)
     control.wait_for_output("(?s)startup complete.*startup complete")
     for each in (job, control):
-        used = [complete(cluster, each, 0, port, model)["gpus"] for port, model in [(8000, "a"), (8001, "b")]]
+        used = [
+            complete(cluster, each, 0, port, model)["gpus"]
+            for port, model in [(8000, "a"), (8001, "b")]
+        ]
         assert used == [{each.nodes[0]: ["0"]}] * 2
         finish(each)
 

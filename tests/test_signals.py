@@ -158,7 +158,9 @@ def test_a_server_can_be_killed_while_its_start_hangs(cluster, hung):
         "storage": "mkfifo vllm.py; ln -s $(command -v vllm) vllm; printf '#!/bin/sh\\ntouch hangs; exec cat vllm.py' >python3;"
         " chmod +x python3; slurm-vllm serve -- ./python3 ./vllm serve m &",
     }
-    script = f"{hang[hung]}\nuntil [ -e hangs ]; do sleep 0.1; done; kill $!; wait $!; echo status $?"
+    script = (
+        f"{hang[hung]}\nuntil [ -e hangs ]; do sleep 0.1; done; kill $!; wait $!; echo status $?"
+    )
     job = cluster.submit(script, *DP)
     assert job.wait() == 0
     assert "status 143" in job.output()

@@ -71,6 +71,15 @@ pub fn retry<T>(patience: Duration, say: impl Fn(&str), ask: impl Fn() -> Result
 /// A command that runs while the caller starts others.
 pub struct Query(String, Child);
 
+#[derive(Debug)]
+struct Crashed(String);
+
+impl std::fmt::Display for Crashed {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "`{}` was killed by a signal", self.0)
+    }
+}
+
 pub fn query(name: &str, args: &[&str]) -> Result<Query> {
     let mut command = Command::new(program(name)?);
     // These would change what is shown, or how.
@@ -96,6 +105,9 @@ impl Query {
 
     pub fn answer(self) -> Result<String> {
         let output = self.1.wait_with_output()?;
+        if output.status.code().is_none() {
+            bail!(Crashed(self.0));
+        }
         if !output.status.success() {
             let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
             bail!("`{}` failed: {}", self.0, text::from_bytes(said.trim_ascii()));
@@ -193,7 +205,13 @@ impl Job {
 
     /// An array's own id stands for all of its tasks, though one of them has that id too.
     pub fn show_all(id: &str) -> Result<Vec<Self>> {
-        let output = query("scontrol", &["--details", "show", "job", id])?.answer()?;
+        let output = match query("scontrol", &["--details", "show", "job", id])?.answer() {
+            // Up to Slurm 23.11, `--details` crashes scontrol under PrivateData=nodes.
+            Err(error) if error.is::<Crashed>() => {
+                query("scontrol", &["show", "job", id])?.answer()
+            }
+            answer => answer,
+        }?;
         let job = |record: &str| {
             Some(Self { id: records::field(record, "JobId")?.parse().ok()?, record: record.into() })
         };

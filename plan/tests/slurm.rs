@@ -101,6 +101,21 @@ fn a_jobs_holdings_are_read_by_node() {
 }
 
 #[test]
+fn without_its_details_a_job_holds_what_it_asked_for_on_each_node() {
+    let each = |request| {
+        let holdings = records::holdings(&format!("JobState=RUNNING NodeList=n[1-2] {request}"));
+        holdings.map(|holdings| holdings[0].gpus)
+    };
+    assert_eq!(each("NumNodes=2 TresPerNode=gres:gpu:h100:3").unwrap(), 3);
+    assert_eq!(each("NumNodes=2 NtasksPerN:B:S:C=4:0:*:* TresPerTask=gres:gpu:2").unwrap(), 8);
+    assert_eq!(each("NumNodes=1 NumTasks=3 TresPerTask=gres:gpu:2").unwrap(), 6);
+    assert_eq!(each("NumNodes=1 TresPerJob=gres:gpu:5").unwrap(), 5);
+    assert_eq!(each("NumNodes=2 TresPerNode=gres:shard:4").unwrap(), 1);
+    assert_eq!(each("NumNodes=2").unwrap(), 0);
+    assert!(each("NumNodes=2 TresPerJob=gres:gpu:5").unwrap_err().0.contains("--gres=gpu:N"));
+}
+
+#[test]
 fn a_partitions_settings_beat_the_clusters() {
     let config = "JobDefaults = DefCpuPerGPU=4,DefMemPerGPU=100\nMaxMemPerCPU = 2000\n";
     let line = "PartitionName=a MaxNodes=UNLIMITED Nodes=n1 JobDefaults=DefCpuPerGPU=2";

@@ -239,6 +239,9 @@ impl Agent {
         .await;
         self.warm.finish().await;
         self.logs.flush().await;
+        // A signal to a script's `srun vllm serve` kills that step's wrapper outright.
+        let parent = self.scratch.as_ref().and_then(|scratch| scratch.path().parent());
+        parent.into_iter().for_each(os::private_dir::sweep);
     }
 
     fn tell(&self, message: FromAgent) {

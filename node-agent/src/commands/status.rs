@@ -43,6 +43,7 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
             });
             let free = job
                 .and_then(Services::running_job)
+                .filter(|job| job.allocation_lines().next().is_some())
                 .map(|job| free::gpus(job, &found))
                 .transpose()?;
             if matches.get_flag("json") {

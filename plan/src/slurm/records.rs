@@ -43,13 +43,34 @@ pub fn holdings(job: &str) -> Result<Vec<Holding>> {
             })
         })
         .collect();
-    if holdings.is_empty() {
-        refuse!(
+    match (holdings.is_empty(), field(job, "NodeList").filter(|hosts| !hosts.is_empty())) {
+        (false, _) => Ok(holdings),
+        (true, Some(hosts)) if field(job, "JobState") == Some("RUNNING") => {
+            let gpus = gpus_asked_for_each_node(job)?.max(least);
+            Ok(vec![Holding { hosts: hosts.into(), gpus, memory_mb: 0 }])
+        }
+        (true, _) => refuse!(
             "the job holds no nodes; it is {}",
             field(job, "JobState").unwrap_or("not running")
-        );
+        ),
     }
-    Ok(holdings)
+}
+
+/// For a job that is shown without its details.
+fn gpus_asked_for_each_node(job: &str) -> Result<u32> {
+    let asked = |key| gres::total(&gres::gpus_in(field(job, key).unwrap_or("")), None);
+    let for_tasks = |tasks: u32| asked("TresPerTask").saturating_mul(tasks);
+    let tasks_each = field(job, "NtasksPerN:B:S:C").and_then(|all| all.split(':').next());
+    let each =
+        asked("TresPerNode").max(for_tasks(tasks_each.map_or(0, |n| n.parse().unwrap_or(0))));
+    let in_all = asked("TresPerJob").max(for_tasks(number(job, "NumTasks").unwrap_or(1)));
+    match number(job, "NumNodes") {
+        Some(1) => Ok(each.max(in_all)),
+        _ if each == 0 && in_all > 0 => refuse!(
+            "Slurm does not show how this job's GPUs are spread over its nodes, as under PrivateData=nodes in older releases; ask for them with --gres=gpu:N"
+        ),
+        _ => Ok(each),
+    }
 }
 
 /// What a job has on each node that is not a whole GPU, as `nic:1`.
