@@ -127,6 +127,8 @@ class Case:
             is_in_front and (not self.end.waits or self.traps == "clean up and exit"),
             # There a shell's answer to INT depends on how its child ends.
             self.shape == "foreground" and (self.signal, self.traps) == ("INT", "none"),
+            # srun takes a single INT as a request for its status.
+            (self.shape, self.sender, self.signal) == ("srun", "--full", "INT"),
             # It would ignore the TERM that ends it, and take 30 s more.
             self.end.polls and self.signal == "TERM" and self.traps != "none",
             self.end.polls and self.sender == "scancel",

@@ -36,7 +36,9 @@ def _swap(alone: Observed, key: str, before: str, after: str) -> Observed:
 
 
 def _failed_service(case: Case, alone: Observed) -> Observed:
-    return _swap(alone, STATUS, COMPLETED, FAILED) if case.end.crashes else {}
+    is_cancelled = case.sender == "scancel"
+    statuses = ("CANCELLED 0:0", "CANCELLED 1:0") if is_cancelled else (COMPLETED, FAILED)
+    return _swap(alone, STATUS, *statuses) if case.end.crashes else {}
 
 
 def _waiting_script(case: Case, alone: Observed) -> Observed:
