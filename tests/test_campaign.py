@@ -48,11 +48,13 @@ def test_seeds_in_a_row_visit_every_cell_and_always_mean_the_same():
     assert cases == [Case.of(case.seed) for case in cases]
 
 
-def test_a_failure_that_a_script_hides_is_a_false_success(make_cluster, monkeypatch):
+def test_a_failed_service_in_a_completed_job_is_a_false_success(make_cluster, monkeypatch):
     cluster = make_cluster(*service.SPEC.nodes, conf=service.SPEC.conf)
-    monkeypatch.setattr(service, "OWN_SERVER", service.OWN_SERVER.replace("$status", "0"))
-    result = trial.Trial(cluster, case_of(Cell("dp", "rank", "kill", "serving"), "n2")).run()
-    assert result.violation.kind == trial.FALSE_SUCCESS
+    run = trial.Trial(cluster, case_of(Cell("dp", "rank", "kill", "serving"), "n2"))
+    assert run.run().violation is None
+    monkeypatch.setattr(run.service, "fields", lambda: {"JobState": "COMPLETED", "ExitCode": "0:0"})
+    with pytest.raises(trial.Violation, match=trial.FALSE_SUCCESS):
+        run.check_status()
 
 
 def test_a_process_that_stays_is_reported(make_cluster, monkeypatch):

@@ -126,7 +126,7 @@ def test_a_model_that_only_the_nodes_may_have_is_let_through(cluster):
         ),
         (
             "org/model -tp 4",
-            ("--gres=gpu:2", "--vllm-instances=1"),
+            ("-N1", "--gres=gpu:2", "--vllm-instances=1"),
             "cannot fit on 1 node with 2 GPUs",
         ),
     ],

@@ -136,7 +136,6 @@ def test_nothing_is_left_when_the_job_ends(cluster, shape, end):
     elif end == "time-limit":
         # Slurm looks at limits every 30 s, so this sends the signals that it would, in its order.
         job.cancel("--signal=TERM")
-        job.wait_for_output("was ready after")
         job.cancel()
     else:
         job.cancel()

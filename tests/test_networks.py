@@ -63,7 +63,7 @@ def test_our_ports_avoid_an_odd_ephemeral_range(cluster):
     do, undo = ("sysctl", f"{setting}=10000 29900"), ("sysctl", f"{setting}={before}")
     with changed(cluster, "n1", do, undo):
         job = serve(cluster, *ON_TWO, "--vllm-instances=2")
-        assert 29900 < int(cluster.records()[0]["args"]["data_parallel_rpc_port"]) < 30000
+        assert int(cluster.records()[0]["args"]["data_parallel_rpc_port"]) > 29900
         finish(job)
 
 

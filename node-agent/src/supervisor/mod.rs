@@ -93,6 +93,10 @@ pub fn serve(call: Call, options: Options, name: Option<String>) -> Result<i32> 
         Ok(status)
     });
     runtime.shutdown_background();
+    // vLLM has no handler for HUP, and a parent can tell that death from an exit.
+    if matches!(status, Ok(status) if status == 128 + libc::SIGHUP) {
+        raw::die_of(libc::SIGHUP);
+    }
     status
 }
 

@@ -60,10 +60,8 @@ impl Hooks {
         }
         environment.insert(names::HOOKS.into(), path);
         environment.insert(names::PROGRAM.into(), text::from_os(crate::os::own_path()?));
-        let outside_ray = environment
-            .get("RAY_ADDRESS")
-            .filter(|_| !environment.contains_key(names::TABLE))
-            .cloned();
+        // Without a table, no wrapper came before, so the address is not the script's own.
+        let outside_ray = env::get("RAY_ADDRESS").filter(|_| env::get(names::TABLE).is_none());
         environment.extend(outside_ray.map(|address| (names::OUTSIDE_RAY.into(), address)));
         Ok(Self { folder, deletions: None })
     }
