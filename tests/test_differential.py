@@ -14,8 +14,8 @@ from differential.differences import COMPLETED, FAILED, LEFT, STATED, STATUS, co
 from differential.generator import script
 from harness.paths import ROOT
 
-# Between them, every stated difference and every sender of a signal.
-SHORT_FORM = [2, 3, 7, 12, 80]
+# Between them, every stated difference, every sender of a signal, and a death by one.
+SHORT_FORM = [2, 3, 7, 12, 80, 82]
 QUIET = Case(
     0, "background", "bash", "one GPU", "none", "none", "none", "kill and wait", "plain", "pgid"
 )
