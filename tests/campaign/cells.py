@@ -34,6 +34,7 @@ class Right(Enum):
     SHRINKS = "the other replica to go on alone"
     STOPS = "the service to stop, with status 0"
     ABORTS = "the start to be given up, with status 143"
+    SCRIPT_DIES = "the script to die of the signal, as it would alone"
     NODE_FAILS = "the job to end with its script's node, and the other node to be cleared"
 
 
@@ -75,6 +76,9 @@ class Cell:
 
     def right(self, host: str) -> Right:
         what = (self.fault, self.target)
+        if what == ("term", "node") and host == SCRIPT_NODE:
+            has_ended = (self.layout, self.phase) == ("managed", "stopping")
+            return Right.STOPS if has_ended else Right.SCRIPT_DIES
         if self.target == "node" and host == SCRIPT_NODE:
             return Right.NODE_FAILS
         if what == ("kill", "supervisor"):

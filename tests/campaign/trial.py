@@ -139,7 +139,13 @@ class Trial:
             if self.cell.fault == "term":
                 victims.signal_node(self.cluster, node, signal.SIGTERM)
                 time.sleep(SHUTDOWN)
+                if node == SCRIPT_NODE:
+                    # A shutdown waits for the script, whose end Slurm then hears of.
+                    wait_until(self.has_reported_script, "the script to end")
             self.cluster.kill(node)
+
+    def has_reported_script(self) -> bool:
+        return self.service.has_ended() and not self.cluster.processes("^slurm-job ", SCRIPT_NODE)
 
     def strike_process(self) -> None:
         found = victims.find(self.cluster, self.cell.target, self.case.host)
@@ -184,6 +190,7 @@ class Trial:
             if self.cell.fault != "freeze":
                 # Its agent stays, to see whether Slurm ends the job.
                 self.expect_no_process(OTHER_NODE, "^(?!slurm-agent |slurm-anchor |\\S*scontrol )")
+        if self.lost == SCRIPT_NODE:
             self.give_up(SCRIPT_NODE)
         if right is Right.STOPS and (self.cell.layout, self.cell.phase) == ("managed", "serving"):
             if not self.is_cancelled:
@@ -192,8 +199,8 @@ class Trial:
                 self.stop()
         expect(HANG, self.service.has_ended, "the job to end")
         self.expect_no_process(OTHER_NODE if self.lost == SCRIPT_NODE else SCRIPT_NODE)
-        has_failed = right in (Right.FAILS, Right.NODE_FAILS) and not self.is_cancelled
-        self.conclude("failed" if has_failed else "stopped")
+        has_failed = right in (Right.FAILS, Right.SCRIPT_DIES, Right.NODE_FAILS)
+        self.conclude("failed" if has_failed and not self.is_cancelled else "stopped")
 
     def follow_service(self, right: Right) -> None:
         since = time.monotonic() + SETTLING
@@ -277,7 +284,8 @@ class Trial:
         elif right is Right.NODE_FAILS:
             expected = self.state_without_script()
         else:
-            expected = "FAILED" if right in (Right.FAILS, Right.ABORTS) else "COMPLETED"
+            fails = right in (Right.FAILS, Right.SCRIPT_DIES, Right.ABORTS)
+            expected = "FAILED" if fails else "COMPLETED"
         if right is Right.ABORTS and code != "143:0":
             raise Violation(WRONG_STATUS, f"{code}, and not 143:0")
         if state != expected:

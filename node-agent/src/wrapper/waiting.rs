@@ -181,12 +181,15 @@ impl Waiting {
         while !self.supervisors.pids().is_empty() && Instant::now() < deadline {
             for pid in self.supervisors.pids() {
                 if !told.contains(&pid) {
-                    let _ = (kill(pid, SCRIPT_ENDED), kill(pid, Signal::SIGCONT));
+                    let _ = kill(pid, SCRIPT_ENDED);
                     told.push(pid);
                 }
+                let _ = kill(pid, Signal::SIGCONT);
             }
-            self.wait(None, deadline);
+            self.wait(None, deadline.min(Instant::now() + LOOK_EVERY));
         }
+        // Slurm would have killed a server that outlives its script, so this is no failure.
+        self.first = None;
         for pid in self.supervisors.pids() {
             let _ = kill(pid, Signal::SIGKILL);
         }
