@@ -46,7 +46,8 @@ def heard(job):
 
 @pytest.mark.parametrize("reach", ["--batch", "--full"])
 def test_each_signal_reaches_the_same_processes_as_often(tracked, reach):
-    numbers = [signal.SIGCONT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE, signal.SIGRTMIN + 1]
+    numbers = [signal.SIGCONT, signal.SIGUSR1, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE]
+    numbers.append(signal.SIGRTMIN + 1)
     jobs = with_and_without(tracked, LISTENER)
     for job in jobs:
         job.wait_for_output("(?s)listens.*listens")

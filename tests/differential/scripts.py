@@ -115,10 +115,7 @@ PROGRAMS = {
         """,
     "serve.sh": f"""
         trap : TERM HUP USR1
-        {SERVE} &
-        echo $! >.pid
-        while kill -0 $! 2>/dev/null; do wait $!; done
-        wait $!
+        (echo $BASHPID >.pid; exec {SERVE})
         """,
     "driver.py": """
         import signal, subprocess, sys

@@ -12,7 +12,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd, siginfo};
 use nix::unistd::{Pid, getpgid};
 use std::collections::VecDeque;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
@@ -53,7 +53,7 @@ pub fn hold_back() -> Result<SignalFd> {
 /// `proctrack/pgid` does not know of.
 pub fn run_witness(is_guard: bool) -> Result<i32> {
     let _ = nix::sys::prctl::set_name(c"slurm-witness");
-    let (signals, wrapper, mut reports) = (hold_back()?, std::io::stdin(), std::io::stdout());
+    let (signals, wrapper, reports) = (hold_back()?, std::io::stdin(), std::io::stdout());
     loop {
         let mut watched =
             [wrapper.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
@@ -65,9 +65,8 @@ pub fn run_witness(is_guard: bool) -> Result<i32> {
             return Ok(0);
         }
         while let Ok(Some(info)) = signals.read_signal() {
-            let _ = reports
-                .write_all(sent(&info).map(u32::to_ne_bytes).as_flattened())
-                .and_then(|()| reports.flush());
+            // In one write: the buffer of `stdout` would split it at a newline, which USR1's number is.
+            let _ = nix::unistd::write(&reports, sent(&info).map(u32::to_ne_bytes).as_flattened());
         }
     }
 }
