@@ -66,6 +66,8 @@ pub struct GroupState {
     pub has_served: bool,
     pub may_restart: bool,
     pub is_sleeping: bool,
+    /// Whether the gateway keeps it waiting, which is no lack of progress.
+    pub is_held: bool,
     /// Whether it failed just after Slurm had sent TERM to its agents' step.
     pub was_signalled: bool,
     pub progress_at: Duration,
@@ -86,6 +88,7 @@ impl GroupState {
             has_served: false,
             may_restart: true,
             is_sleeping: false,
+            is_held: false,
             was_signalled: false,
             progress_at: Duration::ZERO,
             clues: Clues::default(),
@@ -285,7 +288,7 @@ impl GroupState {
 
     pub fn restart(&mut self, now: Duration, actions: &mut Vec<Action>) {
         self.run += 1;
-        (self.is_sleeping, self.was_signalled) = (false, false);
+        (self.is_sleeping, self.is_held, self.was_signalled) = (false, false, false);
         (self.phase, self.progress_at, self.clues) = (Phase::Starting, now, Clues::default());
         self.members.fill(Member::default());
         self.advance(actions);

@@ -351,6 +351,14 @@ impl State {
             Verdict::Sleeping(is_sleeping) => {
                 (group.is_sleeping, self.busy_at) = (is_sleeping, now)
             }
+            Verdict::Held(reason) => {
+                group.is_held = true;
+                let name = &group.plan.name;
+                self.actions.push(Action::Say(format!("{name} takes no requests yet: {reason}")));
+            }
+            Verdict::Remark(words) => {
+                self.actions.push(Action::Say(format!("{} {words}", group.plan.name)))
+            }
             Verdict::Probing => group.usage.iter_mut().for_each(|usage| usage.expect_probe()),
             Verdict::Broken { reason, may_restart } if group.is_live() => {
                 group.may_restart &= may_restart;
@@ -371,6 +379,7 @@ impl State {
             let group = &mut self.groups[index];
             // Progress is heard of only with the next heartbeat but one.
             if group.phase == Phase::Starting
+                && !group.is_held
                 && self.clock - group.progress_at > patience + 2 * crate::agent::HEARTBEAT
             {
                 let (launch, stage) = group.slowest().unwrap_or_default();

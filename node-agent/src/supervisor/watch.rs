@@ -60,6 +60,10 @@ pub enum Verdict {
     Probing,
     /// The server was put to sleep or paused, or no longer is. Each run begins awake.
     Sleeping(bool),
+    /// It has loaded, but waits until it can be given what the others serve.
+    Held(String),
+    /// What the user should know of it, as the end of a sentence that starts with its name.
+    Remark(String),
     Broken {
         reason: String,
         may_restart: bool,
