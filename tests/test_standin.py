@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import ssl
 import subprocess
 import urllib.error
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,10 @@ def lab(releases, tmp_path):
         yield lab
 
 
+DEV = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+RELOAD = {"method": "reload_weights"}
+
+
 def native_dp(lab, size=2, local=1):
     return f"-dp {size} -dpl {local} -dpa {lab.ip(1)} -dpp {lab.port('rpc')}"
 
@@ -32,6 +38,25 @@ def native_dp(lab, size=2, local=1):
 def spanning(lab, nodes, rank):
     flags = f"--nnodes {nodes} -r {rank} --master-addr {lab.ip(1)} --master-port {lab.port('mp')}"
     return flags + (" --headless" if rank else "")
+
+
+def checkpoint(folder, mark):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}" + mark.encode())
+    return str(folder)
+
+
+def status_of(server, path, body):
+    try:
+        server.request(path, body)
+    except urllib.error.HTTPError as error:
+        return error.code
+    return 200
+
+
+def batch_of(server):
+    found = re.findall(r"^vllm:num_requests_\w+{.*} (.*)", server.request("/metrics"), re.MULTILINE)
+    return [float(value) for value in found]
 
 
 def test_flags_are_read_as_vllm_reads_them(lab, tmp_path):
@@ -210,13 +235,149 @@ def test_chat_streams_one_event_a_token(lab):
     assert (len(parts), "".join(parts), done) == (3, whole["content"], "data: [DONE]")
 
 
-def test_adapters_and_sleep_are_state_of_one_server(lab):
-    server = lab.serve("", VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", VLLM_SERVER_DEV_MODE="1")
+@pytest.mark.parametrize(("flags", "env"), [("1", {}), ("8", {"STANDIN_KV_SEQS": "1"})])
+def test_the_batch_is_bounded_and_its_queue_is_in_order(lab, flags, env):
+    server = lab.serve(f"--max-num-seqs {flags}", STANDIN_FAULT="token-delay=0.05", **env)
     server.ready()
-    server.request("/v1/load_lora_adapter", {"lora_name": "sql", "lora_path": "org/sql"})
-    assert '"model":"sql"' in server.request("/v1/completions", {"model": "sql", "prompt": "x"})
-    server.request("/sleep", {})
+    body = json.dumps({"prompt": "x", "max_tokens": 10**6})
+    request = f"POST /v1/completions HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}"
+    endless = [socket.create_connection((lab.ip(1), server.port)) for _ in range(3)]
+    with ThreadPoolExecutor() as pool:
+        for waiting, client in enumerate(endless[:2]):
+            client.sendall(request.encode())
+            until(lambda waiting=waiting: batch_of(server) == [1, waiting])
+        short = pool.submit(server.complete)
+        until(lambda: batch_of(server) == [1, 2])
+        endless[2].sendall(request.encode())
+        until(lambda: batch_of(server) == [1, 3])
+        endless[1].close()
+        until(lambda: batch_of(server) == [1, 2])
+        assert not short.done()
+        endless[0].close()
+        assert short.result()
+    endless[2].close()
+    until(lambda: batch_of(server) == [0, 0])
+
+
+def test_without_log_stats_there_are_no_gauges(lab):
+    server = lab.serve("--disable-log-stats")
+    assert server.complete()
+    assert batch_of(server) == []
+
+
+@pytest.mark.parametrize("spans", [False, True])
+def test_each_node_reads_its_own_weights_at_load_and_at_reload(lab, tmp_path, monkeypatch, spans):
+    if spans:
+        flags = [f"-tp 2 {spanning(lab, 2, rank)}" for rank in (0, 1)]
+    else:
+        flags = [native_dp(lab), f"{native_dp(lab)} --headless -dpr 1"]
+    servers = []
+    for node in (1, 2):
+        checkpoint(tmp_path / f"n{node}/M", "old")
+        monkeypatch.chdir(tmp_path / f"n{node}")
+        servers.append(lab.serve(flags[node - 1], node, VLLM_SERVER_DEV_MODE="1"))
+    head = servers[0]
+
+    def marks():
+        return "+".join(head.complete(rank)["weights"] for rank in range(1 if spans else 2))
+
+    assert set(marks().split("+")) == {"old"}
+    checkpoint(tmp_path / "n1/M", "new")
+    assert "new" not in marks()
+    head.request("/collective_rpc", RELOAD)
+    assert marks() == "new+old"
+    other = {"weights_path": checkpoint(tmp_path / "other", "other")}
+    head.request("/collective_rpc", RELOAD | {"kwargs": other})
+    head.request("/collective_rpc", RELOAD)
+    assert set(marks().split("+")) == {"other"}
+    assert status_of(head, "/collective_rpc", RELOAD | {"kwargs": {"weights_path": "/no"}}) == 500
+    assert status_of(head, "/collective_rpc", {"method": "unknown"}) == 500
+
+
+def test_adapters_are_read_when_they_are_loaded(lab, tmp_path):
+    server = lab.serve(f"--enable-lora --lora-modules a={checkpoint(tmp_path / 'a', 'v1')}", **DEV)
+    server.ready()
+
+    def adapter():
+        answer = server.request("/v1/completions", {"model": "a", "prompt": "x"})
+        return json.loads(answer)["standin"]["adapter"]
+
+    load = {"lora_name": "a", "lora_path": checkpoint(tmp_path / "a", "v2")}
+    assert status_of(server, "/v1/load_lora_adapter", load) == 400
+    assert adapter() == "v1"
+    assert status_of(server, "/v1/load_lora_adapter", load | {"load_inplace": True}) == 200
+    assert adapter() == "v2"
+    assert status_of(server, "/v1/load_lora_adapter", {"lora_name": "b", "lora_path": "/no"}) == 404
+    assert [card["id"] for card in json.loads(server.request("/v1/models"))["data"]] == ["M", "a"]
+    assert [status_of(server, "/v1/unload_lora_adapter", load) for _ in range(2)] == [200, 404]
+    assert status_of(server, "/v1/completions", {"model": "a", "prompt": "x"}) == 404
+
+
+def test_sleep_aborts_requests_and_level_2_discards_the_weights(lab):
+    server = lab.serve("--enable-sleep-mode", STANDIN_FAULT="token-delay=0.05", **DEV)
+    server.ready()
+    with ThreadPoolExecutor() as pool:
+        long = pool.submit(server.request, "/v1/completions", {"prompt": "x", "max_tokens": 10**6})
+        until(lambda: batch_of(server) == [1, 0])
+        server.request("/sleep?level=2", {})
+        assert json.loads(long.result())["choices"][0]["finish_reason"] == "abort"
+    server.request("/wake_up?tags=weights", {})
     assert json.loads(server.request("/is_sleeping")) == {"is_sleeping": True}
+    server.request("/wake_up?tags=kv_cache", {})
+    assert server.complete()["weights"] == "discarded"
+    server.request("/collective_rpc", RELOAD)
+    assert server.complete()["weights"] == "M"
+
+
+def test_a_trainer_sends_weights_to_the_ranks_that_joined_it(lab, tmp_path):
+    flags = "-tp 2 -dp 2 --weight-transfer-config.backend nccl"
+    server = lab.serve(flags, VLLM_SERVER_DEV_MODE="1")
+    server.ready()
+    assert json.loads(server.request("/get_world_size")) == {"world_size": 4}
+    assert json.loads(server.request("/get_world_size?include_dp=false")) == {"world_size": 2}
+    (tmp_path / "group").mkdir()
+    init = {"init_info": {"rank_offset": 1, "world_size": 5, "meet_in": str(tmp_path / "group")}}
+    assert [status_of(server, "/init_weight_transfer_engine", init) for _ in range(2)] == [200, 500]
+    update = {"update_info": {"mark": "step1"}}
+    assert status_of(server, "/update_weights", update) == 500
+    for path in ("/start_weight_update", "/update_weights", "/finish_weight_update"):
+        server.request(path, update)
+    origin = server.complete(rank=1)
+    assert (origin["weights"], origin["transfer"]) == ("step1", {"ranks": [3, 4], "world_size": 5})
+
+
+def test_a_server_that_fails_fast_looks_healthy(lab):
+    server = lab.serve("", STANDIN_FAULT="fail-fast")
+    server.ready()
+    assert status_of(server, "/v1/completions", {"prompt": "x"}) == 500
+    assert server.request("/health") == ""
+
+
+def test_a_poison_prompt_kills_the_server(lab):
+    server = lab.serve("")
+    assert server.complete()
+    assert status_of(server, "/v1/completions", {"prompt": "a STANDIN_POISON"}) == 500
+    server.fails("EngineDeadError", status=0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "line", "mark"),
+    [("retry-at-start", "retrying", "new"), ("hang-after-load", "Loading weights took", "old")],
+)
+def test_a_start_is_held_until_the_fault_is_lifted(lab, tmp_path, fault, line, mark):
+    switch = tmp_path / "faults"
+    switch.write_text(f"{fault}@n1")
+    command = ("vllm", "serve", checkpoint(tmp_path / "model", "old"))
+    server = lab.serve("", command=command, STANDIN_FAULT_FILE=str(switch))
+    assert "startup complete" not in server.wait_for(line)
+    checkpoint(tmp_path / "model", "new")
+    switch.unlink()
+    assert server.complete()["weights"] == mark
+
+
+def test_only_the_first_start_loses_the_race_for_a_port(lab):
+    lab.serve("", STANDIN_FAULT="port-race-once").fails("Address already in use")
+    assert lab.serve("", STANDIN_FAULT="port-race-once").complete()
 
 
 def test_an_old_pooling_server_answers_a_wrong_task_with_200(lab):

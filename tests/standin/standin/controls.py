@@ -8,8 +8,10 @@ import time
 FAULTS = {
     "die-on-first-request",
     "exit-at-start",
+    "fail-fast",
     "gated",
     "gloo",
+    "hang-after-load",
     "hang-at-start",
     "ignore-term",
     "kv-cache",
@@ -18,10 +20,12 @@ FAULTS = {
     "no-tokens",
     "oom",
     "pooling",
+    "port-race-once",
     "quiet-load",
     "ray-exit-at-start",
     "ray-hang-at-start",
     "ray-late-exit",
+    "retry-at-start",
     "slow-load",
     "token-delay",
     "waiting-at-start",
@@ -59,6 +63,15 @@ def faults():
 def hold_while(fault):
     while fault in faults():
         time.sleep(0.05)
+
+
+def first_time(fault):
+    """Whether no process on this host has met `fault` yet."""
+    try:
+        os.mkdir(os.path.join(os.environ["STANDIN_RECORD"], f".{fault}-{hostname()}"))
+    except FileExistsError:
+        return False
+    return True
 
 
 class Record:

@@ -7,7 +7,7 @@ import sys
 import time
 import zlib
 
-from standin.controls import faults, hostname, scaled
+from standin.controls import faults, hold_while, hostname, scaled
 from standin.process import hang, set_title
 
 from standin import network
@@ -15,6 +15,7 @@ from vllm import logger, span, worker
 from vllm.logger import Failure
 from vllm.release import since
 from vllm.version import __version__
+from vllm.weights import Weights, joined
 
 TITLE = "VLLM::EngineCore"
 WORDS = ("red", "green", "blue", "cat", "dog", "bird", "runs", "sits", "here", "there", "now")
@@ -54,14 +55,6 @@ def greet_head(job, link=None, address=None):
     raise Failure("RuntimeError: Did not receive response from front-end process within 5 minutes")
 
 
-def run_step():
-    """This process's share of a forward pass."""
-    active = faults()
-    if "die-on-first-request" in active:
-        raise Failure("NotImplementedError: the stand-in was told to die on its first request")
-    return {"stalled": "no-tokens" in active, "delay": float(active.get("token-delay", 0))}
-
-
 class Engine:
     def __init__(self, job, head=None):
         self.job = job
@@ -69,6 +62,7 @@ class Engine:
         self.followers = []
         self.gpus = {}
         self.serving = False
+        self.weights = Weights(job)
 
     def run(self):
         numbered = self.job["dp"] > 1 or not since("0.18")
@@ -96,12 +90,12 @@ class Engine:
     def follow(self):
         worker.take_gpus(self.job)
         self.head = span.follow(self.job)
-        worker.load(self.job)
+        worker.load(self.job, self.weights)
         self.head.send(host=hostname(), gpus=self.job["gpus"])
         span.wait_for_peer(self.head, self.job["device_timeout"])
         self.serving = True
-        while span.next_message(self.head):
-            self.head.send(status="STEP", **run_step())
+        while request := span.next_message(self.head):
+            self.head.send(status="STEP", **self.work(request))
 
     def lead(self):
         job = self.job
@@ -111,7 +105,7 @@ class Engine:
             span.wait_for_peer(self.head, job["cpu_timeout"])
         self.join_nodes()
         if job["gpus"]:
-            worker.load(job)
+            worker.load(job, self.weights)
             self.gpus[hostname()] = list(job["gpus"])
         self.wait_for_followers()
         self.head.send(status="READY")
@@ -119,7 +113,8 @@ class Engine:
             span.wait_for_peer(self.head, job["device_timeout"])
         self.serving = True
         while request := span.next_message(self.head):
-            self.head.send(status="TOKEN", id=request["id"], **self.make_token(request))
+            answer = self.call(request) if "call" in request else self.make_token(request)
+            self.head.send(status="REPLY", id=request["id"], **answer)
 
     def join_nodes(self):
         job = self.job
@@ -140,11 +135,38 @@ class Engine:
         for link in self.followers:
             link.send(status="GO")
 
+    def work(self, request):
+        """This process's share of a call or of a forward pass."""
+        # An engine whose workers are all Ray's actors holds no weights.
+        loaded = bool(self.job["gpus"])
+        if "call" in request:
+            hold_while("no-tokens")
+            return {"error": self.weights.call(*request["call"]) if loaded else None}
+        active = faults()
+        if "die-on-first-request" in active:
+            raise Failure("NotImplementedError: the stand-in was told to die on its first request")
+        if request["poison"]:
+            raise Failure("RuntimeError: CUDA error: device-side assert triggered")
+        adapter = request["adapter"]
+        return {
+            "stalled": "no-tokens" in active,
+            "delay": float(active.get("token-delay", 0)),
+            "weights": self.weights.mark,
+            "adapter": self.weights.adapter(*adapter) if adapter and loaded else None,
+            "transfer": self.weights.transfer,
+        }
+
+    def call(self, request):
+        for link in self.followers:
+            link.send(**request)
+        results = [self.work(request), *map(span.next_message, self.followers)]
+        return {"error": next(filter(None, (each.get("error") for each in results)), None)}
+
     def make_token(self, request):
-        steps = [run_step()]
+        steps = [self.work(request)]
         patience = scaled(os.environ.get("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "300"))
         for link in self.followers:
-            link.send(status="STEP")
+            link.send(**request)
             try:
                 steps.append(span.wait_for_peer(link, max(patience, 5)))
             except Failure:
@@ -153,6 +175,8 @@ class Engine:
                 raise Failure("RuntimeError: Worker failed with error, see the root cause above")
         seed = self.job["shared"]["seed"]
         draw = [seed if request["seed"] is None else request["seed"], request["context"]]
+        loaded = [step for step in steps if step["weights"] is not None]
+        adapters = [step["adapter"] for step in loaded]
         return {
             "text": " " + WORDS[zlib.crc32(json.dumps(draw).encode()) % len(WORDS)],
             "stalled": any(step["stalled"] for step in steps),
@@ -163,6 +187,9 @@ class Engine:
                 "hosts": list(self.gpus),
                 "gpus": self.gpus,
                 "pid": os.getpid(),
+                "weights": joined(step["weights"] for step in loaded),
+                "adapter": joined(adapters) if request["adapter"] else None,
+                "transfer": loaded[0]["transfer"] if loaded else None,
             },
         }
 

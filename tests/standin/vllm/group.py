@@ -65,7 +65,7 @@ class Group:
 
     def read(self, link):
         while message := link.receive():
-            if message["status"] != "TOKEN":
+            if message["status"] != "REPLY":
                 self.events.put((link, message))
             elif waiting := self.replies.get(message["id"]):
                 waiting.put(message)
@@ -144,26 +144,43 @@ class Group:
             if message["status"] in ("DEAD", "EXITED"):
                 return link is None or link in self.own_links
 
-    def token(self, rank, context, seed, pause):
-        """One token from `rank`. `pause(seconds)` waits, and raises to abandon the request."""
+    @contextlib.contextmanager
+    def inbox(self):
         request_id = next(self.request_ids)
-        inbox = self.replies[request_id] = queue.SimpleQueue()
+        self.replies[request_id] = queue.SimpleQueue()
         try:
+            yield request_id
+        finally:
+            del self.replies[request_id]
+
+    def next_reply(self, request_id, pause):
+        while True:
+            try:
+                return self.replies[request_id].get(timeout=0.1)
+            except queue.Empty:
+                pause(0)
+
+    def token(self, rank, context, seed, pause, adapter=None, poison=False):
+        """One token from `rank`. `pause(seconds)` waits, and raises to abandon the request."""
+        with self.inbox() as request_id:
             while True:
-                self.links[rank].send(id=request_id, context=context, seed=seed)
-                reply = None
-                while not reply:
-                    try:
-                        reply = inbox.get(timeout=0.1)
-                    except queue.Empty:
-                        pause(0)
+                self.links[rank].send(
+                    id=request_id, context=context, seed=seed, adapter=adapter, poison=poison
+                )
+                reply = self.next_reply(request_id, pause)
                 peer_lost = self.layout.lockstep and self.lost.intersection(self.links.values())
                 if not reply["stalled"] and not peer_lost:
                     pause(reply["delay"])
                     return reply
                 pause(0.1)
-        finally:
-            del self.replies[request_id]
+
+    def call(self, call, pause):
+        """Calls a method of every rank's weights at once, and returns the first error."""
+        with self.inbox() as request_id:
+            for rank in self.ranks:
+                self.links[rank].send(id=request_id, call=call)
+            errors = [self.next_reply(request_id, pause)["error"] for _ in self.ranks]
+        return next(filter(None, errors), None)
 
     def stop(self):
         children, self.children = self.children, []

@@ -4,6 +4,7 @@ import json
 import os
 import select
 import socket
+import urllib.parse
 
 from standin.process import in_thread
 
@@ -55,7 +56,8 @@ class Exchange:
     def __init__(self, sock, reader, request_line):
         self.sock = sock
         self.method, self.target, self.version = request_line.decode("latin-1").split()
-        self.path = self.target.partition("?")[0]
+        self.path, _, query = self.target.partition("?")
+        self.query = urllib.parse.parse_qs(query)
         self.status = None
         self.headers = {}
         while line := reader.readline().strip():
@@ -66,6 +68,9 @@ class Exchange:
         if self.headers.get("expect", "").lower() == "100-continue":
             sock.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
         self.body = self.read_body(reader)
+
+    def parameter(self, name, default):
+        return self.query.get(name, [default])[-1]
 
     def read_body(self, reader):
         if self.headers.get("transfer-encoding", "").lower() != "chunked":

@@ -179,6 +179,7 @@ class Layout:
             "moe": self.moe,
             "lockstep": self.lockstep,
             "ray_executor": self.ray_executor,
+            "weight_transfer": bool(args["weight_transfer_config"]),
             "memory_share": args["gpu_memory_utilization"],
             "device_timeout": scaled(args["distributed_timeout_seconds"] or 600),
             "cpu_timeout": scaled(args["cpu_distributed_timeout_seconds"] or 1800),

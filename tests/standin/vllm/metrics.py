@@ -24,19 +24,22 @@ class Metrics:
     def add(self, name, rank, amount=1, reason=None):
         with self.changed:
             self.values[name, rank, reason] += amount
-            self.changed.notify_all()
 
-    def running(self, rank=None):
-        ranks = self.ranks if rank is None else [rank]
-        return sum(self.values["num_requests_running", each, None] for each in ranks)
+    def set(self, name, rank, value):
+        self.values[name, rank, None] = value
+
+    def load(self, rank):
+        return sum(self.values[f"num_requests_{n}", rank, None] for n in ("running", "waiting"))
 
     def text(self):
         lines = []
+        with self.changed:
+            values = self.values.copy()
         for name, (kind, meaning) in METRICS.items():
             lines += [f"# HELP vllm:{name} {meaning}", f"# TYPE vllm:{name} {kind}"]
             for rank in self.ranks:
                 for reason in FINISH_REASONS if name == "request_success_total" else [None]:
                     finished = f'finished_reason="{reason}",' if reason else ""
                     labels = f'engine="{rank}",{finished}model_name="{self.model}"'
-                    lines.append(f"vllm:{name}{{{labels}}} {self.values[name, rank, reason]:.1f}")
+                    lines.append(f"vllm:{name}{{{labels}}} {float(values[name, rank, reason])}")
         return "\n".join(lines) + "\n"

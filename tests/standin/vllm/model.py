@@ -15,6 +15,16 @@ def is_path(text):
     return text.startswith(("/", "./", "../"))
 
 
+def adapters(args):
+    """The (name, path) of each of --lora-modules."""
+    for module in args["lora_modules"] or []:
+        if module.startswith("{"):
+            fields = json.loads(module)
+            yield fields["name"], fields["path"]
+        else:
+            yield module.partition("=")[::2]
+
+
 def check_files(args):
     for name in (args["model"], args["tokenizer"] or ""):
         if is_path(name) and not os.path.exists(name):
@@ -27,9 +37,9 @@ def check_files(args):
             f"ValueError: The supplied chat template string ({template}) appears path-like, "
             "but doesn't exist!"
         )
-    adapters = [module.partition("=")[2] for module in args["lora_modules"] or []]
+    folders = [path for _, path in adapters(args)]
     plugins = [args["tool_parser_plugin"], args["reasoning_parser_plugin"]]
-    for path in [*filter(is_path, adapters), *filter(None, plugins)]:
+    for path in [*filter(is_path, folders), *filter(None, plugins)]:
         os.stat(path)
     draft = args["spec_model"] or json.loads(args["speculative_config"] or "{}").get("model")
     if draft and not is_path(draft) and os.environ.get("HF_HUB_OFFLINE") == "1":

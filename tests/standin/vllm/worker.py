@@ -5,7 +5,7 @@ import socket
 import sys
 import time
 
-from standin.controls import faults, hold_while, hostname
+from standin.controls import faults, first_time, hold_while, hostname
 
 from standin import network
 from vllm import logger
@@ -123,13 +123,20 @@ def read_quietly(seconds):
         time.sleep(0.05)
 
 
-def load(job):
+def load(job, weights):
     started = time.monotonic()
     hold_while("hang-at-start")
     while "waiting-at-start" in faults():
         info("Waiting for 1 local, 0 remote core engine proc(s) to start.", "utils.py")
         time.sleep(0.2)
+    while "retry-at-start" in faults():
+        logger.log("WARNING", "Connection to the metadata store failed, retrying in 0.2 s.")
+        time.sleep(0.2)
+    if "port-race-once" in faults() and first_time("port-race-once"):
+        address = network.join_address(host_ip(), 43517)
+        raise Failure(f"zmq.error.ZMQError: Address already in use (addr='tcp://{address}')")
     info(f"Starting to load model {job['model']}...", "gpu_model_runner.py")
+    weights.reload_weights()
     active = faults()
     read_quietly(float(active.get("quiet-load", 0)))
     pause = float(active.get("slow-load", 0)) / SHARDS
@@ -143,6 +150,7 @@ def load(job):
     for name in faults().keys() & LOAD_FAULTS.keys():
         raise Failure(LOAD_FAULTS[name])
     info(f"Loading weights took {time.monotonic() - started:.2f} seconds", "default_loader.py")
+    hold_while("hang-after-load")
     info(f"torch.compile {'took' if since('0.18') else 'takes'} 0.00 s in total", "monitor.py")
     info("Graph capturing finished in 0 secs, took 0.50 GiB", "gpu_model_runner.py")
     info("init engine (profile, create kv cache, warmup model) took 0.00 seconds")
