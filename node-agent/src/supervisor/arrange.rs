@@ -1,5 +1,6 @@
 //! Before anything runs: asks the nodes, plans, takes what the plan needs, and checks it.
 
+use super::copies::Copies;
 use super::inventory::{self, Seen};
 use super::links::Links;
 use super::{Service, files, own_ray, weights};
@@ -26,6 +27,7 @@ pub struct Arranged {
     pub job_gpus: Vec<NodeGpus>,
     /// The agents' doors, where they have opened one.
     pub doors: BTreeMap<usize, SocketAddr>,
+    pub copies: Copies,
 }
 
 /// What can be found out on the script's node while the agents start.
@@ -132,7 +134,8 @@ pub async fn arrange(
     }
     let job_gpus =
         seen.into_iter().map(|seen| NodeGpus { node: seen.host.name, gpus: seen.report.gpus });
-    let arranged = Arranged { plan, inventory, job_gpus: job_gpus.collect(), doors };
+    let arranged =
+        Arranged { plan, inventory, job_gpus: job_gpus.collect(), doors, copies: Copies };
     send_files(service, links, &arranged, &homework.files, missing).await?;
     weights::read_ahead(service, links, &arranged.plan, &arranged.inventory, &homework.location)
         .await?;

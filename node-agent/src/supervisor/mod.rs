@@ -2,6 +2,7 @@
 
 mod arrange;
 mod console;
+mod copies;
 mod download;
 mod endpoint;
 mod failure;
