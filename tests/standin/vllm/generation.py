@@ -11,6 +11,8 @@ from standin.controls import faults
 from vllm.refusal import Refusal, read_json
 
 DEFAULT_MAX_TOKENS = 16
+# Tokens keep to a timetable, so that a busy machine does not add to each one's delay.
+CATCH_UP_SECONDS = 0.25
 POISON = "STANDIN_POISON"
 
 
@@ -31,7 +33,7 @@ class Generation:
         self.prompt_tokens = len(self.prompt.split())
         self.rank = api.choose_rank(exchange)
         self.id = ("chatcmpl-" if self.is_chat else "cmpl-") + os.urandom(16).hex()
-        self.origin = None
+        self.origin = self.due = None
         self.made, self.finish_reason = 0, None
         self.aborts = api.state.aborts
         if "fail-fast" in faults():
@@ -56,6 +58,8 @@ class Generation:
             adapter=self.adapter,
             poison=POISON in self.prompt,
         )
+        self.due = max(self.due, time.monotonic() - CATCH_UP_SECONDS) + token["delay"]
+        self.pause(max(self.due - time.monotonic(), 0))
         self.origin = token["standin"]
         return token["text"]
 
@@ -65,6 +69,7 @@ class Generation:
             # The connector reads its peer's address from the id, and raises in the worker.
             os.kill(api.group.children[0], signal.SIGKILL)
         with api.batches[self.rank].place(lambda: self.pause(0)):
+            self.due = time.monotonic()
             while not self.finish_reason:
                 if text := self.next_token():
                     self.made += 1

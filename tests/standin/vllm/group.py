@@ -170,7 +170,6 @@ class Group:
                 reply = self.next_reply(request_id, pause)
                 peer_lost = self.layout.lockstep and self.lost.intersection(self.links.values())
                 if not reply["stalled"] and not peer_lost:
-                    pause(reply["delay"])
                     return reply
                 pause(0.1)
 

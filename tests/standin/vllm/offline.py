@@ -33,10 +33,10 @@ class LLM:
         params = sampling_params or SamplingParams()
         results = []
         for prompt in [prompts] if isinstance(prompts, str) else prompts:
-            tokens = [
-                self.group.token(0, [prompt, position], params.seed, self.pause)
-                for position in range(params.max_tokens)
-            ]
+            tokens = []
+            for position in range(params.max_tokens):
+                tokens.append(self.group.token(0, [prompt, position], params.seed, self.pause))
+                self.pause(tokens[-1]["delay"])
             output = SimpleNamespace(text="".join(token["text"] for token in tokens))
             origin = tokens[-1]["standin"]
             results.append(SimpleNamespace(prompt=prompt, outputs=[output], standin=origin))
