@@ -50,7 +50,8 @@ pub enum Keys {
 /// Bounds on what clients can make the gateway hold. None of them limits a generation.
 #[derive(Clone, Debug)]
 pub struct Limits {
-    /// Open client connections. Lowered to what the hard limit on open files can carry.
+    /// Open client connections. Lowered to what the hard limit on open files can carry; further
+    /// ones wait to be accepted.
     pub connections: usize,
     /// The request line and headers together; at least 8 KiB.
     pub header_bytes: usize,
@@ -62,8 +63,12 @@ pub struct Limits {
     pub body_disk_bytes: u64,
     /// For a TLS handshake, for a request's headers, and between two pieces of its body.
     pub read_timeout: Duration,
-    /// Replicas that may fail under one request, so that one that crashes them cannot end all.
+    /// How many replicas are asked, while they answer a request with errors.
     pub attempts: usize,
+    /// How long a replica may fail requests that others serve before it is given up.
+    pub failing_time: Duration,
+    /// How long a request waits for a replica to come back while none is serving.
+    pub outage_time: Duration,
     /// How long `/metrics` waits for a replica.
     pub metrics_timeout: Duration,
 }
@@ -78,6 +83,8 @@ impl Default for Limits {
             body_disk_bytes: 8 << 30,
             read_timeout: Duration::from_secs(60),
             attempts: 3,
+            failing_time: Duration::from_secs(30),
+            outage_time: Duration::from_secs(600),
             metrics_timeout: Duration::from_secs(2),
         }
     }

@@ -1,12 +1,12 @@
 //! Accepting clients, within the limit, and ending their connections when the gateway closes.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
-use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -14,7 +14,6 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::Limits;
-use crate::answer;
 use crate::latch::Latch;
 use crate::listener::Listener;
 use crate::service::Service;
@@ -22,9 +21,6 @@ use crate::upstream::Io;
 
 /// Files left to the rest of the process, which holds a connection to each node.
 const RESERVED_FILES: u64 = 1024;
-/// Connections over the limit that are told so at one time. Further ones are just closed.
-const REFUSALS: usize = 64;
-const REFUSAL_TIME: Duration = Duration::from_secs(2);
 /// hyper's smallest buffer.
 const MIN_HEADER_BYTES: usize = 8192;
 
@@ -40,7 +36,6 @@ pub struct Connections {
     handshake_timeout: Duration,
     capacity: u32,
     seats: Arc<Semaphore>,
-    refusals: Arc<Semaphore>,
     draining: Latch,
     cut: Latch,
 }
@@ -65,14 +60,15 @@ impl Connections {
             handshake_timeout: limits.read_timeout,
             capacity,
             seats: Arc::new(Semaphore::new(capacity as usize)),
-            refusals: Arc::new(Semaphore::new(REFUSALS)),
             draining: Latch::default(),
             cut: Latch::default(),
         }
     }
 
+    /// A client over the limit waits in the kernel's queue, where it takes none of our files.
     pub async fn accept(self: Arc<Self>, listener: Listener, service: Arc<Service>) {
-        while let Some(accepted) = self.draining.unless_set(listener.accept()).await {
+        let next = async || (self.seats.clone().acquire_owned().await, listener.accept().await);
+        while let Some((Ok(_permit), accepted)) = self.draining.unless_set(next()).await {
             let io = match accepted {
                 Ok(io) => io,
                 Err(error) => {
@@ -82,12 +78,8 @@ impl Connections {
                     continue;
                 }
             };
-            if let Ok(_permit) = self.seats.clone().try_acquire_owned() {
-                let seat = Arc::new(Seat { _permit, cut: self.cut.clone() });
-                tokio::spawn(self.clone().serve(io, seat, service.clone()));
-            } else if let Ok(permit) = self.refusals.clone().try_acquire_owned() {
-                tokio::spawn(timeout(REFUSAL_TIME, self.clone().refuse(io, permit)));
-            }
+            let seat = Arc::new(Seat { _permit, cut: self.cut.clone() });
+            tokio::spawn(self.clone().serve(io, seat, service.clone()));
         }
     }
 
@@ -115,32 +107,23 @@ impl Connections {
     ) -> impl Future<Output = ()> + Send + use<I> {
         let draining = self.draining.clone();
         let cut = seat.cut.clone();
-        let handler = service_fn(move |request| service.clone().handle(request, seat.clone()));
+        let seats = self.seats.clone();
+        let handler = service_fn(move |request| {
+            let seats = seats.clone();
+            service.clone().handle(request, seat.clone()).map_ok(move |mut answer| {
+                // A connection that stayed open and idle would keep the next client waiting.
+                if seats.available_permits() == 0 && !answer.status().is_informational() {
+                    answer.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+                answer
+            })
+        });
         let mut connection = Box::pin(self.http.serve_connection(io, handler).with_upgrades());
         async move {
             if draining.unless_set(connection.as_mut()).await.is_none() {
                 connection.as_mut().graceful_shutdown();
                 cut.unless_set(connection).await;
             }
-        }
-    }
-
-    async fn refuse(self: Arc<Self>, io: Box<dyn Io>, _permit: OwnedSemaphorePermit) {
-        let Some(io) = self.secure(io).await else {
-            return;
-        };
-        let message = format!(
-            "the gateway is at its limit of {} connections; open fewer at once",
-            self.capacity
-        );
-        let handler = service_fn(|_: Request<_>| {
-            let answer = answer::error(StatusCode::SERVICE_UNAVAILABLE, &message);
-            std::future::ready(Ok::<_, Infallible>(answer))
-        });
-        let connection = self.http.clone().keep_alive(false).serve_connection(io, handler);
-        if let Ok(parts) = connection.without_shutdown().await {
-            // Closing over an unread body would reset the connection and lose the answer.
-            let _ = tokio::io::copy(&mut parts.io.into_inner(), &mut tokio::io::sink()).await;
         }
     }
 

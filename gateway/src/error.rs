@@ -13,6 +13,12 @@ pub enum Error {
          restart the service to get all replicas back"
     )]
     CannotReplay { call: String },
+    /// A restart is of no use here either.
+    #[error(
+        "it would not serve what was served before, because {what} changed on disk after it was \
+         loaded; start the service again to serve the new files"
+    )]
+    Changed { what: String },
     #[error("it would serve stale state, because repeating {call} for it failed: {reason}")]
     Replay { call: String, reason: String },
     #[error("it was removed before it could be admitted")]

@@ -11,22 +11,24 @@ use hyper::http::response::Parts;
 use hyper::upgrade::OnUpgrade;
 use hyper::{HeaderMap, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use memchr::memmem;
 use tokio::io::AsyncWriteExt;
 
 use crate::answer::{self, Answer, Content, names_dead_engine};
 use crate::connection::Seat;
-use crate::fleet::Wish;
+use crate::fleet::{Visit, Wish};
 use crate::link::{Download, Link};
+use crate::poison;
 use crate::relay::Relay;
-use crate::replica::{Replica, Visit};
-use crate::request::{Call, strip_hop_headers};
+use crate::replica::Replica;
+use crate::request::{Call, Kind, strip_hop_headers};
 use crate::scan::Hints;
 use crate::service::Service;
 use crate::stored::{IdWatch, id_in_path};
 use crate::upstream::Failure;
 
-/// A tunnel to a dead server accepts and then closes. A server that a request crashes takes longer.
-const ALREADY_DEAD: Duration = Duration::from_millis(200);
+/// The replicas of a lost node are removed one after the other, and a request may move between two.
+const ALREADY_LOST: Duration = Duration::from_millis(200);
 
 /// The client's side of a WebSocket that it has asked for.
 pub struct Upgrade {
@@ -45,11 +47,34 @@ enum Begun {
     Upgraded(Parts, Link),
 }
 
+/// What one attempt says of its replica.
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Answered,
+    /// With a status of 500 or more, which may be the request's fault or the replica's.
+    Error(u16),
+    Died,
+    /// It had died before the request was sent.
+    WasDead,
+    /// It does not have the stored response that the request names.
+    Unknown,
+}
+
+/// One request's attempts.
+struct Attempts<'a> {
+    service: &'a Service,
+    call: &'a Call,
+    wish: Wish,
+    /// Only computed while some request is suspected of killing servers.
+    hash: Option<u64>,
+    errors: Vec<(Arc<Replica>, u16)>,
+}
+
 /// `spare` is an empty map for the answer's headers, which hyper then reuses for the next request.
 pub async fn forward(
     service: &Service,
     call: &Call,
-    hints: &Hints,
+    hints: Hints,
     spare: &mut HeaderMap,
     upgrade: Option<Upgrade>,
 ) -> Answer {
@@ -57,22 +82,29 @@ pub async fn forward(
     let creates_response = path == "/v1/responses";
     let stored_id = (id_in_path(path).map(str::as_bytes))
         .or(hints.previous_response.as_deref().filter(|_| creates_response));
-    let is_monitoring = matches!(path, "/health" | "/ping");
-    let wish = Wish {
-        prefix: &hints.prefix,
-        owner: stored_id.and_then(|id| service.owners.get(id)),
-        counted: !is_monitoring,
-    };
-    let mut tried = Vec::new();
-    let mut failures = 0;
-    let mut last_answer = None;
-    while failures < service.limits.attempts.max(1)
-        && let Some(mut visit) = service.fleet.choose(&wish, &tried)
-    {
-        let replica = visit.replica.clone();
-        let sent_at = Instant::now();
-        let begun = replica.gone.unless_set(pin!(begin(&replica, call, spare))).await;
-        match begun.unwrap_or(Err(Failure::Removed)) {
+    let (kind, owner) =
+        (Kind::of(&call.method, path), stored_id.and_then(|id| service.owners.get(id)));
+    let is_patient = kind != Kind::Monitoring;
+    let wish = Wish { kind, prefix: hints.prefix, owner, tried: Vec::new(), is_patient };
+    let mut attempts = Attempts { service, call, wish, hash: None, errors: Vec::new() };
+    let (ticket, mut last_answer) = (service.fleet.ticket(), None);
+    // Once only, or a request that takes long everywhere would move for ever.
+    let mut may_move = owner.is_none();
+    while attempts.errors.len() < service.limits.attempts.max(1) {
+        if kind == Kind::Work && !service.poison.is_empty() && Box::pin(attempts.is_poison()).await
+        {
+            return answer::poisonous();
+        }
+        let visit = service.fleet.visit(ticket, &attempts.wish, service.limits.outage_time).await;
+        let Some(mut visit) = visit else { break };
+        let (replica, sent_at) = (visit.replica.clone(), Instant::now());
+        let recall = if may_move { replica.next_recall() } else { replica.gone.clone() };
+        let begun = recall.unless_set(pin!(begin(&replica, call, spare))).await;
+        if begun.is_none() && !replica.gone.is_set() {
+            may_move = false;
+            continue;
+        }
+        let outcome = match begun.unwrap_or(Err(Failure::Removed)) {
             Ok(Begun::Upgraded(head, server)) => {
                 let Some(upgrade) = upgrade else {
                     return answer::error(
@@ -85,16 +117,20 @@ pub async fn forward(
             }
             Ok(Begun::Body { mut head, first, rest }) => {
                 let (status, events) = (head.status, is_event_stream(&head));
-                let start = first.as_deref().unwrap_or_default();
-                let dying = is_dying(status, events, start)
-                    || (is_monitoring && status == StatusCode::SERVICE_UNAVAILABLE);
-                // Older releases give a dead engine no more than a bare 500, but a bad request too.
-                let maybe_dying =
-                    status == StatusCode::INTERNAL_SERVER_ERROR && !start.starts_with(b"{");
-                let stored_elsewhere =
-                    status == StatusCode::NOT_FOUND && stored_id.is_some() && wish.owner.is_none();
-                let retry = dying || maybe_dying || stored_elsewhere;
-                if retry {
+                let outcome = match judge(kind, status, events, first.as_deref().unwrap_or(b"")) {
+                    _ if status == StatusCode::NOT_FOUND
+                        && stored_id.is_some()
+                        && owner.is_none() =>
+                    {
+                        Outcome::Unknown
+                    }
+                    outcome => outcome,
+                };
+                if outcome == Outcome::Answered {
+                    attempts.answered(&replica, status);
+                } else {
+                    // Before its place is free, so that the backlog does not follow it there.
+                    attempts.failed(&replica, outcome, sent_at);
                     // The answer is kept in case no better one comes, but it is no load.
                     visit.leave();
                 }
@@ -104,33 +140,101 @@ pub async fn forward(
                     relay.watch_id(|serial| IdWatch::new(service.owners.clone(), serial));
                 }
                 let answer = Response::from_parts(head, Content::Relayed(Box::new(relay)));
-                if !retry {
+                if outcome == Outcome::Answered {
                     return answer;
                 }
-                if dying {
-                    replica.shun();
-                }
-                failures += usize::from(!stored_elsewhere && !is_monitoring);
                 last_answer = Some(Box::new(answer));
+                outcome
             }
             Err(failure) => {
-                replica.shun();
-                // A request that never reached the server cannot be what ended it.
-                let was_dead =
-                    matches!(failure, Failure::Connect(_)) || sent_at.elapsed() < ALREADY_DEAD;
-                failures += usize::from(!was_dead);
+                let outcome = match failure {
+                    Failure::Connect(_) => Outcome::WasDead,
+                    Failure::Removed if sent_at.elapsed() < ALREADY_LOST => Outcome::WasDead,
+                    _ => Outcome::Died,
+                };
+                attempts.failed(&replica, outcome, sent_at);
                 let message = format!(
                     "replica {} failed ({failure}), and no other answered; try again",
                     replica.number
                 );
-                tracing::debug!("replica {} failed: {failure}", replica.number);
                 last_answer =
                     Some(Box::new(answer::error(StatusCode::SERVICE_UNAVAILABLE, &message)));
+                outcome
             }
+        };
+        if outcome == Outcome::Died && kind == Kind::Work && sent_at < replica.note_death() {
+            service.poison.note_death(Box::pin(attempts.hash()).await, replica.serial);
         }
-        tried.push(replica.serial);
     }
     last_answer.map_or_else(answer::no_replica, |answer| *answer)
+}
+
+impl Attempts<'_> {
+    async fn hash(&mut self) -> u64 {
+        match self.hash {
+            Some(hash) => hash,
+            None => *self.hash.insert(poison::hash(self.call).await),
+        }
+    }
+
+    async fn is_poison(&mut self) -> bool {
+        self.service.poison.is_guilty(self.hash().await)
+    }
+
+    fn answered(&self, replica: &Replica, status: StatusCode) {
+        if self.wish.kind != Kind::Work || !status.is_success() {
+            return;
+        }
+        replica.note_success();
+        replica.note_progress();
+        self.hash.into_iter().for_each(|hash| self.service.poison.acquit(hash));
+        // Only now is it sure that their errors were not the request's fault.
+        for (other, status) in &self.errors {
+            if other.blame(*status).is_some_and(|time| time >= self.service.limits.failing_time) {
+                let reason = format!("it answers {status} to requests that other replicas serve");
+                self.service.fleet.remove_stale(other, reason);
+            }
+        }
+    }
+
+    fn failed(&mut self, replica: &Arc<Replica>, outcome: Outcome, sent_at: Instant) {
+        self.wish.tried.push(replica.serial);
+        // An answer from a live server is as good as one that a later start would give.
+        self.wish.is_patient &= matches!(outcome, Outcome::Died | Outcome::WasDead);
+        match outcome {
+            Outcome::Answered | Outcome::Unknown => {}
+            Outcome::Error(status) => {
+                if self.wish.kind == Kind::Work {
+                    replica.note_error();
+                }
+                self.errors.push((replica.clone(), status));
+            }
+            Outcome::Died | Outcome::WasDead => {
+                let is_cause = sent_at < replica.note_death() && outcome == Outcome::Died;
+                // Requests for an engine are counted across a client's tries instead.
+                if is_cause && self.wish.kind == Kind::Light {
+                    self.errors.push((replica.clone(), StatusCode::BAD_GATEWAY.as_u16()));
+                }
+            }
+        }
+    }
+}
+
+/// A stream has had its 200 by the time its engine fails, so there the error is the first event.
+fn judge(kind: Kind, status: StatusCode, is_event_stream: bool, start: &[u8]) -> Outcome {
+    let is_error_event = is_event_stream && start.starts_with(b"data: {\"error\"");
+    let is_own_fault = || {
+        [&b"\"code\":5"[..], b"\"code\": 5"].iter().any(|code| memmem::find(start, code).is_some())
+    };
+    match status {
+        StatusCode::SERVICE_UNAVAILABLE if kind == Kind::Monitoring => Outcome::WasDead,
+        _ if !status.is_server_error() && !is_error_event => Outcome::Answered,
+        _ if names_dead_engine(start) => Outcome::Died,
+        StatusCode::NOT_IMPLEMENTED => Outcome::Answered,
+        _ if status.is_server_error() => Outcome::Error(status.as_u16()),
+        _ if is_own_fault() => Outcome::Error(StatusCode::INTERNAL_SERVER_ERROR.as_u16()),
+        _ => Outcome::Answered,
+    }
 }
 
 async fn begin(replica: &Replica, call: &Call, spare: &mut HeaderMap) -> Result<Begun, Failure> {
@@ -148,13 +252,6 @@ fn is_event_stream(head: &Parts) -> bool {
     head.headers
         .get(CONTENT_TYPE)
         .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
-}
-
-/// A stream has had its 200 by the time the engine dies, so there the error is the first event.
-fn is_dying(status: StatusCode, is_event_stream: bool, start: &[u8]) -> bool {
-    let is_error =
-        status.is_server_error() || (is_event_stream && start.starts_with(b"data: {\"error\""));
-    is_error && names_dead_engine(start)
 }
 
 /// Carries a WebSocket until either side, the replica or the gateway ends.

@@ -6,17 +6,11 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 
 use crate::connection::Connections;
+use crate::files::Unseen;
+use crate::journal::Journal;
 use crate::listener::Bound;
 use crate::service::Service;
-use crate::{Config, Error, Upstream, lock, state_change, tls};
-
-/// Monitoring calls (`/health`, `/ping`, `/metrics`) and state changes are not counted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Load {
-    pub in_flight: u64,
-    /// All that were sent to the replica, across its restarts.
-    pub requests: u64,
-}
+use crate::{Config, Error, Files, Load, Server, admission, lock, tls};
 
 #[derive(Clone)]
 pub struct Gateway {
@@ -36,13 +30,23 @@ impl Gateway {
     /// Takes the address and reads the TLS files, but refuses connections until the first
     /// [`admit`](Self::admit). Raises the soft limit on open files, which children inherit.
     pub fn bind(config: Config) -> Result<Gateway, Error> {
+        Self::new(config, Arc::new(Unseen), Journal::default())
+    }
+
+    /// The same for servers whose files may change. Call it before any of them starts.
+    pub async fn bind_with(config: Config, files: Arc<dyn Files>) -> Result<Gateway, Error> {
+        let journal = Journal::new(&*files).await;
+        Self::new(config, files, journal)
+    }
+
+    fn new(config: Config, files: Arc<dyn Files>, journal: Journal) -> Result<Gateway, Error> {
         let tls = config.tls.as_ref().map(tls::acceptor).transpose()?;
         let bound = Bound::new(&config.listen)?;
         Ok(Gateway {
             port: bound.port(),
             endpoint: Arc::new(Mutex::new(Endpoint::Bound(bound))),
             connections: Arc::new(Connections::new(tls, &config.limits)),
-            service: Arc::new(Service::new(config.keys, config.limits)),
+            service: Arc::new(Service::new(config.keys, config.limits, files, journal)),
         })
     }
 
@@ -51,18 +55,32 @@ impl Gateway {
         self.port
     }
 
-    /// Repeats the recorded state changes for a started server, then routes to it.
+    /// The replica is starting. Changes of weights wait for it, and so do requests that no other
+    /// can take, also after a later failure, until it is [retired](Self::retire).
+    pub fn expect(&self, replica: usize) {
+        self.service.fleet.expect(replica);
+    }
+
+    /// The replica will not be started again.
+    pub fn retire(&self, replica: usize) {
+        self.service.fleet.retire(replica);
+    }
+
+    /// Repeats the recorded state changes for a started server, then routes to it. If its files are
+    /// not what the others loaded, it waits until they have been told to load them too.
     ///
     /// This waits for a state change in progress, which may wait for a stuck replica, so the
     /// caller must stay free to call [`remove`](Self::remove). That also ends a waiting admission.
-    pub async fn admit(&self, replica: usize, upstream: Upstream) -> Result<(), Error> {
-        let replica = self.service.fleet.enrol(replica, upstream);
+    pub async fn admit(&self, replica: usize, server: impl Into<Server>) -> Result<(), Error> {
+        let fleet = &self.service.fleet;
+        let replica = fleet.enrol(replica, server.into());
         let admission = async {
-            let journal = self.service.journal.lock().await;
-            state_change::replay(&journal, &replica).await?;
-            self.service.fleet.start_serving(&replica)?;
+            admission::admit(&self.service, &replica).await?;
             self.listen()?;
             tokio::spawn(replica.clone().close_idle_links());
+            if let Some(batch) = replica.server.batch {
+                tokio::spawn(fleet.clone().follow_room(replica.clone(), batch));
+            }
             Ok(())
         };
         replica.gone.unless_set(admission).await.unwrap_or(Err(Error::Removed))
@@ -86,10 +104,11 @@ impl Gateway {
         self.service.fleet.remove(replica);
     }
 
-    /// A suspect gets no new requests while others can take them. Admission clears the mark.
+    /// While there are others, a suspect gets no new requests and loses those that it has not begun
+    /// to answer. Admission clears the mark.
     pub fn set_suspect(&self, replica: usize, suspect: bool) {
         if let Some(replica) = self.service.fleet.get(replica) {
-            replica.set_suspect(suspect);
+            self.service.fleet.set_suspect(&replica, suspect);
         }
     }
 
@@ -97,8 +116,13 @@ impl Gateway {
         self.service.fleet.get(replica).map(|replica| replica.load()).unwrap_or_default()
     }
 
-    /// Returns, with the reason, if the gateway itself takes out the replica as last admitted,
-    /// because a state change reached the others and not it. Restart it, or admit it again.
+    /// How many requests wait for a replica.
+    pub fn waiting(&self) -> usize {
+        self.service.fleet.waiting()
+    }
+
+    /// Returns, with the reason, if the gateway itself takes out the replica as last admitted: it
+    /// missed a state change, or keeps failing what others serve. Restart it, or admit it again.
     pub async fn until_stale(&self, replica: usize) -> String {
         if let Some(replica) = self.service.fleet.get(replica) {
             replica.gone.wait().await;

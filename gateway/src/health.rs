@@ -7,8 +7,11 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
+use crate::Load;
 use crate::probe::{self, Engine, Rest, Target, Test};
 use crate::stall::{Verdict, Watch};
+
+pub use crate::stall::Stall;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
@@ -28,15 +31,15 @@ enum Event {
 /// Returns the reason once the server has had work but made no token for `limit`, or has not
 /// answered for that long. A busy, idle, sleeping or paused server is left alone.
 ///
-/// `in_flight` gives the gateway's count of its requests, or 0 where there is no gateway. A test
-/// request is sent only to a rank that has work and shows no progress.
+/// `load` is what a gateway knows of its requests. A test request is sent only to a rank that has
+/// work and shows no progress.
 pub async fn until_stalled(
     target: Target,
     test: Test,
     limit: Duration,
-    in_flight: impl Fn() -> u64 + Send,
+    load: impl Fn() -> Load + Send,
     mut report: impl FnMut(Report) + Send,
-) -> String {
+) -> Stall {
     let target = &target;
     let mut watch = Watch::new(limit);
     let mut ticks = interval(watch.period());
@@ -59,12 +62,12 @@ pub async fn until_stalled(
                     sampling = false;
                     match sample {
                         Some(Ok(engines)) => {
-                            watch.sampled(&engines, in_flight());
+                            watch.sampled(&engines, load());
                             let counters = engines.iter().map(|engine| engine.counters);
                             report(Report::Counters(counters.collect()));
                         }
                         Some(Err(probe::Error::NotListening(_))) | None => {}
-                        Some(Err(_)) => watch.sampled(&[], in_flight()),
+                        Some(Err(_)) => watch.sampled(&[], load()),
                     }
                     if let Some(rest) = rest.take() {
                         pending.push(Box::pin(ask_if_resting(rest, target, patience)));
@@ -89,7 +92,7 @@ pub async fn until_stalled(
             }
         }
         match watch.verdict() {
-            Verdict::Stalled(reason) => return reason,
+            Verdict::Stalled(stall) => return stall,
             verdict if (verdict == Verdict::Suspect) != suspect => {
                 suspect = !suspect;
                 report(if suspect { Report::Suspect } else { Report::Recovered });

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use bytes::Bytes;
 use hyper::Method;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::Error;
+use crate::files::{Files, Source};
 use crate::request::Call;
-use crate::upload::Upload;
 
 /// Far more than any real use needs, as calls that undo each other are dropped.
 const JOURNAL_BYTES: u64 = 64 << 20;
 /// Charged for each call's headers.
 const CALL_BYTES: u64 = 1024;
+const KEPT_NAMES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Effect {
@@ -27,7 +27,9 @@ pub enum Effect {
     Resume,
     /// Only the latest call to the route matters.
     Setting,
-    /// Runs any method of the workers.
+    /// Reads the weights from disk again.
+    Reload,
+    /// Runs any other method of the workers.
     Rpc,
     /// Depends on a trainer that sends its part at the same moment.
     Weights,
@@ -65,15 +67,76 @@ impl Effect {
             _ => return None,
         })
     }
+
+    /// Whether answers differ afterwards, so that all replicas must have it or none.
+    pub fn changes_weights(self) -> bool {
+        use Effect::{LoadAdapter, Reload, Rpc, UnloadAdapter, Weights};
+        matches!(self, LoadAdapter | UnloadAdapter | Reload | Rpc | Weights)
+    }
+}
+
+/// A call that changes state, with what it has the servers read.
+pub struct Change {
+    pub effect: Effect,
+    pub call: Call,
+    /// `None` if the body is too large to keep.
+    pub body: Option<Value>,
+    pub source: Option<Source>,
+}
+
+impl Change {
+    pub async fn read(effect: Effect, call: Call) -> Change {
+        let Some(bytes) = call.body.small_copy().await else {
+            return Change { effect, call, body: None, source: None };
+        };
+        let body = serde_json::from_slice(&bytes).unwrap_or(Value::Null);
+        let is_reload = effect == Effect::Rpc && body["method"] == "reload_weights";
+        let effect = if is_reload { Effect::Reload } else { effect };
+        Change { effect, call: call.with_body(bytes), body: Some(body), source: None }
+    }
+
+    pub fn adapter(&self) -> Option<String> {
+        let in_body =
+            self.body.as_ref().and_then(|it| it["lora_name"].as_str().or(it["name"].as_str()));
+        self.call.path().strip_prefix("/adapters/").or(in_body).map(String::from)
+    }
+
+    /// Where the body names the files to read.
+    pub fn path(&mut self) -> Option<&mut Value> {
+        let places: &[&str] = match self.effect {
+            Effect::LoadAdapter => &["/lora_path", "/src"],
+            Effect::Reload => &["/kwargs/weights_path", "/args/1"],
+            _ => &[],
+        };
+        let body = self.body.as_mut()?;
+        let place =
+            places.iter().find(|place| body.pointer(place).is_some_and(Value::is_string))?;
+        body.pointer_mut(place)
+    }
+
+    /// A call that unloads the adapter which this one names.
+    pub fn unloading(&self) -> Call {
+        let body = json!({"lora_name": self.adapter()}).to_string();
+        self.call.redirected(&Method::POST, "/v1/unload_lora_adapter", body)
+    }
 }
 
 #[derive(Default)]
 pub struct Journal {
+    pub has_admitted: bool,
+    /// The serials of the replicas that share a group with a trainer.
+    pub transfer_group: Vec<u32>,
+    pub weights: Source,
+    reload: Option<Call>,
+    /// The adapters of the servers' command that are still as it loaded them.
+    first_adapters: BTreeMap<String, Source>,
+    /// The calls that unload the others.
+    unloads: Vec<Call>,
     /// In the order of loading, which decides what vLLM evicts first.
-    adapters: Vec<(String, Call)>,
+    adapters: Vec<(String, Call, Source)>,
     settings: BTreeMap<String, Call>,
     pause: Option<Call>,
-    /// The sleeps and partial wake-ups since the servers were last fully awake.
+    /// The sleeps, partial wake-ups and reloads since the servers were last fully awake.
     sleep: Vec<Call>,
     weights_awake: bool,
     cache_awake: bool,
@@ -82,23 +145,28 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// Notes a call that succeeded. `body` is `None` if it was too large to keep.
-    pub fn record(&mut self, effect: Effect, call: &Call, body: Option<Bytes>) {
-        let path = call.path().into_owned();
-        let Some(body) = body else {
-            self.unrepeatable.get_or_insert(path);
-            return;
-        };
-        let json = serde_json::from_slice(&body).unwrap_or(Value::Null);
-        let call = call.with_copy_of_body(Upload::Memory(body));
-        match effect {
+    /// To be made before any server starts to read its files.
+    pub async fn new(files: &dyn Files) -> Journal {
+        let mut journal = Journal { weights: Source::now(files, None).await, ..Journal::default() };
+        for (name, path) in files.adapters() {
+            journal.first_adapters.insert(name, Source::now(files, Some(path)).await);
+        }
+        journal
+    }
+
+    /// Notes a change that succeeded.
+    pub fn record(&mut self, mut change: Change) {
+        let (path, source) = (change.call.path().into_owned(), change.source.take());
+        let (call, source) = (change.call.clone(), source.unwrap_or_default());
+        match change.effect {
             Effect::Passing => {}
+            _ if change.body.is_none() => drop(self.unrepeatable.get_or_insert(path.clone())),
             Effect::LoadAdapter | Effect::UnloadAdapter => {
-                let name =
-                    path.strip_prefix("/adapters/").or(adapter_name(&json)).unwrap_or_default();
-                self.adapters.retain(|(loaded, _)| loaded != name);
-                if effect == Effect::LoadAdapter {
-                    self.adapters.push((name.to_owned(), call));
+                let name = change.adapter().unwrap_or_default();
+                self.adapters.retain(|(loaded, ..)| *loaded != name);
+                self.unloads.extend(self.first_adapters.remove(&name).map(|_| change.unloading()));
+                if change.effect == Effect::LoadAdapter {
+                    self.adapters.push((name, call, source));
                 }
             }
             Effect::Sleep => {
@@ -111,15 +179,44 @@ impl Journal {
             Effect::Pause => self.pause = Some(call),
             Effect::Resume => self.pause = None,
             Effect::Setting => drop(self.settings.insert(path.clone(), call)),
-            Effect::Rpc if only_reloads_weights(&json) => {}
+            Effect::Reload => {
+                // A deep sleep discards the weights, so the reload after it must follow it again.
+                self.sleep.retain(|kept| kept.path() != path);
+                self.sleep.extend((!self.sleep.is_empty()).then(|| call.clone()));
+                // vLLM keeps the path of an earlier reload, which a new server must be told too.
+                if change.path().is_some() || self.reload.is_none() {
+                    self.reload = Some(call);
+                }
+                self.weights = source;
+            }
             Effect::Rpc | Effect::Weights => drop(self.unrepeatable.get_or_insert(path.clone())),
         }
         if self.kept().map(|call| CALL_BYTES + call.body.len()).sum::<u64>() > JOURNAL_BYTES {
             self.unrepeatable.get_or_insert(path);
         }
-        if let Some(call) = self.unrepeatable.take() {
-            *self = Journal { unrepeatable: Some(call), ..Journal::default() };
+        if self.is_closed() {
+            // The adapters' names still tell a new one from one that is replaced.
+            self.adapters.drain(..self.adapters.len().saturating_sub(KEPT_NAMES));
+            self.sleep.clear();
         }
+    }
+
+    /// Whether no further server can be admitted.
+    pub fn is_closed(&self) -> bool {
+        self.unrepeatable.is_some()
+    }
+
+    /// The first of the files that a new server would not find as the others did.
+    pub async fn changed_source(&self, files: &dyn Files) -> Option<String> {
+        let mut sources = vec![&self.weights];
+        sources.extend(self.first_adapters.values());
+        sources.extend(self.adapters.iter().map(|(.., source)| source));
+        for source in sources {
+            if source.has_changed(files).await {
+                return Some(source.name().into());
+            }
+        }
+        None
     }
 
     fn wake(&mut self, call: Call) {
@@ -135,13 +232,18 @@ impl Journal {
     }
 
     pub fn has_adapter(&self, name: &str) -> bool {
-        self.adapters.iter().any(|(loaded, _)| loaded == name)
+        self.first_adapters.contains_key(name) || self.adapters.iter().any(|(it, ..)| it == name)
     }
 
     /// Sleep comes last, as a sleeping server can load nothing.
     fn kept(&self) -> impl Iterator<Item = &Call> {
-        let adapters = self.adapters.iter().map(|(_, call)| call);
-        self.settings.values().chain(adapters).chain(&self.pause).chain(&self.sleep)
+        let adapters = self.unloads.iter().chain(self.adapters.iter().map(|(_, call, _)| call));
+        self.reload
+            .iter()
+            .chain(self.settings.values())
+            .chain(adapters)
+            .chain(&self.pause)
+            .chain(&self.sleep)
     }
 
     pub fn calls(&self) -> Result<Vec<&Call>, Error> {
@@ -150,15 +252,4 @@ impl Journal {
             None => Ok(self.kept().collect()),
         }
     }
-}
-
-pub fn adapter_name(body: &Value) -> Option<&str> {
-    body["lora_name"].as_str().or(body["name"].as_str())
-}
-
-/// Reading the model's own files again is what a new server has just done.
-fn only_reloads_weights(rpc: &Value) -> bool {
-    rpc["method"] == "reload_weights"
-        && rpc["args"].as_array().is_none_or(Vec::is_empty)
-        && rpc["kwargs"].as_object().is_none_or(serde_json::Map::is_empty)
 }

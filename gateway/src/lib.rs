@@ -2,11 +2,13 @@
 //! makes tokens ([`probe`], [`health`]). `docs/gateway.md` describes the behaviour.
 #![forbid(unsafe_code)]
 
+mod admission;
 mod answer;
 mod auth;
 mod config;
 mod connection;
 mod error;
+mod files;
 mod fleet;
 mod forward;
 mod framing;
@@ -17,11 +19,13 @@ mod latch;
 mod link;
 mod listener;
 mod metrics;
+mod poison;
 mod prefix;
 pub mod probe;
 mod relay;
 mod replica;
 mod request;
+mod room;
 mod routing;
 mod scan;
 mod service;
@@ -30,12 +34,15 @@ mod stall;
 mod state_change;
 mod stored;
 mod tls;
+mod transfer;
 mod upload;
 mod upstream;
 
 pub use config::{ClientCerts, Config, Keys, Limits, Listen, Tls};
 pub use error::Error;
-pub use gateway::{Gateway, Load};
+pub use files::{Files, Version};
+pub use gateway::Gateway;
+pub use replica::{Load, Notice, Server};
 pub use socket_file::SocketFile;
 pub use upstream::Upstream;
 

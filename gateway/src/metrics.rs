@@ -14,6 +14,7 @@ use crate::service::Service;
 use crate::upload::Upload;
 
 const UP: &str = "slurm_vllm_replica_up";
+const WAITING: &str = "slurm_vllm_requests_waiting";
 
 #[derive(Debug, PartialEq)]
 pub struct Sample<'a> {
@@ -137,6 +138,11 @@ pub async fn gather(service: &Service, mut request: Parts, body: Upload) -> Answ
         return refusal.map_or_else(answer::no_replica, answer::whole);
     }
     let merged = merge(pages.iter().map(|(replica, page)| (*replica, page.as_str())));
+    let _ = writeln!(
+        up,
+        "# HELP {WAITING} Requests that wait in the gateway.\n# TYPE {WAITING} gauge\n{WAITING} {}",
+        service.fleet.waiting()
+    );
     answer::new(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", merged + &up)
 }
 

@@ -8,7 +8,7 @@ const WAYS: usize = 8;
 const SMALLEST_SHARE: u64 = 8;
 
 /// Hashes of ever longer starts of a prompt, with their lengths.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Prefix(Vec<(u64, u64)>);
 
 pub struct Fingerprinter {

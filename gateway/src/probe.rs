@@ -1,9 +1,11 @@
 //! Asking one vLLM server for a real result, and for its counters.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::try_join_all;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
 use hyper::{Request, Response, StatusCode};
 use serde_json::{Value, json};
@@ -17,6 +19,7 @@ use crate::upload::Upload;
 use crate::upstream::Failure;
 
 const JSON: &str = "application/json";
+const OTHERS_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Target {
@@ -54,11 +57,28 @@ pub struct Counters {
     pub generated_tokens: u64,
 }
 
-/// One attempt to get real output from each data-parallel rank. It has no time limit.
-pub async fn first_token(target: &Target, ranks: u32) -> Result<(), Error> {
-    let model = target.model().await?;
-    let ranks = (0..ranks.max(1)).map(|rank| target.generate(&model, (ranks > 1).then_some(rank)));
-    try_join_all(ranks).await.map(drop)
+/// One attempt to get real output from each data-parallel rank. It has no time limit. `served` is
+/// told of each rank that gives some, so that the caller knows which one fails or hangs.
+pub async fn first_token(
+    target: &Target,
+    ranks: u32,
+    served: impl Fn(u32) + Sync,
+) -> Result<(), Error> {
+    let (model, served) = (&target.model().await?, &served);
+    let ask = |rank| async move {
+        target.generate(model, (ranks > 1).then_some(rank)).await.map(|()| served(rank))
+    };
+    let mut asked: FuturesUnordered<_> = (0..ranks.max(1)).map(ask).collect();
+    let mut outcome = Ok(());
+    while let Some(one) = asked.next().await {
+        if one.is_err() {
+            outcome = one;
+            // The sound ranks get a moment to show that they are.
+            let _ = tokio::time::timeout(OTHERS_TIME, asked.count()).await;
+            break;
+        }
+    }
+    outcome
 }
 
 /// One attempt to hear from `/health` that all is well.

@@ -9,9 +9,10 @@ use hyper::StatusCode;
 use hyper::body::{Body, Frame, SizeHint};
 
 use crate::answer::error_json;
+use crate::fleet::Visit;
 use crate::latch::Wait;
 use crate::link::Download;
-use crate::replica::Visit;
+use crate::request::Kind;
 use crate::stored::IdWatch;
 
 pub struct Relay {
@@ -102,6 +103,9 @@ impl Body for Relay {
                 Poll::Ready(None) => this.phase = Phase::Complete,
                 Poll::Ready(Some(Ok(frame))) => {
                     if let Ok(piece) = frame.into_data() {
+                        if this.visit.kind == Kind::Work {
+                            this.visit.replica.note_progress();
+                        }
                         return Poll::Ready(Some(Ok(this.pass_on(piece))));
                     }
                 }
@@ -111,7 +115,7 @@ impl Body for Relay {
                 Poll::Pending | Poll::Ready(Some(Err(_))) => {
                     this.phase = Phase::Flushing;
                     drop(this.body.take_link());
-                    this.visit.replica.shun();
+                    this.visit.replica.note_death();
                     if this.is_event_stream && this.body.size_hint().exact().is_none() {
                         return Poll::Ready(Some(Ok(this.error_event())));
                     }

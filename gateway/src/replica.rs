@@ -1,74 +1,200 @@
 //! One start of one replica: its load, its standing and its idle connections.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use hyper::{HeaderMap, Response};
+use tokio::sync::{Notify, watch};
 
 use crate::latch::Latch;
 use crate::link::{Download, Link};
 use crate::request::Call;
+use crate::room::Room;
 use crate::upstream::Failure;
-use crate::{Load, Upstream, lock};
+use crate::{Upstream, lock};
 
 /// vLLM closes a connection that has been idle for 5 s. Ours go after one to two of these.
 const IDLE_TIME: Duration = Duration::from_secs(2);
 const IDLE_LINKS: usize = 256;
 /// A dead replica has nothing in flight, and so would draw every request until it is removed.
 const SHUN_TIME: Duration = Duration::from_secs(2);
+/// Fewer errors in a row may be the requests' own.
+const ERRORS_IN_A_ROW: u32 = 3;
+
+pub struct Server {
+    pub upstream: Upstream,
+    /// The most sequences that it runs at once. With `None` it gets every request at once, which
+    /// suits a server that has no other beside it.
+    pub batch: Option<u64>,
+    pub tell: Box<dyn Fn(Notice) + Send + Sync>,
+}
+
+impl From<Upstream> for Server {
+    fn from(upstream: Upstream) -> Server {
+        Server { upstream, batch: None, tell: Box::new(drop) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// It is not admitted yet, since these files have changed after the others read them.
+    Held(String),
+    /// It fails requests that others serve, most lately with this status.
+    Failing(u16),
+    /// A call to this route went on without it.
+    Behind(String),
+}
+
+/// Monitoring calls (`/health`, `/ping`, `/metrics`) and state changes are not counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub in_flight: u64,
+    /// All that were sent to the replica, across its restarts.
+    pub requests: u64,
+    /// Grows with each piece of an answer that took its engine.
+    pub progress: u64,
+}
+
+/// What has gone wrong since its last good answer.
+#[derive(Default)]
+struct Trouble {
+    shunned_at: Option<Instant>,
+    died_at: Option<Instant>,
+    errors: u32,
+    /// Since when it has failed requests that others served.
+    blamed_at: Option<Instant>,
+}
 
 pub struct Replica {
     pub number: usize,
     pub serial: u32,
+    pub server: Server,
     pub gone: Latch,
     /// Why the gateway itself took it out.
     pub stale: OnceLock<String>,
-    upstream: Upstream,
+    pub suspect: watch::Sender<bool>,
+    /// It has yet to finish a change of weights, and gets no requests meanwhile.
+    pub is_changing: AtomicBool,
+    /// How many requests it is given at once, and the call to measure that again.
+    pub room: AtomicU64,
+    pub filling: Notify,
     in_flight: AtomicU64,
     requests: AtomicU64,
-    suspect: AtomicBool,
-    failed_at: Mutex<Option<Instant>>,
+    progress: AtomicU64,
+    recall: Mutex<Latch>,
+    trouble: Mutex<Trouble>,
     idle: Mutex<VecDeque<(Instant, Link)>>,
 }
 
 impl Replica {
-    pub fn new(number: usize, serial: u32, upstream: Upstream, earlier_requests: u64) -> Replica {
+    pub fn new(number: usize, serial: u32, server: Server, earlier_requests: u64) -> Replica {
         Replica {
             number,
             serial,
             gone: Latch::default(),
             stale: OnceLock::new(),
-            upstream,
+            suspect: watch::Sender::new(false),
+            is_changing: AtomicBool::new(false),
+            room: server.batch.map_or(u64::MAX, |batch| Room::new(batch).size).into(),
+            filling: Notify::new(),
             in_flight: AtomicU64::new(0),
             requests: AtomicU64::new(earlier_requests),
-            suspect: AtomicBool::new(false),
-            failed_at: Mutex::default(),
+            progress: AtomicU64::new(0),
+            recall: Mutex::default(),
+            trouble: Mutex::default(),
             idle: Mutex::default(),
+            server,
         }
     }
 
     pub fn load(&self) -> Load {
-        Load { in_flight: self.in_flight.load(Relaxed), requests: self.requests.load(Relaxed) }
+        Load {
+            in_flight: self.in_flight.load(SeqCst),
+            requests: self.requests.load(Relaxed),
+            progress: self.progress.load(Relaxed),
+        }
     }
 
-    pub fn set_suspect(&self, suspect: bool) {
-        self.suspect.store(suspect, Relaxed);
+    pub fn enter(&self) {
+        self.in_flight.fetch_add(1, SeqCst);
+        if self.is_filling() {
+            self.filling.notify_one();
+        }
     }
 
-    pub fn shun(&self) {
-        *lock(&self.failed_at) = Some(Instant::now());
+    pub fn leave(&self) {
+        self.in_flight.fetch_sub(1, SeqCst);
+    }
+
+    pub fn count_request(&self) {
+        self.requests.fetch_add(1, Relaxed);
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.in_flight.load(SeqCst) < self.room.load(SeqCst)
+    }
+
+    pub fn is_filling(&self) -> bool {
+        Room::is_worth_a_look(self.room.load(SeqCst), self.in_flight.load(SeqCst))
+    }
+
+    pub fn note_progress(&self) {
+        self.progress.fetch_add(1, Relaxed);
+    }
+
+    pub fn note_success(&self) {
+        *lock(&self.trouble) = Trouble::default();
+    }
+
+    pub fn note_error(&self) {
+        let mut trouble = lock(&self.trouble);
+        trouble.errors += 1;
+        if trouble.errors >= ERRORS_IN_A_ROW {
+            trouble.shunned_at = Some(Instant::now());
+        }
+    }
+
+    /// Another replica has served a request that this one failed with `status`. Returns for how
+    /// long it has failed every request.
+    pub fn blame(&self, status: u16) -> Option<Duration> {
+        let mut trouble = lock(&self.trouble);
+        (trouble.errors >= ERRORS_IN_A_ROW).then(|| {
+            let since = trouble.blamed_at.get_or_insert_with(|| {
+                (self.server.tell)(Notice::Failing(status));
+                Instant::now()
+            });
+            since.elapsed()
+        })
+    }
+
+    /// Returns when it was first seen to be dead. A request sent after that did not kill it.
+    pub fn note_death(&self) -> Instant {
+        let mut trouble = lock(&self.trouble);
+        trouble.shunned_at = Some(Instant::now());
+        *trouble.died_at.get_or_insert_with(Instant::now)
     }
 
     pub fn is_doubtful(&self) -> bool {
-        self.suspect.load(Relaxed)
-            || lock(&self.failed_at).is_some_and(|at| at.elapsed() < SHUN_TIME)
+        *self.suspect.borrow()
+            || lock(&self.trouble).shunned_at.is_some_and(|at| at.elapsed() < SHUN_TIME)
+    }
+
+    /// Set when the requests that it has not begun to answer should go elsewhere.
+    pub fn next_recall(&self) -> Latch {
+        if self.gone.is_set() { self.gone.clone() } else { lock(&self.recall).clone() }
+    }
+
+    pub fn recall(&self) {
+        std::mem::take(&mut *lock(&self.recall)).set();
     }
 
     pub fn end(&self) {
         self.gone.set();
+        lock(&self.recall).set();
         lock(&self.idle).clear();
     }
 
@@ -77,18 +203,21 @@ impl Replica {
         call: &Call,
         spare: &mut HeaderMap,
     ) -> Result<Response<Download>, Failure> {
+        let mut first_failure = None;
         // A failure here may only mean that the server closed the idle connection just now.
-        if let Some(link) = self.take_idle()
-            && let Ok(response) = link.send(call, spare).await
-        {
-            return Ok(response);
+        if let Some(link) = self.take_idle() {
+            match link.send(call, spare).await {
+                Ok(response) => return Ok(response),
+                Err(error) => first_failure = Some(error.into()),
+            }
         }
-        Ok(Box::pin(self.upstream.connect()).await?.send(call, spare).await?)
+        let link = Box::pin(self.server.upstream.connect()).await;
+        Ok(link.map_err(|failure| first_failure.unwrap_or(failure))?.send(call, spare).await?)
     }
 
     /// Sends the call exactly once and reads the whole answer.
     pub async fn fetch(&self, call: &Call) -> Result<Response<Bytes>, Failure> {
-        let exchange = self.upstream.fetch(call);
+        let exchange = self.server.upstream.fetch(call);
         self.gone.unless_set(exchange).await.unwrap_or(Err(Failure::Removed))
     }
 
@@ -109,30 +238,5 @@ impl Replica {
         if idle.len() < IDLE_LINKS && !self.gone.is_set() {
             idle.push_back((Instant::now(), link));
         }
-    }
-}
-
-/// One request's place on a replica, counted in its load until dropped.
-pub struct Visit {
-    pub replica: Arc<Replica>,
-    weight: u64,
-}
-
-impl Visit {
-    pub fn new(replica: Arc<Replica>, counted: bool) -> Visit {
-        let weight = u64::from(counted);
-        replica.in_flight.fetch_add(weight, Relaxed);
-        replica.requests.fetch_add(weight, Relaxed);
-        Visit { replica, weight }
-    }
-
-    pub fn leave(&mut self) {
-        self.replica.in_flight.fetch_sub(std::mem::take(&mut self.weight), Relaxed);
-    }
-}
-
-impl Drop for Visit {
-    fn drop(&mut self) {
-        self.leave();
     }
 }

@@ -3,11 +3,47 @@
 use std::borrow::Cow;
 use std::io::Write;
 
+use bytes::Bytes;
 use hyper::header::{self, HeaderName};
 use hyper::http::request::Parts;
 use hyper::{HeaderMap, Method};
 
 use crate::upload::Upload;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// It takes a place in an engine's batch, and so waits for room.
+    Work,
+    /// The HTTP server answers it alone, or it is a route that we do not know.
+    Light,
+    Monitoring,
+}
+
+impl Kind {
+    pub fn of(method: &Method, path: &str) -> Kind {
+        const WORK: [&str; 11] = [
+            "/v1/",
+            "/v2/",
+            "/inference/",
+            "/cohere/",
+            "/invocations",
+            "/generat",
+            "/pooling",
+            "/classify",
+            "/score",
+            "/rerank",
+            "/embed",
+        ];
+        const LIGHT: [&str; 4] = ["/cancel", "render", "/count_tokens", "tokenize"];
+        if matches!(path, "/health" | "/ping") {
+            return Kind::Monitoring;
+        }
+        let is_work = method == Method::POST
+            && WORK.iter().any(|start| path.starts_with(start))
+            && !LIGHT.iter().any(|end| path.ends_with(end));
+        if is_work { Kind::Work } else { Kind::Light }
+    }
+}
 
 /// It shares no memory with the client's connection, which can so reuse its buffer at once.
 #[derive(Clone)]
@@ -70,15 +106,15 @@ impl Call {
         }
     }
 
-    /// Another call with the same method and headers.
-    pub fn redirected(&self, target: &str, body: Upload) -> Call {
-        let mut call = Call::start(&self.method, target, body);
+    /// Another call with the same headers.
+    pub fn redirected(&self, method: &Method, target: &str, body: impl Into<Bytes>) -> Call {
+        let mut call = Call::start(method, target, Upload::Memory(body.into()));
         call.head.extend_from_slice(&self.head[self.headers_at..]);
         call
     }
 
-    pub fn with_copy_of_body(&self, body: Upload) -> Call {
-        self.redirected(self.target(), body)
+    pub fn with_body(&self, body: impl Into<Bytes>) -> Call {
+        self.redirected(&self.method, self.target(), body)
     }
 
     pub fn head(&self) -> &[u8] {
@@ -152,7 +188,7 @@ mod tests {
             sent(&call),
             format!("POST /a%20b?c=d HTTP/1.1\r\ncontent-length: 3\r\n{headers}")
         );
-        let other = call.redirected("/x", body(""));
+        let other = call.redirected(&Method::POST, "/x", "");
         assert_eq!(sent(&other), format!("POST /x HTTP/1.1\r\ncontent-length: 0\r\n{headers}"));
     }
 }

@@ -7,6 +7,7 @@ pub struct Candidate {
     pub serial: u32,
     pub in_flight: u64,
     pub doubtful: bool,
+    pub has_room: bool,
 }
 
 #[derive(Default)]
@@ -22,23 +23,26 @@ fn tolerable_load(least: u64) -> u64 {
 }
 
 impl Router {
-    /// Returns the serial of the chosen candidate.
+    /// Returns the serial of the chosen candidate, or nothing while none has room. Once one has,
+    /// a prompt may still go to a full replica that has it cached.
     pub fn choose(&mut self, mut candidates: Vec<Candidate>, prefix: &Prefix) -> Option<u32> {
         if candidates.iter().any(|candidate| !candidate.doubtful) {
             candidates.retain(|candidate| !candidate.doubtful);
         }
-        let least = candidates.iter().map(|candidate| candidate.in_flight).min()?;
+        let with_room = candidates.iter().filter(|candidate| candidate.has_room);
+        let least = with_room.map(|candidate| candidate.in_flight).min()?;
         candidates.retain(|candidate| candidate.in_flight <= tolerable_load(least));
         let holders = self.prefixes.holders(prefix, |serial| {
             candidates.iter().any(|candidate| candidate.serial == serial)
         });
-        if !holders.is_empty() {
-            candidates.retain(|candidate| holders.contains(&candidate.serial));
-        }
+        candidates.retain(|candidate| match holders.is_empty() {
+            true => candidate.has_room,
+            false => holders.contains(&candidate.serial),
+        });
         let turn = |serial: u32| serial.wrapping_sub(self.last_chosen).wrapping_sub(1);
         let chosen = candidates
             .iter()
-            .min_by_key(|candidate| (candidate.in_flight, turn(candidate.serial)))?
+            .min_by_key(|it| (!it.has_room, it.in_flight, turn(it.serial)))?
             .serial;
         // Were it moved by cache hits too, every new conversation could land on the same replica.
         if holders.len() != 1 {
@@ -61,6 +65,7 @@ mod tests {
             serial,
             in_flight,
             doubtful: false,
+            has_room: true,
         });
         router.choose(candidates.collect(), &prefix.finish(b"m")).unwrap() as usize - 1
     }

@@ -17,16 +17,19 @@ use crate::connection::Seat;
 use crate::fleet::Fleet;
 use crate::forward::{Upgrade, forward};
 use crate::journal::{Effect, Journal};
+use crate::poison::Poison;
 use crate::request::{Call, decoded};
 use crate::scan::{Hints, Scanner};
 use crate::stored::Owners;
 use crate::upload::{Upload, Uploads};
-use crate::{Keys, Limits, metrics, state_change};
+use crate::{Files, Keys, Limits, metrics, state_change, transfer};
 
 const DISCARD_TIME: Duration = Duration::from_secs(5);
 
 pub struct Service {
-    pub fleet: Fleet,
+    pub fleet: Arc<Fleet>,
+    pub files: Arc<dyn Files>,
+    pub poison: Poison,
     /// Held throughout a state change or an admission, so that every replica sees one order.
     pub journal: tokio::sync::Mutex<Journal>,
     pub owners: Arc<Owners>,
@@ -36,10 +39,12 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn new(keys: Keys, limits: Limits) -> Service {
+    pub fn new(keys: Keys, limits: Limits, files: Arc<dyn Files>, journal: Journal) -> Service {
         Service {
-            fleet: Fleet::default(),
-            journal: Default::default(),
+            fleet: Arc::default(),
+            files,
+            poison: Poison::default(),
+            journal: journal.into(),
             owners: Arc::default(),
             uploads: Uploads::new(&limits),
             limits,
@@ -77,9 +82,12 @@ impl Service {
             if let Some(effect) = Effect::of(&call.method, &call.path()) {
                 return Ok(Box::pin(state_change::apply(self, call, effect, seat)).await);
             }
+            if transfer::asks_world_size(&call) {
+                return Ok(Box::pin(transfer::world_size(&self, &call)).await);
+            }
             let upgrade =
                 head.extensions.remove::<OnUpgrade>().map(|client| Upgrade { client, seat });
-            Ok(forward(&self, &call, &hints, &mut head.headers, upgrade).await)
+            Ok(forward(&self, &call, hints, &mut head.headers, upgrade).await)
         })
     }
 

@@ -2,13 +2,21 @@
 
 use std::time::Duration;
 
+use crate::Load;
 use crate::probe::Engine;
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
     Fine,
     Suspect,
-    Stalled(String),
+    Stalled(Stall),
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Stall {
+    pub reason: String,
+    /// The data-parallel rank at fault, in a group of several.
+    pub rank: Option<u32>,
 }
 
 #[derive(Clone, Default)]
@@ -34,7 +42,7 @@ pub struct Watch {
     silent_since: Option<Duration>,
     sampled_at: Duration,
     ranks: Vec<Rank>,
-    in_flight: u64,
+    progress: u64,
 }
 
 fn progressed(before: &Engine, after: &Engine) -> bool {
@@ -53,7 +61,7 @@ impl Watch {
             silent_since: None,
             sampled_at: Duration::ZERO,
             ranks: Vec::new(),
-            in_flight: 0,
+            progress: 0,
         }
     }
 
@@ -73,12 +81,12 @@ impl Watch {
     }
 
     /// `engines` is empty if the server publishes no counters.
-    pub fn sampled(&mut self, engines: &[Engine], in_flight: u64) {
+    pub fn sampled(&mut self, engines: &[Engine], Load { in_flight, progress, .. }: Load) {
         self.silent_since = None;
         self.sampled_at = self.now;
-        // With no counters, a request that ends is the only sign of progress short of a probe.
-        let ended = engines.is_empty() && in_flight < self.in_flight;
-        self.in_flight = in_flight;
+        // With no counters, an answer is the only sign of progress short of a probe.
+        let answered = std::mem::replace(&mut self.progress, progress) != progress;
+        let ended = engines.is_empty() && answered;
         let blank = [Engine::default()];
         let engines = if engines.is_empty() { &blank } else { engines };
         self.ranks.resize(engines.len(), Rank::default());
@@ -153,15 +161,11 @@ impl Watch {
         let (quiet, index) = quietest.unwrap_or_default();
         let limit = self.limit.as_secs_f64();
         if silent >= self.limit {
-            Verdict::Stalled(format!("its HTTP server has not answered for {limit} s"))
+            let reason = format!("its HTTP server has not answered for {limit} s");
+            Verdict::Stalled(Stall { reason, rank: None })
         } else if quiet >= self.limit {
-            let who = match self.ranks.len() {
-                1 => "it".to_owned(),
-                _ => format!("data-parallel rank {index}"),
-            };
-            Verdict::Stalled(format!(
-                "{who} has had requests to serve but made no token for {limit} s"
-            ))
+            let reason = format!("it has had requests to serve but made no token for {limit} s");
+            Verdict::Stalled(Stall { reason, rank: (self.ranks.len() > 1).then_some(index as u32) })
         } else if silent.max(quiet) >= self.suspect_after() {
             Verdict::Suspect
         } else {
@@ -196,14 +200,28 @@ mod tests {
         let mut probes = Vec::new();
         for _ in 0..seconds / 2 {
             watch.tick();
-            watch.sampled(&engines(watch.now.as_secs()), in_flight);
+            watch.sampled(&engines(watch.now.as_secs()), Load { in_flight, ..Load::default() });
             probes.extend(watch.awake());
         }
         probes
     }
 
     fn is_stalled(watch: &Watch, words: &str) -> bool {
-        matches!(watch.verdict(), Verdict::Stalled(reason) if reason.contains(words))
+        matches!(watch.verdict(), Verdict::Stalled(stall) if stall.reason.contains(words))
+    }
+
+    fn blames(watch: &Watch, rank: u32) -> bool {
+        matches!(watch.verdict(), Verdict::Stalled(stall) if stall.rank == Some(rank))
+    }
+
+    #[test]
+    fn without_counters_any_answer_is_progress_whatever_is_in_flight() {
+        let watch = &mut watch();
+        for progress in 1..1000 {
+            watch.tick();
+            watch.sampled(&[], Load { in_flight: 500, progress, ..Load::default() });
+            assert_eq!((watch.awake(), watch.verdict()), (Vec::new(), Verdict::Fine));
+        }
     }
 
     #[test]
@@ -245,7 +263,7 @@ mod tests {
         assert_eq!(run(watch, 100, 2, ranks), [Some(1)]);
         watch.probed(Some(1), true);
         run(watch, 210, 2, ranks);
-        assert!(is_stalled(watch, "rank 1"));
+        assert!(blames(watch, 1));
     }
 
     #[test]
@@ -254,13 +272,16 @@ mod tests {
         assert_eq!(run(watch, 20, 1, |_| vec![engine(0, 5); 2]), [Some(0), Some(1)]);
         watch.probed(Some(0), true);
         run(watch, 300, 1, |now| vec![engine(1, now), engine(0, 5)]);
-        assert!(is_stalled(watch, "rank 1"));
+        assert!(blames(watch, 1));
     }
 
     #[test]
     fn rest_a_token_or_an_ended_request_clears_suspicion() {
-        let reliefs: [fn(&mut Watch); 3] =
-            [Watch::resting, |watch| watch.probed(None, true), |watch| watch.sampled(&[], 1)];
+        let reliefs: [fn(&mut Watch); 3] = [
+            Watch::resting,
+            |watch| watch.probed(None, true),
+            |watch| watch.sampled(&[], Load { progress: 1, ..Load::default() }),
+        ];
         for relief in reliefs {
             let watch = &mut watch();
             run(watch, 100, 2, |_| Vec::new());

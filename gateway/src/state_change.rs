@@ -1,27 +1,40 @@
-//! Sending a state change to every replica, now and when one is admitted later.
+//! Sending a state change to every replica, so that those which serve never differ.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use hyper::{Response, StatusCode};
-use serde_json::{Value, json};
+use serde_json::Value;
+use tokio::sync::MutexGuard;
 
-use crate::Error;
 use crate::answer::{self, Answer, names_dead_engine, summary};
 use crate::connection::Seat;
-use crate::journal::{Effect, Journal, adapter_name};
-use crate::replica::Replica;
+use crate::files::Source;
+use crate::fleet::{Fleet, Standing};
+use crate::journal::{Change, Effect, Journal};
+use crate::latch::Latch;
+use crate::replica::{Notice, Replica};
 use crate::request::Call;
 use crate::service::Service;
-use crate::upload::Upload;
+use crate::transfer;
+use crate::upstream::Failure;
 
 type Reply = (Arc<Replica>, Response<Bytes>);
+
+#[derive(Default)]
+struct Replies {
+    done: Vec<Reply>,
+    refused: Vec<Reply>,
+    lost: Vec<(Arc<Replica>, String)>,
+}
 
 pub async fn apply(service: Arc<Service>, call: Call, effect: Effect, seat: Arc<Seat>) -> Answer {
     // A task of its own, so that a client's hang-up cannot leave the change half made.
     let change = tokio::spawn(async move {
-        let answer = seat.cut.unless_set(broadcast(&service, &call, effect)).await;
+        let change = Change::read(effect, call).await;
+        let answer = seat.cut.unless_set(carry_out(&service, change)).await;
         answer.unwrap_or_else(answer::no_replica)
     });
     change.await.unwrap_or_else(|error| {
@@ -29,42 +42,217 @@ pub async fn apply(service: Arc<Service>, call: Call, effect: Effect, seat: Arc<
     })
 }
 
-async fn broadcast(service: &Service, call: &Call, effect: Effect) -> Answer {
-    // `/abort_requests` must be able to overtake a `/pause` that waits for those requests.
-    let mut journal = match effect {
-        Effect::Passing => None,
-        _ => Some(service.journal.lock().await),
+/// Waits for other changes, and for the replicas that this one must not leave out.
+pub async fn turn(service: &Service, effect: Effect) -> MutexGuard<'_, Journal> {
+    let awaited: &[Standing] = match effect {
+        // No replica can join after these.
+        Effect::Rpc | Effect::Weights => &[Standing::Starting, Standing::Down],
+        // After a sleep, the caller uses the GPUs' memory.
+        Effect::Reload | Effect::Sleep => &[Standing::Starting],
+        _ => &[],
     };
-    let replicas = service.fleet.serving();
-    let results = join_all(replicas.iter().map(|replica| replica.fetch(call))).await;
-    let (mut done, mut refused, mut lost) = (Vec::new(), Vec::new(), Vec::new());
+    loop {
+        let journal = service.journal.lock().await;
+        if journal.is_closed() || !service.fleet.any_is(awaited) {
+            return journal;
+        }
+        drop(journal);
+        service.fleet.until_none_is(awaited).await;
+    }
+}
+
+async fn carry_out(service: &Service, mut change: Change) -> Answer {
+    let fleet = &service.fleet;
+    // `/abort_requests` must be able to overtake a `/pause` that waits for those requests.
+    if change.effect == Effect::Passing {
+        let replicas = fleet.serving();
+        let calls = vec![change.call.clone(); replicas.len()];
+        return conclude(fleet, &change, broadcast(fleet, &change, replicas, calls).await);
+    }
+    let mut journal = turn(service, change.effect).await;
+    if let Err(reason) = share_files(service, &journal, &mut change).await {
+        return answer::error(StatusCode::BAD_GATEWAY, &format!("{reason}; nothing was changed"));
+    }
+    for behind in fleet.serving().iter().filter(|replica| replica.is_changing.load(SeqCst)) {
+        fleet.remove_stale(behind, "it has hung through two changes of the others".into());
+    }
+    let replicas = fleet.serving();
+    let calls = match transfer::calls(&journal, &change, &replicas).await {
+        Ok(calls) => calls,
+        Err(refusal) => return *refusal,
+    };
+    let mut replies = broadcast(fleet, &change, replicas.clone(), calls).await;
+    if replies.done.is_empty() {
+        return conclude(fleet, &change, replies);
+    }
+    if !replies.refused.is_empty() && is_new_adapter(&journal, &change) {
+        // An adapter that only some can load would fail at random, and fail every admission.
+        let unloading = change.unloading();
+        join_all(replies.done.iter().map(|(replica, _)| replica.fetch(&unloading))).await;
+        let refusal = disagreement(&replies.refused, "the others have unloaded the adapter again");
+        replies.done.clear();
+        conclude(fleet, &change, replies);
+        return refusal;
+    }
+    let mut answer = None;
+    if let Some(source) = change.source.as_ref().filter(|_| replicas.len() > 1)
+        && source.has_changed(&*service.files).await
+    {
+        let reason = format!("{} changed while the replicas read it", source.name());
+        replies.done.drain(1..).for_each(|(other, _)| fleet.remove_stale(&other, reason.clone()));
+        let message = format!("{reason}, so only one serves on; repeat the call");
+        answer = Some(answer::error(StatusCode::CONFLICT, &message));
+    }
+    if change.call.path() == transfer::INIT {
+        let members = replicas.iter().filter(|_| transfer::rank_offset(&change).is_some());
+        journal.transfer_group = members.map(|replica| replica.serial).collect();
+    }
+    let concluded = conclude(fleet, &change, replies);
+    journal.record(change);
+    fleet.release_held();
+    answer.unwrap_or(concluded)
+}
+
+/// Has every node see the files that the call reads, and notes how they are.
+async fn share_files(
+    service: &Service,
+    journal: &Journal,
+    change: &mut Change,
+) -> Result<(), String> {
+    let named = change.path().and_then(|path| path.as_str().map(String::from));
+    let path = match change.effect {
+        Effect::Reload => named.or(journal.weights.path.clone()),
+        _ if named.is_some() => named,
+        _ => return Ok(()),
+    };
+    let source = change.source.insert(Source::now(&*service.files, path).await);
+    let shared = service.files.share(source.path.as_deref()).await?;
+    if let Some((path, shared)) =
+        change.path().zip(shared).filter(|(path, shared)| **path != *shared)
+    {
+        *path = shared.into();
+        change.call = change.call.with_body(change.body.clone().unwrap_or_default().to_string());
+    }
+    Ok(())
+}
+
+fn is_new_adapter(journal: &Journal, change: &Change) -> bool {
+    change.effect == Effect::LoadAdapter
+        && change.adapter().is_some_and(|name| !journal.has_adapter(&name))
+}
+
+/// From here on, a replica gets requests only once it has the new weights.
+async fn broadcast(
+    fleet: &Arc<Fleet>,
+    change: &Change,
+    replicas: Vec<Arc<Replica>>,
+    calls: Vec<Call>,
+) -> Replies {
+    if change.effect.changes_weights() {
+        replicas.iter().for_each(|replica| replica.is_changing.store(true, SeqCst));
+    }
+    let one_is_done = Latch::default();
+    let asked: Vec<_> = (replicas.iter().zip(calls))
+        .map(|(replica, call)| ask(fleet, change.effect, replica, call, &one_is_done))
+        .collect();
+    let (results, mut replies) = (join_all(asked).await, Replies::default());
     for (replica, result) in replicas.into_iter().zip(results) {
         match result {
-            Ok(reply) if reply.status().is_success() => done.push((replica, reply)),
-            Ok(reply) if reply.status().is_server_error() && names_dead_engine(reply.body()) => {
-                lost.push((replica, summary(&reply)));
+            None => {}
+            Some(Ok(reply)) if reply.status().is_success() => replies.done.push((replica, reply)),
+            Some(Ok(reply))
+                if reply.status().is_server_error() && names_dead_engine(reply.body()) =>
+            {
+                replies.lost.push((replica, summary(&reply)));
             }
-            Ok(reply) => refused.push((replica, reply)),
-            Err(failure) => lost.push((replica, failure.to_string())),
+            Some(Ok(reply)) => replies.refused.push((replica, reply)),
+            Some(Err(failure)) => replies.lost.push((replica, failure.to_string())),
         }
     }
+    replies
+}
+
+/// Nothing, if the replica makes no progress and is left to catch up by itself.
+async fn ask(
+    fleet: &Arc<Fleet>,
+    effect: Effect,
+    replica: &Arc<Replica>,
+    call: Call,
+    one_is_done: &Latch,
+) -> Option<Result<Response<Bytes>, Failure>> {
+    let (path, asked, woken) = (call.path().into_owned(), replica.clone(), fleet.clone());
+    let mut exchange = tokio::spawn(async move {
+        // Counted as work, so that the watch finds an engine that hangs with nothing else to do.
+        let is_brief = matches!(effect, Effect::LoadAdapter | Effect::UnloadAdapter);
+        is_brief.then(|| asked.enter());
+        let result = asked.fetch(&call).await;
+        is_brief.then(|| asked.leave());
+        if effect.changes_weights() && is_success(&result) {
+            asked.is_changing.store(false, SeqCst);
+        }
+        woken.dispatch();
+        result
+    });
+    // A sleep or a pause holds only once all have made it, and a transfer needs every rank.
+    let may_lag = matches!(
+        effect,
+        Effect::LoadAdapter | Effect::UnloadAdapter | Effect::Reload | Effect::Passing
+    );
+    let lags = async {
+        one_is_done.wait().await;
+        let _ = replica.suspect.subscribe().wait_for(|suspect| *suspect).await;
+    };
+    tokio::select! {
+        biased;
+        result = &mut exchange => {
+            let result = result.unwrap_or(Err(Failure::Removed));
+            is_success(&result).then(|| one_is_done.set());
+            return Some(result);
+        }
+        () = lags, if may_lag => {}
+    }
+    (replica.server.tell)(Notice::Behind(path.clone()));
+    let (fleet, replica) = (fleet.clone(), replica.clone());
+    tokio::spawn(async move {
+        if !exchange.await.is_ok_and(|result| is_success(&result)) {
+            fleet.remove_stale(&replica, format!("it missed a call to {path}"));
+        }
+    });
+    None
+}
+
+fn is_success(result: &Result<Response<Bytes>, Failure>) -> bool {
+    result.as_ref().is_ok_and(|reply| reply.status().is_success())
+}
+
+/// Takes out the replicas that now differ from the others, and returns the caller's answer.
+fn conclude(fleet: &Arc<Fleet>, change: &Change, replies: Replies) -> Answer {
+    let Replies { mut done, mut refused, lost } = replies;
+    let (path, changes_weights) = (change.call.path(), change.effect.changes_weights());
+    // One that gave no answer may have made the change or not.
+    for (replica, reason) in lost.iter().filter(|_| changes_weights || !done.is_empty()) {
+        fleet.remove_stale(replica, format!("it missed a call to {path}: {reason}"));
+    }
+    for (replica, reply) in refused.iter().filter(|_| changes_weights) {
+        match done.is_empty() {
+            true => replica.is_changing.store(false, SeqCst),
+            false => {
+                fleet.remove_stale(replica, format!("it answered {path} with {}", summary(reply)))
+            }
+        }
+    }
+    fleet.dispatch();
     if done.is_empty() {
         return refused.pop().map_or_else(answer::no_replica, |(_, reply)| answer::whole(reply));
     }
-    let body = call.body.small_copy().await;
-    if let Some(journal) = &mut journal {
-        if !refused.is_empty() && undo_new_adapter(journal, call, body.as_ref(), &done).await {
-            return disagreement(&refused, "the others have unloaded the adapter again");
-        }
-        journal.record(effect, call, body);
-    }
-    for (replica, reason) in lost {
-        service
-            .fleet
-            .remove_stale(&replica, format!("it missed a call to {}: {reason}", call.path()));
-    }
     if !refused.is_empty() {
-        return disagreement(&refused, "the others carried it out, so repeat or undo it");
+        return disagreement(
+            &refused,
+            match changes_weights {
+                true => "the others carried it out, and only they serve on",
+                false => "the others carried it out, so repeat or undo it",
+            },
+        );
     }
     // A cache reset that found blocks in use says so with a 200, and the caller must hear of it.
     let unsuccessful = done.iter().position(|(_, reply)| {
@@ -73,41 +261,10 @@ async fn broadcast(service: &Service, call: &Call, effect: Effect) -> Answer {
     answer::whole(done.swap_remove(unsuccessful.unwrap_or(0)).1)
 }
 
-/// An adapter on a path that only some nodes see would fail at random, and fail every admission.
-async fn undo_new_adapter(
-    journal: &Journal,
-    load: &Call,
-    body: Option<&Bytes>,
-    done: &[Reply],
-) -> bool {
-    let body = body.and_then(|body| serde_json::from_slice(body).ok()).unwrap_or(Value::Null);
-    let name = adapter_name(&body).filter(|name| !journal.has_adapter(name));
-    let Some(name) = name.filter(|_| load.path() == "/v1/load_lora_adapter") else {
-        return false;
-    };
-    let body = Upload::Memory(json!({"lora_name": name}).to_string().into());
-    let unload = load.redirected("/v1/unload_lora_adapter", body);
-    join_all(done.iter().map(|(replica, _)| replica.fetch(&unload))).await;
-    true
-}
-
 fn disagreement(refused: &[Reply], outcome: &str) -> Answer {
     let refusals: Vec<_> = refused
         .iter()
         .map(|(replica, reply)| format!("replica {} answered {}", replica.number, summary(reply)))
         .collect();
     answer::error(StatusCode::BAD_GATEWAY, &format!("{}; {outcome}", refusals.join("; ")))
-}
-
-pub async fn replay(journal: &Journal, replica: &Replica) -> Result<(), Error> {
-    for call in journal.calls()? {
-        let reason = match replica.fetch(call).await {
-            Ok(reply) if reply.status().is_success() => continue,
-            Ok(reply) => format!("it answered {}", summary(&reply)),
-            Err(_) if replica.gone.is_set() => return Err(Error::Removed),
-            Err(failure) => failure.to_string(),
-        };
-        return Err(Error::Replay { call: call.path().into(), reason });
-    }
-    Ok(())
 }

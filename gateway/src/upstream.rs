@@ -6,7 +6,7 @@ use std::{fmt, io};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use hyper::{HeaderMap, Response};
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::link::Link;
@@ -23,7 +23,8 @@ pub enum Upstream {
     Tcp(SocketAddr),
     /// The user's own vLLM with `--ssl-*`. Its certificate is not verified.
     Tls(SocketAddr),
-    /// After the preamble, a plain byte stream to the server, or closed if it is not listening.
+    /// It answers the preamble with one byte and is then a plain stream to the server, or closes if
+    /// that is not listening.
     Tunnel {
         address: SocketAddr,
         preamble: Vec<u8>,
@@ -69,6 +70,7 @@ impl Upstream {
             Self::Tunnel { address, preamble } => {
                 let mut stream = tcp(*address).await?;
                 stream.write_all(preamble).await?;
+                stream.read_u8().await?;
                 Box::new(stream)
             }
         })

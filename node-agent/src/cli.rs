@@ -83,6 +83,8 @@ pub fn command() -> Command {
                 .arg(switch("watch", "show them again as they change")),
             reporting("url", "Print a service's base URL").args([
                 switch("wait", "wait until it serves"),
+                switch("all", "wait for every replica, and fail if one does not start")
+                    .requires("wait"),
                 valued("timeout", "DURATION", "fail if it does not serve within this time")
                     .requires("wait"),
             ]),

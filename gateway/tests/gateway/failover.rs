@@ -1,7 +1,10 @@
 //! What clients see when a replica dies.
 
+use std::time::Duration;
+
+use futures_util::FutureExt;
 use http_body_util::BodyExt;
-use slurm_vllm_gateway::Upstream;
+use slurm_vllm_gateway::{Config, Limits, Upstream};
 use tokio::io::AsyncWriteExt;
 
 use crate::support::*;
@@ -122,9 +125,7 @@ async fn health_is_good_while_any_replica_is() {
 
 #[tokio::test]
 async fn a_requests_own_error_and_output_that_quotes_a_crash_are_passed_on() {
-    for (status, body) in
-        [(400, "bad"), (500, r#"{"error":{"message":"grammar"}}"#), (200, DEAD_ENGINE)]
-    {
+    for (status, body) in [(400, "bad"), (501, "not for this model"), (200, DEAD_ENGINE)] {
         let first = Mock::answering(move |_| reply(status, body)).await;
         let second = Mock::named("second").await;
         assert_eq!(complete(&start(&[&first, &second]).await).await, (status, body.into()));
@@ -132,11 +133,76 @@ async fn a_requests_own_error_and_output_that_quotes_a_crash_are_passed_on() {
 }
 
 #[tokio::test]
-async fn a_request_that_crashes_engines_reaches_three_at_most() {
-    let mock = Mock::answering(|_| reply(500, DEAD_ENGINE)).await;
+async fn a_request_that_kills_two_servers_is_refused_however_often_it_is_sent() {
+    let mock = Mock::answering(|request| match request.body().as_ref() {
+        b"poison" => reply(500, DEAD_ENGINE),
+        _ => reply(200, "fine"),
+    })
+    .await;
     let gateway = start(&[&mock; 6]).await;
-    assert_eq!(complete(&gateway).await, (500, DEAD_ENGINE.into()));
-    assert_eq!(mock.seen().len(), 3);
+    for _ in 0..3 {
+        let (status, body) = post(&gateway, "/v1/completions", "poison").await;
+        assert!(status == 422 && body.contains("two servers have died"), "{body}");
+    }
+    assert_eq!(mock.seen().len(), 2);
+    assert_eq!(complete(&gateway).await, ok("fine"));
+}
+
+#[tokio::test]
+async fn a_request_that_was_served_after_one_death_outlives_the_next() {
+    let good = Mock::named("good").await;
+    let gateway = start(&[]).await;
+    for _ in 0..3 {
+        let (doomed, mut inbox) = Mock::holding().await;
+        gateway.remove(1);
+        gateway.admit(0, doomed.upstream()).await.unwrap();
+        let (answer, held) = (complete(&gateway), inbox.next().await);
+        gateway.admit(1, good.upstream()).await.unwrap();
+        held.answer(500, DEAD_ENGINE);
+        assert_eq!(answer.await, ok("good"));
+    }
+}
+
+#[tokio::test]
+async fn an_error_that_three_replicas_give_is_the_requests_own() {
+    let error = r#"{"error":{"message":"grammar"}}"#;
+    let mock = Mock::answering(move |_| reply(500, error)).await;
+    let limits = Limits { failing_time: Duration::ZERO, ..Limits::default() };
+    let gateway = start_with(Config { limits, ..config() }, &[&mock; 4]).await;
+    for _ in 0..10 {
+        assert_eq!(complete(&gateway).await, (500, error.into()));
+    }
+    assert_eq!(mock.seen().len(), 30);
+    assert!((0..4).all(|replica| gateway.until_stale(replica).now_or_never().is_none()));
+}
+
+#[tokio::test]
+async fn a_replica_that_fails_what_others_serve_loses_nothing_and_is_taken_out() {
+    let (sick, good) = (Mock::answering(|_| reply(500, "{}")).await, Mock::named("good").await);
+    let limits = Limits { failing_time: Duration::ZERO, ..Limits::default() };
+    let gateway = start_with(Config { limits, ..config() }, &[&sick, &good]).await;
+    for _ in 0..20 {
+        assert_eq!(complete(&gateway).await, ok("good"));
+    }
+    assert_eq!(sick.seen().len(), 3);
+    assert!(soon(gateway.until_stale(0)).await.contains("answers 500"));
+}
+
+#[tokio::test]
+async fn a_request_leaves_a_suspect_but_only_once() {
+    let ((first, mut inbox), (second, mut other)) = (Mock::holding().await, Mock::holding().await);
+    let gateway = start(&[&first, &second]).await;
+    let (answer, mut left) = (complete(&gateway), inbox.next().await);
+    gateway.set_suspect(0, true);
+    soon(left.reply.closed()).await;
+    let moved = other.next().await;
+    gateway.set_suspect(0, false);
+    gateway.set_suspect(1, true);
+    let (health, asked) = (get(&gateway, "/health"), inbox.next().await);
+    assert_eq!(asked.request.uri(), "/health");
+    asked.answer(200, "");
+    moved.answer(200, "slow");
+    assert_eq!([health.await, answer.await], [ok(""), ok("slow")]);
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use slurm_vllm_gateway::Load;
 use slurm_vllm_gateway::health::{Report, until_stalled};
 use slurm_vllm_gateway::probe::Test;
 
@@ -11,6 +12,10 @@ use crate::probe::{MODELS, TOKEN, target};
 use crate::support::*;
 
 const LIMIT: Duration = Duration::from_millis(600);
+
+fn load(in_flight: u64) -> Load {
+    Load { in_flight, ..Load::default() }
+}
 
 fn page(running: u64, tokens: u64) -> Reply {
     reply(
@@ -23,7 +28,7 @@ fn page(running: u64, tokens: u64) -> Reply {
 async fn left_alone(mock: Mock, in_flight: u64) -> bool {
     let samples = || mock.uris().iter().filter(|uri| *uri == "/metrics?slurm-vllm-watch").count();
     tokio::select! {
-        reason = until_stalled(target(&mock), Test::Token, LIMIT, || in_flight, drop) => panic!("{reason}"),
+        stall = until_stalled(target(&mock), Test::Token, LIMIT, || load(in_flight), drop) => panic!("{stall:?}"),
         () = until(|| samples() > 12) => mock.uris().iter().any(|uri| uri.starts_with("/v1/")),
     }
 }
@@ -70,7 +75,7 @@ async fn sleep_and_pause_are_reported_when_they_change_even_without_counters() {
             }
         };
         tokio::select! {
-            reason = until_stalled(target(&mock), Test::Token, LIMIT, || 0, report) => panic!("{reason}"),
+            stall = until_stalled(target(&mock), Test::Token, LIMIT, Load::default, report) => panic!("{stall:?}"),
             () = until(|| times(question) > 7) => {}
         }
         assert_eq!(changes, [true, false]);
@@ -101,8 +106,8 @@ async fn a_hung_engine_is_suspected_cleared_when_it_moves_and_at_last_given_up()
             marks.push(mark);
         }
     };
-    let reason = soon(until_stalled(target(&mock), Test::Token, LIMIT, || 0, report)).await;
-    assert!(reason.contains("no token"), "{reason}");
+    let stall = soon(until_stalled(target(&mock), Test::Token, LIMIT, Load::default, report)).await;
+    assert!(stall.reason.contains("no token"), "{stall:?}");
     assert_eq!(marks, [Report::Suspect, Report::Recovered, Report::Suspect]);
     assert_eq!(latest[0].generated_tokens, 6);
 }
@@ -110,8 +115,8 @@ async fn a_hung_engine_is_suspected_cleared_when_it_moves_and_at_last_given_up()
 #[tokio::test]
 async fn a_frozen_http_server_is_stalled() {
     let (frozen, _inbox) = Mock::holding().await;
-    let reason = soon(until_stalled(target(&frozen), Test::Token, LIMIT, || 0, drop)).await;
-    assert!(reason.contains("has not answered"), "{reason}");
+    let stall = soon(until_stalled(target(&frozen), Test::Token, LIMIT, Load::default, drop)).await;
+    assert!(stall.reason.contains("has not answered"), "{stall:?}");
 }
 
 #[tokio::test]
@@ -119,7 +124,7 @@ async fn a_server_that_takes_no_test_request_is_cleared_by_its_health() {
     let mock = Mock::answering(|_| page(0, 5)).await;
     let times = |path| mock.uris().iter().filter(|uri| uri.starts_with(path)).count();
     tokio::select! {
-        reason = until_stalled(target(&mock), Test::Health, LIMIT, || 1, drop) => panic!("{reason}"),
+        stall = until_stalled(target(&mock), Test::Health, LIMIT, || load(1), drop) => panic!("{stall:?}"),
         () = until(|| times("/metrics") > 12) => assert_eq!(times("/v1/"), 0),
     }
 }

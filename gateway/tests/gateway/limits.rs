@@ -59,14 +59,16 @@ async fn bodies_fill_memory_then_disk_and_are_then_refused_until_there_is_room()
 }
 
 #[tokio::test]
-async fn connections_over_the_limit_get_503_until_one_closes() {
+async fn connections_over_the_limit_wait_and_none_is_kept_idle_meanwhile() {
     let mock = Mock::named("a").await;
     let gateway = limited(Limits { connections: 2, ..Limits::default() }, &mock).await;
-    let open = [connect(&gateway).await, connect(&gateway).await];
-    let (status, body) = complete(&gateway).await;
-    assert!(status == 503 && body.contains("limit of 2 connections"), "{body}");
-    drop(open);
-    soon(async { while complete(&gateway).await != ok("a") {} }).await;
+    let mut clients = Vec::new();
+    for _ in 0..20 {
+        clients.push(write_raw(&gateway, "GET / HTTP/1.1\r\nhost: x\r\n\r\n").await);
+    }
+    for client in &mut clients {
+        assert!(read_head(client).await.starts_with("HTTP/1.1 200"));
+    }
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! The gateway, the probe and the stall watch against mock servers on loopback.
 
+mod backlog;
 mod endpoint;
 mod failover;
 mod health;
@@ -10,3 +11,4 @@ mod routing;
 mod state;
 mod support;
 mod tls;
+mod weights;

@@ -45,14 +45,17 @@ async fn each_task_is_found_however_the_release_refuses_the_others() {
     {
         for (route, answer) in tasks {
             let mock = vllm(route, (200, answer), refusal).await;
-            assert_eq!(first_token(&target(&mock), 1).await, Ok(()));
+            assert_eq!(first_token(&target(&mock), 1, drop).await, Ok(()));
             let last = mock.seen().pop().unwrap();
             assert_eq!(last.uri(), route);
             assert_eq!(last.headers()["authorization"], "Bearer k");
             assert!(String::from_utf8_lossy(last.body()).contains("base"));
         }
         let unknown = vllm("/new", (200, data), refusal).await;
-        assert!(matches!(first_token(&target(&unknown), 1).await, Err(Error::Unverifiable(_))));
+        assert!(matches!(
+            first_token(&target(&unknown), 1, drop).await,
+            Err(Error::Unverifiable(_))
+        ));
     }
 }
 
@@ -66,7 +69,7 @@ async fn an_answer_without_output_is_no_token() {
     ];
     for answer in answers {
         let mock = vllm("/v1/completions", answer, (404, "")).await;
-        let result = first_token(&target(&mock), 1).await;
+        let result = first_token(&target(&mock), 1, drop).await;
         assert!(
             matches!(&result, Err(Error::NoToken(text)) if text.contains(answer.1)),
             "{result:?}"
@@ -78,7 +81,7 @@ async fn an_answer_without_output_is_no_token() {
 async fn a_server_that_dies_on_its_first_request_gave_no_token() {
     let (mock, mut inbox) = Mock::holding().await;
     let target = target(&mock);
-    let (result, ()) = tokio::join!(soon(first_token(&target, 1)), async {
+    let (result, ()) = tokio::join!(soon(first_token(&target, 1, drop)), async {
         inbox.next().await.answer(200, MODELS);
         inbox.next().await;
         drop(mock);
@@ -96,18 +99,18 @@ async fn a_closed_port_or_tunnel_is_not_listening_and_a_rejection_is_unverifiabl
         Upstream::Tls(closed),
         Upstream::Tunnel { address, preamble: vec![1] },
     ] {
-        let result = soon(first_token(&Target { upstream, key: None }, 1)).await;
+        let result = soon(first_token(&Target { upstream, key: None }, 1, drop)).await;
         assert!(matches!(result, Err(Error::NotListening(_))), "{result:?}");
     }
     let guarded = Mock::answering(|_| reply(403, "")).await;
-    assert!(matches!(first_token(&target(&guarded), 1).await, Err(Error::Unverifiable(_))));
+    assert!(matches!(first_token(&target(&guarded), 1, drop).await, Err(Error::Unverifiable(_))));
 }
 
 #[tokio::test]
 async fn all_ranks_are_asked_at_once_and_all_must_answer() {
     let (mock, mut inbox) = Mock::holding().await;
     let target = target(&mock);
-    let (result, ()) = tokio::join!(soon(first_token(&target, 3)), async {
+    let (result, ()) = tokio::join!(soon(first_token(&target, 3, drop)), async {
         inbox.next().await.answer(200, MODELS);
         let mut held = [inbox.next().await, inbox.next().await, inbox.next().await];
         let rank = |held: &Held| held.request.headers()["x-data-parallel-rank"].clone();

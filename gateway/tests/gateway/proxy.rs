@@ -57,7 +57,7 @@ async fn each_event_arrives_before_the_next_is_made() {
     assert_eq!(next_piece(&mut response).await, "data: 1\n\n");
     feed.send("data: 2\n\n".into()).unwrap();
     assert_eq!(next_piece(&mut response).await, "data: 2\n\n");
-    assert_eq!(gateway.load(0), Load { in_flight: 1, requests: 1 });
+    assert!(matches!(gateway.load(0), Load { in_flight: 1, requests: 1, .. }));
     drop(feed);
     assert_eq!(read(response).await, ok(""));
     until(|| gateway.load(0).in_flight == 0).await;
@@ -80,7 +80,7 @@ async fn a_hang_up_aborts_the_request_before_and_during_the_answer() {
     read_head(&mut client).await;
     drop(client);
     soon(feed.closed()).await;
-    until(|| gateway.load(0) == Load { in_flight: 0, requests: 2 }).await;
+    until(|| matches!(gateway.load(0), Load { in_flight: 0, requests: 2, .. })).await;
 }
 
 async fn open_websocket() -> (Gateway, TcpStream, TcpStream) {
@@ -197,6 +197,7 @@ async fn servers_are_reached_over_unix_sockets_and_tunnels() {
         let mut preamble = [0; 6];
         stream.read_exact(&mut preamble).await.unwrap();
         assert_eq!(&preamble, b"secret");
+        stream.write_all(b"+").await.unwrap();
         serve_connection(stream, |_| async { reply(200, "tunnel") }).await;
     });
     let tunnel = Upstream::Tunnel { address, preamble: b"secret".into() };
@@ -236,6 +237,9 @@ n{replica="1",e="0"} 4.0
 slurm_vllm_replica_up{replica="0"} 1
 slurm_vllm_replica_up{replica="1"} 1
 slurm_vllm_replica_up{replica="2"} 0
+# HELP slurm_vllm_requests_waiting Requests that wait in the gateway.
+# TYPE slurm_vllm_requests_waiting gauge
+slurm_vllm_requests_waiting 0
 "#;
     assert_eq!(call(&gateway, scrape).await, ok(expected));
     assert!(!a.seen()[0].headers().contains_key("accept-encoding"));

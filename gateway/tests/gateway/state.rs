@@ -6,6 +6,8 @@ use crate::support::*;
 
 const LOAD: &str = "/v1/load_lora_adapter";
 const UNLOAD: &str = "/v1/unload_lora_adapter";
+const RPC: &str = "/collective_rpc";
+const RELOAD: &str = r#"{"method":"reload_weights"}"#;
 const X: &str = r#"{"lora_name":"x","lora_path":"/x"}"#;
 const Y: &str = r#"{"lora_name":"y","lora_path":"/y"}"#;
 
@@ -56,7 +58,7 @@ async fn a_new_replica_gets_what_still_holds_with_the_callers_key() {
         ("/reset_prefix_cache", ""),
         ("/sleep?level=2", ""),
         ("/wake_up", ""),
-        ("/collective_rpc", r#"{"method":"reload_weights"}"#),
+        (RPC, RELOAD),
         ("/sleep?level=1", ""),
         ("/wake_up?tags=weights", ""),
     ];
@@ -64,12 +66,12 @@ async fn a_new_replica_gets_what_still_holds_with_the_callers_key() {
         assert_eq!(call(&gateway, with_key(request("POST", uri, body), "k")).await.0, 200);
     }
     let late = replayed(&gateway).await;
-    assert_eq!(late.uris(), [LOAD, "/sleep?level=1", "/wake_up?tags=weights"]);
-    assert_eq!(late.seen()[0].body(), Y);
-    assert_eq!(late.seen()[0].headers()["authorization"], "Bearer k");
+    assert_eq!(late.uris(), [RPC, LOAD, "/sleep?level=1", "/wake_up?tags=weights"]);
+    assert_eq!(late.seen()[1].body(), Y);
+    assert_eq!(late.seen()[1].headers()["authorization"], "Bearer k");
 
     post(&gateway, "/wake_up?tags=kv_cache", "").await;
-    assert_eq!(replayed(&gateway).await.uris(), [LOAD]);
+    assert_eq!(replayed(&gateway).await.uris(), [RPC, LOAD]);
 }
 
 #[tokio::test]
@@ -169,4 +171,75 @@ async fn a_cache_reset_is_only_as_good_as_the_worst_replicas() {
         (Mock::named(r#"{"success":true}"#).await, Mock::named(r#"{"success":false}"#).await);
     let gateway = start(&[&a, &b]).await;
     assert_eq!(post(&gateway, "/reset_prefix_cache", "").await, ok(r#"{"success":false}"#));
+}
+
+#[tokio::test]
+async fn a_reload_after_a_deep_sleep_is_repeated_after_that_sleep() {
+    let a = Mock::named("ok").await;
+    let gateway = start(&[&a]).await;
+    for (uri, body) in [("/sleep?level=2", ""), ("/wake_up?tags=weights", ""), (RPC, RELOAD)] {
+        post(&gateway, uri, body).await;
+    }
+    let uris = replayed(&gateway).await.uris();
+    assert_eq!(uris, [RPC, "/sleep?level=2", "/wake_up?tags=weights", RPC]);
+}
+
+#[tokio::test]
+async fn a_replica_that_refuses_new_weights_serves_no_more() {
+    let a = Mock::named("new").await;
+    let b = Mock::answering(|it| reply(if it.uri() == RPC { 500 } else { 200 }, "old")).await;
+    let gateway = start(&[&a, &b]).await;
+    assert_eq!(post(&gateway, RPC, RELOAD).await.0, 502);
+    assert_eq!([complete(&gateway).await, complete(&gateway).await], [ok("new"), ok("new")]);
+    assert!(soon(gateway.until_stale(1)).await.contains("500 old"));
+}
+
+#[tokio::test]
+async fn a_change_goes_on_without_a_suspect_which_serves_again_once_it_has_caught_up() {
+    let (a, (frozen, mut inbox)) = (Mock::named("a").await, Mock::holding().await);
+    let gateway = start(&[&a, &frozen]).await;
+    let (load, held) = (post(&gateway, LOAD, X), inbox.next().await);
+    assert_eq!([complete(&gateway).await, complete(&gateway).await], [ok("a"), ok("a")]);
+    gateway.set_suspect(1, true);
+    assert_eq!(load.await, ok("a"));
+    gateway.set_suspect(1, false);
+    gateway.remove(0);
+    let answer = complete(&gateway);
+    until(|| gateway.waiting() == 1).await;
+    held.answer(200, "");
+    inbox.next().await.answer(200, "caught up");
+    assert_eq!(answer.await, ok("caught up"));
+}
+
+async fn of_size(size: u64) -> Mock {
+    Mock::answering(move |_| reply(200, format!(r#"{{"world_size":{size}}}"#))).await
+}
+
+#[tokio::test]
+async fn a_trainer_sees_one_server_with_the_ranks_of_all_even_of_a_late_one() {
+    const INIT: &str = "/init_weight_transfer_engine";
+    let init = |size| format!(r#"{{"init_info":{{"rank_offset":1,"world_size":{size}}}}}"#);
+    let mocks = [of_size(2).await, of_size(4).await, of_size(2).await];
+    let gateway = start(&[&mocks[0], &mocks[1]]).await;
+    gateway.expect(2);
+    let size = get(&gateway, "/get_world_size");
+    until(|| !mocks[1].seen().is_empty()).await;
+    gateway.admit(2, mocks[2].upstream()).await.unwrap();
+    assert_eq!(size.await, ok(r#"{"world_size":8}"#));
+    assert_eq!(get(&gateway, "/get_world_size?include_dp=False").await, ok(r#"{"world_size":2}"#));
+
+    assert_eq!(post(&gateway, INIT, &init(3)).await.0, 409);
+    assert_eq!(post(&gateway, INIT, &init(9)).await.0, 200);
+    for (mock, offset) in mocks.iter().zip([1, 3, 7]) {
+        let calls: Vec<_> = mock.seen().into_iter().filter(|it| it.uri() == INIT).collect();
+        assert_eq!(calls.len(), 1);
+        assert_eq!(calls[0].body(), &init(9).replace(":1,", &format!(":{offset},")));
+    }
+    assert_eq!(post(&gateway, "/update_weights", "{}").await.0, 200);
+
+    gateway.remove(1);
+    let (status, body) = post(&gateway, "/update_weights", "{}").await;
+    assert!(status == 409 && body.contains(INIT), "{body}");
+    assert_eq!(post(&gateway, INIT, &init(5)).await.0, 200);
+    assert_eq!(post(&gateway, "/update_weights", "{}").await.0, 200);
 }

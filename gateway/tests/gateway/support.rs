@@ -163,10 +163,17 @@ impl Mock {
     }
 
     pub async fn holding() -> (Mock, Inbox) {
+        Mock::holding_but(|_| None).await
+    }
+
+    pub async fn holding_but(at_once: fn(&Seen) -> Option<Reply>) -> (Mock, Inbox) {
         let (sender, inbox) = mpsc::unbounded_channel();
         let mock = Mock::with(move |request| {
             let (reply, answer) = oneshot::channel();
-            let _ = sender.send(Held { request, reply });
+            match at_once(&request) {
+                Some(answer) => drop(reply.send(answer)),
+                None => drop(sender.send(Held { request, reply })),
+            }
             async {
                 match answer.await {
                     Ok(reply) => reply,

@@ -124,6 +124,7 @@ async fn the_probe_takes_any_certificate_but_has_none_to_show() {
         soon(probe::first_token(
             &probe::Target { upstream: Upstream::Tls(address(&gateway)), key: None },
             1,
+            drop,
         ))
         .await
     };

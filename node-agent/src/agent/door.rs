@@ -133,6 +133,8 @@ async fn join(
     mut visitor: TcpStream,
     mut server: impl AsyncRead + AsyncWrite + Unpin,
 ) -> io::Result<()> {
+    // By this the gateway tells a server that was dead from one that its request then kills.
+    visitor.write_all(b"+").await?;
     tokio::io::copy_bidirectional_with_sizes(
         &mut visitor,
         &mut server,

@@ -20,6 +20,8 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
             .map_err(|advice| anyhow!("--timeout cannot be {}: {advice}", quoted(&text)))
     });
     let (timeout, began) = (timeout.transpose()?.unwrap_or(values::NEVER), Instant::now());
+    let needs_all = matches.get_flag("all");
+    let is_up = |state| matches!(state, Condition::Serving | Condition::Sleeping);
     loop {
         let mut found = services.look()?;
         found.retain(|found| !services.is_outdated(&found.record));
@@ -29,7 +31,19 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
             .filter(|record| !record.state.is_over())
             .collect();
         match (&live[..], found.last().map(|found| &found.record)) {
-            ([record], _) if matches!(record.state, Condition::Serving | Condition::Sleeping) => {
+            ([record], _) if needs_all && record.ranks.iter().any(|rank| rank.state.is_over()) => {
+                let over = record.ranks.iter().filter(|rank| rank.state.is_over());
+                bail!(
+                    "{} of the {} instances of service {} will not serve; see `slurm-vllm status`, or leave out --all",
+                    over.count(),
+                    record.ranks.len(),
+                    record.name
+                );
+            }
+            ([record], _)
+                if is_up(record.state)
+                    && (!needs_all || record.ranks.iter().all(|rank| is_up(rank.state))) =>
+            {
                 match matches.get_flag("json") {
                     true => print_json(
                         &serde_json::json!({ "job": record.job, "name": record.name, "url": record.url, "model": record.model, "key_file": record.key_file }),
@@ -64,7 +78,7 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
             ([], None) if !wait || services.job_is_over() => bail!(services.why_none()),
             _ if began.elapsed() >= timeout => {
                 bail!(
-                    "job {} has no service that answers after {}; see `slurm-vllm status`, or raise --timeout",
+                    "job {} has no service that is ready after {}; see `slurm-vllm status`, or raise --timeout",
                     services.job,
                     show_duration(timeout)
                 )

@@ -1,7 +1,8 @@
 //! Where clients reach the service, and how the supervisor reaches each group's server.
 
-use super::Service;
 use super::arrange::Arranged;
+use super::versions::Originals;
+use super::{Service, watch};
 use crate::call::Call;
 use crate::lease::{self, Lease, Tenant};
 use crate::os::{self, env, processes, sockets};
@@ -18,6 +19,7 @@ use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::service::{Endpoint, Group, Listener};
 use slurm_vllm_plan::text;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
 
@@ -90,7 +92,10 @@ pub async fn open(service: &Service, arranged: &Arranged) -> Result<Front> {
         (None, keys) if keys.is_empty() => Keys::Open,
         (None, keys) => Keys::LikeVllm(keys),
     };
-    let gateway = Gateway::bind(Config { listen, tls, keys, limits: Limits::default() })?;
+    let limits = Limits { failing_time: watch::stall_limit(service) / 10, ..Limits::default() };
+    let files = Arc::new(Originals { call: service.call.clone(), copies: arranged.copies.clone() });
+    let gateway = Gateway::bind_with(Config { listen, tls, keys, limits }, files).await?;
+    (0..arranged.plan.groups.len()).for_each(|group| gateway.expect(group));
     Ok(Front { gateway: Some(gateway), url, port, _lease: lease })
 }
 

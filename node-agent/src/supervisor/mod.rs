@@ -19,6 +19,7 @@ mod step;
 mod stop;
 mod territory;
 mod usage;
+mod versions;
 mod watch;
 mod weights;
 

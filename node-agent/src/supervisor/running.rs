@@ -188,8 +188,11 @@ impl Running<'_> {
                 );
                 let counters = counters.ok().and_then(Result::ok).map(Verdict::Counters);
                 let reason = "it had died before it was stopped".into();
-                let death =
-                    (is_dead == Ok(true)).then_some(Verdict::Broken { reason, may_restart: false });
+                let death = (is_dead == Ok(true)).then_some(Verdict::Broken {
+                    reason,
+                    may_restart: false,
+                    rank: None,
+                });
                 counters.into_iter().chain(death).map(move |verdict| Event::Watched {
                     group,
                     run,
@@ -229,7 +232,7 @@ impl Running<'_> {
         let (ranks, gateway) =
             (self.state.groups[group].plan.addressable_ranks, self.front.gateway.clone());
         let watch = Watch::new(self.service, group, run, ranks, target, gateway, wake.clone());
-        self.watches.insert(group, (tokio::spawn(watch.run()), wake));
+        self.watches.insert(group, (tokio::spawn(watch.among(self.targets.len()).run()), wake));
     }
 
     fn opened(&mut self) {
@@ -257,10 +260,15 @@ impl Running<'_> {
 
     fn tick(&mut self) {
         if let Some(gateway) = &self.front.gateway {
+            let over = self.state.groups.iter().filter(|group| group.is_over());
+            over.for_each(|group| gateway.retire(group.index));
             let loads = (0..self.state.groups.len()).map(|group| gateway.load(group));
             let (in_flight, requests) =
                 loads.fold((0, 0), |sum, load| (sum.0 + load.in_flight, sum.1 + load.requests));
-            if std::mem::replace(&mut self.requests_seen, requests) != requests || in_flight > 0 {
+            if std::mem::replace(&mut self.requests_seen, requests) != requests
+                || in_flight > 0
+                || gateway.waiting() > 0
+            {
                 self.apply(Event::Busy);
             }
         }

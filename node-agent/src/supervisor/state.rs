@@ -360,7 +360,7 @@ impl State {
                 self.actions.push(Action::Say(format!("{} {words}", group.plan.name)))
             }
             Verdict::Probing => group.usage.iter_mut().for_each(|usage| usage.expect_probe()),
-            Verdict::Broken { reason, may_restart } if group.is_live() => {
+            Verdict::Broken { reason, may_restart, .. } if group.is_live() => {
                 group.may_restart &= may_restart;
                 group.fail(
                     Trigger::NoTokens { launch: group.head().unwrap_or(0), reason },

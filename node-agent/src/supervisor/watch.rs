@@ -2,11 +2,12 @@
 
 use super::{Event, Events, Service};
 use slurm_vllm_gateway::probe::{self, Counters, Rest, Target, Test};
-use slurm_vllm_gateway::{Error, Gateway, health};
+use slurm_vllm_gateway::{Error, Gateway, Load, Notice, Server, health};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::values::{NEVER, show_duration};
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::sync::Notify;
 
@@ -17,6 +18,8 @@ const SLOWEST_KNOCK: Duration = Duration::from_millis(500);
 const COUNTER_CHECK: Duration = Duration::from_secs(1);
 /// vLLM's own limit for one model step: a server with work and no token for longer has hung.
 const STEP_LIMIT: Duration = Duration::from_secs(300);
+/// vLLM's default `--max-num-seqs` on the largest GPUs.
+const LARGEST_BATCH: u64 = 1024;
 const STEP_LIMIT_VARIABLE: &str = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS";
 
 /// How long a server may go without a token.
@@ -67,6 +70,8 @@ pub enum Verdict {
     Broken {
         reason: String,
         may_restart: bool,
+        /// The data-parallel rank at fault, where that is known.
+        rank: Option<u32>,
     },
 }
 
@@ -78,6 +83,10 @@ pub struct Watch {
     pub gateway: Option<Gateway>,
     test: Test,
     limits: Limits,
+    /// What its server runs at once, if requests can wait for it and for others alike.
+    batch: Option<u64>,
+    /// The ranks that have yet to make their first token.
+    unproven: Mutex<BTreeSet<u32>>,
     pub wake: Arc<Notify>,
     pub events: Events,
 }
@@ -95,30 +104,69 @@ impl Watch {
         let (limits, events) = (Limits::of(service), service.events.clone());
         let test =
             if service.call.flags.takes_plain_requests() { Test::Token } else { Test::Health };
-        Self { group, run, ranks, target, gateway, test, limits, wake, events }
+        gateway.iter().for_each(|gateway| gateway.expect(group));
+        let typed = service.request.flags.number::<u64>("max-num-seqs").ok().flatten();
+        let batch =
+            typed.unwrap_or(LARGEST_BATCH).clamp(1, u32::MAX.into()) * u64::from(ranks.max(1));
+        let (batch, unproven) = (Some(batch), Mutex::new((0..ranks).collect()));
+        Self { group, run, ranks, target, gateway, test, limits, batch, unproven, wake, events }
+    }
+
+    /// A server with no other beside it gets every request at once.
+    pub fn among(self, groups: usize) -> Self {
+        Self { batch: self.batch.filter(|_| groups > 1), ..self }
     }
 
     pub async fn run(self) {
-        let (reason, may_restart) = self.until_broken().await;
-        self.tell(Verdict::Broken { reason, may_restart });
+        self.tell(self.until_broken().await);
     }
 
     fn tell(&self, verdict: Verdict) {
         let _ = self.events.send(Event::Watched { group: self.group, run: self.run, verdict });
     }
 
-    async fn until_broken(&self) -> (String, bool) {
+    fn server(&self) -> Server {
+        let (group, run, events) = (self.group, self.run, self.events.clone());
+        let tell = move |notice| {
+            let verdict = match notice {
+                Notice::Held(what) => Verdict::Held(format!(
+                    "{what} changed on disk after the others loaded it; it joins when they load it again"
+                )),
+                Notice::Failing(status) => Verdict::Remark(format!(
+                    "answers {status} to requests that the others serve, so they take its share"
+                )),
+                Notice::Behind(call) => Verdict::Remark(format!(
+                    "hangs in {call}, which the others have finished; they serve on without it"
+                )),
+            };
+            let _ = events.send(Event::Watched { group, run, verdict });
+        };
+        Server { upstream: self.target.upstream.clone(), batch: self.batch, tell: Box::new(tell) }
+    }
+
+    /// Only if some other rank has made a token.
+    fn rank_without_token(&self) -> Option<u32> {
+        let unproven = self.unproven.lock().ok()?;
+        unproven.first().copied().filter(|_| unproven.len() < self.ranks as usize)
+    }
+
+    async fn until_broken(&self) -> Verdict {
+        let broken = |reason, rank| Verdict::Broken { reason, may_restart: true, rank };
         let unverified = match self.first_token().await {
             Ok(()) => None,
             Err(probe::Error::Unverifiable(why)) => Some(why),
-            Err(error) => return (format!("it answers, but makes no tokens: {error}"), true),
+            Err(error) => {
+                let reason = format!("it answers, but makes no tokens: {error}");
+                return broken(reason, self.rank_without_token());
+            }
         };
         // Taken before any client can have been let in, so that only the probe is in them.
         let counters = tokio::time::timeout(COUNTER_CHECK, probe::counters(&self.target)).await;
         if let Some(gateway) = &self.gateway
-            && let Err(error) = gateway.admit(self.group, self.target.upstream.clone()).await
+            && let Err(error) = gateway.admit(self.group, self.server()).await
         {
-            return (error.to_string(), !matches!(error, Error::CannotReplay { .. }));
+            let may_restart = !matches!(error, Error::CannotReplay { .. } | Error::Changed { .. });
+            return Verdict::Broken { reason: error.to_string(), may_restart, rank: None };
         }
         let unreachable = unverified.is_some() && !matches!(counters, Ok(Ok(_)));
         self.tell(Verdict::Ready {
@@ -132,9 +180,9 @@ impl Watch {
         // An engine that hangs while idle never reports the requests that reach it afterwards.
         // With no gateway to count them, a long quiet is taken for one, which has it probed.
         let in_doubt = AtomicBool::new(false);
-        let in_flight = || match &self.gateway {
-            Some(gateway) => gateway.load(self.group).in_flight,
-            None => in_doubt.load(Relaxed).into(),
+        let load = || match &self.gateway {
+            Some(gateway) => gateway.load(self.group),
+            None => Load { in_flight: in_doubt.load(Relaxed).into(), ..Load::default() },
         };
         let mut quiet = (Vec::new(), Instant::now());
         let report = |report| match (report, &self.gateway) {
@@ -153,7 +201,13 @@ impl Watch {
             }
             (health::Report::Sleeping(sleeping), _) => self.tell(Verdict::Sleeping(sleeping)),
             (report, Some(gateway)) => {
-                gateway.set_suspect(self.group, matches!(report, health::Report::Suspect))
+                let is_suspect = matches!(report, health::Report::Suspect);
+                gateway.set_suspect(self.group, is_suspect);
+                let words = match is_suspect {
+                    true => "has work and makes no progress, so the others take its requests",
+                    false => "makes progress again",
+                };
+                self.batch.inspect(|_| self.tell(Verdict::Remark(words.into())));
             }
             (_, None) => {}
         };
@@ -164,10 +218,10 @@ impl Watch {
             }
         };
         let (target, limit) = (self.target.clone(), self.limits.later);
-        let stalled = health::until_stalled(target, self.test, limit, in_flight, report);
+        let stalled = health::until_stalled(target, self.test, limit, load, report);
         tokio::select! {
-            reason = stalled => (reason, true),
-            reason = stale => (reason, true),
+            stall = stalled => broken(stall.reason, stall.rank),
+            reason = stale => broken(reason, None),
         }
     }
 
@@ -190,7 +244,8 @@ impl Watch {
 
     async fn ask(&self) -> Result<(), probe::Error> {
         if self.test == Test::Token {
-            return probe::first_token(&self.target, self.ranks).await;
+            let served = |rank| drop(self.unproven.lock().map(|mut ranks| ranks.remove(&rank)));
+            return probe::first_token(&self.target, self.ranks, served).await;
         }
         probe::healthy(&self.target).await?;
         Err(probe::Error::Unverifiable(

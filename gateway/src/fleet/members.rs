@@ -1,0 +1,128 @@
+//! The replicas, where each stands, and which one a request can go to now.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::prefix::Prefix;
+use crate::replica::{Replica, Server};
+use crate::request::Kind;
+use crate::routing::{Candidate, Router};
+
+/// Of a replica that may serve, now or later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Starting,
+    /// It has started, but its files are not what the others loaded.
+    Held,
+    Serving,
+    /// It has failed, and may be started again.
+    Down,
+}
+
+/// What bears on the choice of a replica.
+#[derive(Clone)]
+pub struct Wish {
+    pub kind: Kind,
+    pub prefix: Prefix,
+    /// The serial of the replica that holds a stored response which the request names.
+    pub owner: Option<u32>,
+    /// The serials of the replicas that it has failed on.
+    pub tried: Vec<u32>,
+    /// Whether it would rather wait for a replica to start than go without.
+    pub is_patient: bool,
+}
+
+pub enum Choice {
+    Now(Arc<Replica>),
+    Later,
+    Never,
+}
+
+#[derive(Default)]
+pub struct Members {
+    /// The latest start of each replica, whether it is being admitted, serving or gone.
+    pub latest: BTreeMap<usize, Arc<Replica>>,
+    pub serving: Vec<Arc<Replica>>,
+    /// Only of those that were announced as expected, and not yet as retired.
+    pub standings: BTreeMap<usize, Standing>,
+    starts: u32,
+    router: Router,
+}
+
+impl Members {
+    pub fn stand(&mut self, number: usize, standing: Standing) {
+        self.standings.entry(number).and_modify(|old| *old = standing);
+    }
+
+    pub fn any_is(&self, wanted: &[Standing]) -> bool {
+        self.standings.values().any(|standing| wanted.contains(standing))
+    }
+
+    /// Replaces any earlier start. The new one gets no requests yet.
+    pub fn enrol(&mut self, number: usize, server: Server) -> Arc<Replica> {
+        let requests = self.latest.remove(&number).map_or(0, |earlier| {
+            self.end(&earlier);
+            earlier.load().requests
+        });
+        self.starts += 1;
+        let replica = Arc::new(Replica::new(number, self.starts, server, requests));
+        self.latest.insert(number, replica.clone());
+        self.stand(number, Standing::Starting);
+        replica
+    }
+
+    pub fn start_serving(&mut self, replica: &Arc<Replica>) {
+        self.serving.push(replica.clone());
+        self.serving.sort_by_key(|replica| replica.number);
+        self.stand(replica.number, Standing::Serving);
+        self.recall_from_suspects();
+    }
+
+    pub fn end(&mut self, replica: &Replica) {
+        self.serving.retain(|other| other.serial != replica.serial);
+        self.stand(replica.number, Standing::Down);
+        replica.end();
+    }
+
+    /// Requests leave a replica that makes no progress, if they have somewhere better to go.
+    pub fn recall_from_suspects(&self) {
+        let is_suspect = |replica: &&Arc<Replica>| *replica.suspect.borrow();
+        if !self.serving.iter().all(|replica| is_suspect(&replica)) {
+            self.serving.iter().filter(is_suspect).for_each(|replica| replica.recall());
+        }
+    }
+
+    pub fn choose(&mut self, wish: &Wish) -> Choice {
+        let untried = || self.serving.iter().filter(|it| !wish.tried.contains(&it.serial));
+        let is_settled = |replica: &&Arc<Replica>| !replica.is_changing.load(SeqCst);
+        let owner = untried().find(|replica| Some(replica.serial) == wish.owner);
+        let chosen = match (owner, wish.kind) {
+            (Some(owner), Kind::Work) => Some(owner).filter(is_settled),
+            (Some(owner), _) => Some(owner),
+            // Monitoring must not disturb the rotation.
+            (None, Kind::Monitoring) => {
+                untried().min_by_key(|it| (it.is_doubtful(), !is_settled(it), it.load().in_flight))
+            }
+            (None, kind) => {
+                let usable = untried().filter(|it| kind != Kind::Work || is_settled(it));
+                let candidates = usable.map(|replica| Candidate {
+                    serial: replica.serial,
+                    in_flight: replica.load().in_flight,
+                    doubtful: replica.is_doubtful() || !is_settled(&replica),
+                    has_room: kind != Kind::Work || replica.has_room(),
+                });
+                let serial = self.router.choose(candidates.collect(), &wish.prefix);
+                untried().find(|replica| Some(replica.serial) == serial)
+            }
+        };
+        match chosen {
+            Some(replica) => Choice::Now(replica.clone()),
+            None if untried().next().is_some() => Choice::Later,
+            None if wish.is_patient && self.any_is(&[Standing::Starting, Standing::Down]) => {
+                Choice::Later
+            }
+            None => Choice::Never,
+        }
+    }
+}

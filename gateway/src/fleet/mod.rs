@@ -1,0 +1,278 @@
+//! The replicas, and the one queue of the requests that none of them can start yet.
+
+mod members;
+
+pub use members::{Standing, Wish};
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::{oneshot, watch};
+
+use crate::probe::{self, Target};
+use crate::replica::{Replica, Server};
+use crate::request::Kind;
+use crate::room::Room;
+use crate::{Error, lock};
+use members::{Choice, Members};
+
+#[derive(Default)]
+pub struct Fleet {
+    inner: Mutex<Inner>,
+    /// Spares a request's end the lock while nothing waits.
+    has_backlog: AtomicBool,
+    tickets: AtomicU64,
+    changes: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct Inner {
+    members: Members,
+    /// By ticket, which a request keeps when it is tried again.
+    backlog: BTreeMap<u64, (Wish, oneshot::Sender<Visit>)>,
+}
+
+/// Takes a request out of the backlog when its client hangs up.
+struct Waiting<'a>(&'a Fleet, u64);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.inner).backlog.remove(&self.1);
+    }
+}
+
+impl Fleet {
+    /// Changes the members, and tells whoever waits for that.
+    fn change<T>(self: &Arc<Self>, change: impl FnOnce(&mut Members) -> T) -> T {
+        let result = change(&mut lock(&self.inner).members);
+        self.changes.send_replace(());
+        self.dispatch();
+        result
+    }
+
+    async fn until(&self, holds: impl Fn(&Members) -> bool) {
+        let mut changes = self.changes.subscribe();
+        while !holds(&lock(&self.inner).members) {
+            let _ = changes.changed().await;
+        }
+    }
+
+    pub fn expect(self: &Arc<Self>, number: usize) {
+        self.change(|members| members.standings.insert(number, Standing::Starting));
+    }
+
+    pub fn retire(self: &Arc<Self>, number: usize) {
+        if lock(&self.inner).members.standings.contains_key(&number) {
+            self.change(|members| members.standings.remove(&number));
+        }
+    }
+
+    pub fn enrol(self: &Arc<Self>, number: usize, server: Server) -> Arc<Replica> {
+        self.change(|members| members.enrol(number, server))
+    }
+
+    pub fn start_serving(self: &Arc<Self>, replica: &Arc<Replica>) -> Result<(), Error> {
+        self.change(|members| match replica.gone.is_set() {
+            true => Err(Error::Removed),
+            false => {
+                members.start_serving(replica);
+                Ok(())
+            }
+        })
+    }
+
+    pub fn hold(self: &Arc<Self>, replica: &Replica) {
+        self.change(|members| {
+            if !replica.gone.is_set() {
+                members.standings.insert(replica.number, Standing::Held);
+            }
+        });
+    }
+
+    /// Has the held replicas try again, since what the others serve has changed.
+    pub fn release_held(self: &Arc<Self>) {
+        self.change(|members| {
+            let held = members.standings.values_mut().filter(|it| **it == Standing::Held);
+            held.for_each(|standing| *standing = Standing::Starting);
+        });
+    }
+
+    /// Also returns once none is serving, as no change can then release it.
+    pub async fn until_released(&self, number: usize) {
+        self.until(|it| {
+            it.standings.get(&number) != Some(&Standing::Held) || it.serving.is_empty()
+        })
+        .await;
+    }
+
+    pub fn any_is(&self, standings: &[Standing]) -> bool {
+        lock(&self.inner).members.any_is(standings)
+    }
+
+    pub async fn until_none_is(&self, standings: &[Standing]) {
+        self.until(|members| !members.any_is(standings)).await;
+    }
+
+    pub fn get(&self, number: usize) -> Option<Arc<Replica>> {
+        lock(&self.inner).members.latest.get(&number).cloned()
+    }
+
+    pub fn serving(&self) -> Vec<Arc<Replica>> {
+        lock(&self.inner).members.serving.clone()
+    }
+
+    pub fn set_suspect(self: &Arc<Self>, replica: &Replica, suspect: bool) {
+        replica.suspect.send_replace(suspect);
+        self.change(|members| members.recall_from_suspects());
+    }
+
+    pub fn remove(self: &Arc<Self>, number: usize) {
+        self.change(|members| {
+            members.stand(number, Standing::Down);
+            members.latest.get(&number).cloned().inspect(|replica| members.end(replica))
+        });
+    }
+
+    pub fn remove_stale(self: &Arc<Self>, replica: &Replica, reason: String) {
+        self.change(|members| {
+            if !replica.gone.is_set() {
+                let _ = replica.stale.set(reason);
+                members.end(replica);
+            }
+        });
+    }
+
+    pub fn remove_all(self: &Arc<Self>) {
+        self.change(|members| {
+            members.serving.clear();
+            members.standings.clear();
+            members.latest.values().for_each(|replica| replica.end());
+        });
+    }
+
+    pub fn waiting(&self) -> usize {
+        lock(&self.inner).backlog.len()
+    }
+
+    pub fn ticket(&self) -> u64 {
+        self.tickets.fetch_add(1, Relaxed)
+    }
+
+    /// Waits for a replica that can start the request, but only for `outage` while none is serving.
+    /// It chooses and counts under one lock, so that a burst of requests spreads evenly.
+    pub async fn visit(
+        self: &Arc<Self>,
+        ticket: u64,
+        wish: &Wish,
+        outage: Duration,
+    ) -> Option<Visit> {
+        let mut turn = {
+            let Inner { members, backlog } = &mut *lock(&self.inner);
+            if backlog.is_empty() || wish.kind != Kind::Work {
+                match members.choose(wish) {
+                    Choice::Now(replica) => return Some(Visit::new(self, replica, wish.kind)),
+                    Choice::Never => return None,
+                    Choice::Later => {}
+                }
+            }
+            let (sender, turn) = oneshot::channel();
+            backlog.insert(ticket, (wish.clone(), sender));
+            self.has_backlog.store(true, SeqCst);
+            turn
+        };
+        let _waiting = Waiting(self, ticket);
+        self.dispatch();
+        loop {
+            match Box::pin(tokio::time::timeout(outage, &mut turn)).await {
+                Ok(visit) => return visit.ok(),
+                Err(_) if self.serving().is_empty() => return None,
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Hands out, in order, whatever can be started now.
+    pub fn dispatch(self: &Arc<Self>) {
+        if !self.has_backlog.load(SeqCst) {
+            return;
+        }
+        let mut turns = Vec::new();
+        {
+            let Inner { members, backlog } = &mut *lock(&self.inner);
+            let mut decided = Vec::new();
+            for (ticket, (wish, _)) in &*backlog {
+                match members.choose(wish) {
+                    Choice::Now(replica) => {
+                        decided.push((*ticket, Some(Visit::new(self, replica, wish.kind))));
+                    }
+                    Choice::Never => decided.push((*ticket, None)),
+                    // Only a request that cannot take every replica is overtaken.
+                    Choice::Later if wish.tried.is_empty() && wish.owner.is_none() => break,
+                    Choice::Later => {}
+                }
+            }
+            for (ticket, visit) in decided {
+                turns.extend(backlog.remove(&ticket).map(|(_, sender)| sender).zip(visit));
+            }
+            self.has_backlog.store(!backlog.is_empty(), SeqCst);
+        }
+        // Outside the lock, since a visit that nobody takes ends at once.
+        turns.into_iter().for_each(|(sender, visit)| drop(sender.send(visit)));
+    }
+
+    /// Keeps a replica's room in step with its gauges.
+    pub async fn follow_room(self: Arc<Self>, replica: Arc<Replica>, batch: u64) {
+        let target = Target { upstream: replica.server.upstream.clone(), key: None };
+        let mut room = Room::new(batch);
+        let following = async {
+            loop {
+                while !replica.is_filling() {
+                    replica.filling.notified().await;
+                }
+                tokio::time::sleep(room.pause).await;
+                match target.engines().await {
+                    Err(probe::Error::NotListening(_)) => room.pause = Room::SLOWEST,
+                    sample => room.measure(&sample.unwrap_or_default(), replica.load().in_flight),
+                }
+                replica.room.store(room.size, SeqCst);
+                self.dispatch();
+            }
+        };
+        replica.gone.unless_set::<()>(following).await;
+    }
+}
+
+/// One request's place on a replica, counted in its load until dropped.
+pub struct Visit {
+    pub replica: Arc<Replica>,
+    pub kind: Kind,
+    /// For as long as it is counted.
+    fleet: Option<Arc<Fleet>>,
+}
+
+impl Visit {
+    fn new(fleet: &Arc<Fleet>, replica: Arc<Replica>, kind: Kind) -> Visit {
+        let fleet = (kind != Kind::Monitoring).then(|| {
+            replica.enter();
+            replica.count_request();
+            fleet.clone()
+        });
+        Visit { replica, kind, fleet }
+    }
+
+    pub fn leave(&mut self) {
+        if let Some(fleet) = self.fleet.take() {
+            self.replica.leave();
+            fleet.dispatch();
+        }
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
