@@ -101,14 +101,14 @@ def test_ray_data_parallel_on_sixteen_nodes(make_cluster):
     [
         ("0.20.2", "-N2 --gres=gpu:4 --vllm-tp=2 --vllm-instances=4", 4, "strict"),
         ("0.20.2", "-N3 --gres=gpu:4 --vllm-tp=2 --vllm-instances=5", 5, "fill"),
-        ("0.32.0", "-N4 --gres=gpu:2 --vllm-tp=4 --vllm-instances=2 --vllm-layout=dp", 2, "span"),
+        ("0.32.0", "-N4 --gres=gpu:2 --vllm-tp=4 --vllm-instances=2", 2, "span"),
     ],
 )
 def test_ray_pack_strategies(cluster, standin, version, options, ranks, strategy):
     cluster.activate(standin(version))
     # With this variable, the actors of 0.20 would collide by name.
     opted_in = {"VLLM_USE_RAY_V2_EXECUTOR_BACKEND": "1"}
-    job = serve(cluster, *options.split(), "--vllm-backend=ray", env=opted_in)
+    job = serve(cluster, *options.split(), "--vllm-backend=ray", "--vllm-layout=dp", env=opted_in)
     assert {node for rank in places(cluster, job, ranks) for node in rank} == set(job.nodes)
     assert cluster.records()[0]["env"]["VLLM_RAY_DP_PACK_STRATEGY"] == strategy
     finish(job)

@@ -106,6 +106,10 @@ fn experts(model: &Model, usage: &Use) -> Option<Finding> {
     finding(model.known_layout, format!("{cause}; leave ep out"))
 }
 
+pub(crate) fn is_too_large(model: &Model, usage: &Use) -> bool {
+    memory(model, usage).is_some()
+}
+
 /// Only ever a warning: vLLM has ever more ways to leave weights out, shrink them or keep them
 /// elsewhere, and some GPUs share the host's memory.
 fn memory(model: &Model, usage: &Use) -> Option<Finding> {

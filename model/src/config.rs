@@ -22,6 +22,11 @@ pub struct Model {
     pub kv_heads: Option<u32>,
     pub layers: Option<u32>,
     pub experts: Option<u32>,
+    pub has_experts: bool,
+    /// The intermediate size of one expert.
+    pub(crate) expert_size: Option<u32>,
+    /// The rows that share a scale, in a checkpoint with block-wise FP8.
+    pub(crate) fp8_block: Option<u32>,
     /// The experts' part of the weights, from 0 to 1.
     pub(crate) expert_share: f64,
     pub(crate) known_layout: bool,
@@ -92,7 +97,14 @@ impl Model {
             _ => f64::from(!looks_dense),
         };
         let weight_bytes = bytes.map(|bytes| bytes.total() as u64);
+        let has_experts = experts.map_or(Family::of(model_type) == Family::Experts, |n| n > 1);
+        let fp8_block = quantization
+            .filter(|scheme| scheme["quant_method"] == "fp8" && scheme["expert_dtype"] != "fp4")
+            .and_then(|scheme| u32::try_from(scheme["weight_block_size"][0].as_u64()?).ok());
         Ok(Model {
+            has_experts,
+            expert_size: count::expert_size(text).filter(|_| has_experts),
+            fp8_block: fp8_block.filter(|block| *block > 0),
             name: name.to_owned(),
             parameters: count.map(|count| count.total() as u64),
             weight_bytes,

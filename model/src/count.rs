@@ -40,6 +40,15 @@ pub fn experts(config: &Value) -> Option<u32> {
     [config, &config["moe"], &config["ffn_config"]].iter().find_map(|part| size(part, &keys))
 }
 
+/// The intermediate size of one expert. A family with a key of its own for it has a default that
+/// is not that of its dense layers.
+pub fn expert_size(config: &Value) -> Option<u32> {
+    let has_one_size = config["num_local_experts"].is_number();
+    size(config, &["moe_intermediate_size"])
+        .or(size(&config["moe"], &["expert_hidden_dim"]))
+        .or(size(config, &["intermediate_size"]).filter(|_| has_one_size))
+}
+
 fn number(config: &Value, keys: &[&str]) -> Option<f64> {
     size(config, keys).map(f64::from)
 }

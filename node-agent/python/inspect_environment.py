@@ -18,6 +18,7 @@ PACKAGES = ("vllm", "ray", "torch", "grpcio", "huggingface_hub")
 # Where vLLM has defined its flags and variables.
 ENGINE_FLAGS = "engine/arg_utils.py"
 OTHER_SOURCES = ("entrypoints/cli/serve.py", "entrypoints/*/cli_args.py", "envs.py")
+SEEDING = "utils/torch_utils.py"
 
 
 def read(folder: str, name: str) -> str:
@@ -52,6 +53,9 @@ def source_of(vllm: str) -> str:
             # The HTTP server's flags are made from the fields of a dataclass.
             fields = re.findall(r"^    (\w+): ", text, re.M) if "cli_args" in pattern else []
             source += text + "".join('"--{}"'.format(name.replace("_", "-")) for name in fields)
+    seeding = re.search(r"^def set_random_seed\((.*?)\)", read(vllm, SEEDING), re.M | re.S)
+    if source and seeding:
+        source += "".join(f'"set_random_seed:{name}"' for name in re.findall(r"\w+", seeding[1]))
     return source
 
 

@@ -237,8 +237,7 @@ fn check_model(options: &Options, folder: &Path, gpu_memory_bytes: Option<u64>) 
         crate::say(&format!("warning: {reason} (unless only the compute nodes have it)"));
     }
     if let Some(found) = model::read(&call, &location) {
-        let group = model::largest_group(&request);
-        model::check(&found, &request, group, gpu_memory_bytes)?
+        model::check_unplanned(&found, &request, gpu_memory_bytes)?
             .iter()
             .for_each(|warning| crate::say(warning));
     }

@@ -92,8 +92,9 @@ fn runs(parts: &[(usize, &str)]) -> Vec<String> {
 #[test]
 fn each_release_gets_what_it_can_do() {
     let (two, four) = (&[8, 8], &[8, 8, 8, 8]);
-    assert_eq!(by_release(&[8], "tp=2 instances=4"), runs(&[(10, "dp/mp")]));
-    assert_eq!(by_release(two, "tp=2 instances=8"), runs(&[(1, "replicas/mp"), (9, "dp/mp")]));
+    assert_eq!(by_release(&[8], "tp=2 instances=4"), runs(&[(7, "replicas/mp"), (3, "dp/mp")]));
+    assert_eq!(by_release(two, "tp=2 instances=8"), runs(&[(7, "replicas/mp"), (3, "dp/mp")]));
+    assert_eq!(by_release(two, "tp=2 instances=8 layout=dp"), runs(&[(1, "0.9.0"), (9, "dp/mp")]));
     assert_eq!(by_release(two, "instances=16 ep="), runs(&[(1, "0.9.0"), (9, "dp/mp")]));
     assert_eq!(by_release(two, "tp=8 pp=2"), runs(&[(5, "dp/ray"), (5, "dp/mp")]));
     assert_eq!(by_release(two, "tp=8 pp=2 backend=mp"), runs(&[(3, "0.11.1"), (7, "dp/mp")]));
@@ -125,12 +126,12 @@ fn no_release_gets_a_flag_that_it_lacks() {
         })
     };
     let requests = [
-        "tp=2 instances=8",
+        "tp=2 instances=8 layout=dp",
         "instances=16 ep=",
         "tp=16",
         "tp=16 backend=mp",
         "instances=4 layout=replicas",
-        "tp=2 instances=7 backend=ray",
+        "tp=2 instances=7 backend=ray layout=dp",
     ];
     let mut checked = 0;
     for (release, options) in
@@ -338,9 +339,12 @@ fn flags_that_the_plan_has_outgrown_do_not_reach_the_engines() {
 
 #[test]
 fn the_headline_command() {
-    let plan =
-        plan_on(&inventory(&[8, 8], "0.11.2"), "tp=2 instances=8", "vllm serve m --port 9 -tp=1")
-            .unwrap();
+    let plan = plan_on(
+        &inventory(&[8, 8], "0.11.2"),
+        "tp=2 instances=8 layout=dp",
+        "vllm serve m --port 9 -tp=1",
+    )
+    .unwrap();
     let commands: Vec<String> = plan.launches().map(|launch| launch.argv.join(" ")).collect();
     let shared = "vllm serve m --port 9 --tensor-parallel-size 2 --data-parallel-size 8 --data-parallel-size-local 4 \
                   --data-parallel-address 10.0.0.1 --data-parallel-rpc-port 20000";
@@ -354,7 +358,7 @@ fn the_headline_command() {
 #[test]
 fn only_the_release_with_the_name_collision_is_steered_round_it() {
     for (release, expected) in [("0.19.0", None), ("0.20.2", Some("0")), ("0.21.0", None)] {
-        let plan = plan(&[4, 4], release, "tp=2 instances=4 backend=ray").unwrap();
+        let plan = plan(&[4, 4], release, "tp=2 instances=4 backend=ray layout=dp").unwrap();
         assert_eq!(
             variable(servers(&plan).next().unwrap(), "VLLM_USE_RAY_V2_EXECUTOR_BACKEND"),
             expected

@@ -11,6 +11,7 @@ from pathlib import Path
 SOURCE = Path(__file__).resolve().parent
 RAY_VERSION = "2.61.0"
 FIRST_WITHOUT_RAY = (0, 18, 0)
+FIRST_WITH_RANK_SEEDS = (0, 32, 0)
 VARIABLES = {"VLLM_RAY_DP_PACK_STRATEGY": (0, 11, 1), "VLLM_ENGINE_READY_TIMEOUT_S": (0, 14, 0)}
 CONSOLE_SCRIPT = """\
 #!{python}
@@ -50,6 +51,9 @@ def write_source(venv, site, release, vendor):
     (site / "vllm/engine/arg_utils.py").write_text(f"FLAGS = {json.dumps(flags)}\n")
     variables = [name for name, first in VARIABLES.items() if first <= release]
     (site / "vllm/envs.py").write_text(f"VARIABLES = {json.dumps(variables)}\n")
+    (site / "vllm/utils").mkdir()
+    rank = ", data_parallel_index=0" if release >= FIRST_WITH_RANK_SEEDS else ""
+    (site / "vllm/utils/torch_utils.py").write_text(f"def set_random_seed(seed{rank}): ...\n")
     (site / "torch").mkdir()
     kinds = {"nvidia": "cuda", "amd": "hip", "intel": "xpu"}
     lines = [f"{kind} = {'1' if name == vendor else None!r}\n" for name, kind in kinds.items()]

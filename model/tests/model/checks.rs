@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use slurm_vllm_model::{Finding, Use, advise, check};
+use slurm_vllm_model::{Finding, OddBlocks, Use, advise, check, check_cut, needs_cut};
 
 use crate::zoo::*;
 
@@ -113,4 +113,51 @@ fn advice_follows_the_node_and_the_heads() {
     assert_eq!(shape(llama_405b(), 1, 1), None);
     assert_eq!(shape(llama_8b(), 80, 0), None);
     assert_eq!(shape(json!({}), 80, 8), None);
+}
+
+fn qwen3_235b_fp8() -> Value {
+    let more = json!({
+        "num_experts": 128, "moe_intermediate_size": 1536, "head_dim": 128,
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    });
+    with(shape("qwen3_moe", [94, 4096, 12288, 64, 4, 151936]), more)
+}
+
+#[test]
+fn experts_are_cut_only_into_whole_pieces() {
+    use OddBlocks::{Fails, MayPad, Refines};
+    let kind = |config: &Value, size, instances, odd_blocks| match check_cut(
+        &model(config),
+        &Use { instances, ..tp(size) },
+        1,
+        odd_blocks,
+    ) {
+        Some(Finding::Refuse(_)) => "refuse",
+        Some(Finding::Warn(_)) => "warn",
+        None => "",
+    };
+    for (size, instances, expected) in [
+        (4, 3, ["", "", ""]),
+        (4, 4, ["refuse", "warn", "warn"]),
+        (4, 8, ["refuse", "refuse", "warn"]),
+        (1, 5, ["refuse", "refuse", "refuse"]),
+        (8, 1, ["", "", ""]),
+    ] {
+        let found =
+            [Fails, Refines, MayPad].map(|odd| kind(&qwen3_235b_fp8(), size, instances, odd));
+        assert_eq!(found, expected, "{size} x {instances}");
+    }
+    assert_eq!(kind(&mixtral(), 2, 3, Fails), "refuse");
+    assert_eq!(kind(&mixtral(), 2, 7, Fails), "");
+    assert_eq!(kind(&llama_8b(), 1, 5, Fails), "");
+    let with_ep = Use { instances: 5, ep: true, ..tp(1) };
+    assert_eq!(check_cut(&model(&mixtral()), &with_ep, 1, Fails), None);
+}
+
+#[test]
+fn experts_need_cutting_only_where_an_instance_is_too_small() {
+    let needs = |config: Value, usage| needs_cut(&model(&config), &Use { instances: 4, ..usage });
+    assert!(needs(qwen3_235b_fp8(), on_80g(2)));
+    assert!(!needs(qwen3_235b_fp8(), on_80g(4)) && !needs(qwen3_235b_fp8(), tp(2)));
+    assert!(!needs(llama_405b(), on_80g(2)));
 }

@@ -13,7 +13,7 @@ use serde_json::json;
 use slurm_vllm_model::Location;
 use slurm_vllm_plan::network::Interface;
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::service::{self, Inventory, Launch, Node, Plan, Software};
+use slurm_vllm_plan::service::{self, Experts, Inventory, Launch, Node, Plan, Software};
 use slurm_vllm_plan::slurm::records;
 use slurm_vllm_plan::text::quoted;
 use slurm_vllm_plan::vllm::version::Version;
@@ -63,7 +63,7 @@ fn cluster(matches: &ArgMatches) -> Result<Option<Vec<(String, u32)>>> {
 }
 
 /// Addresses, ports and CPU counts stand in for those that the agents would report.
-fn imagined(position: usize, (name, gpus): &(String, u32)) -> Node {
+fn imagined(position: usize, (name, gpus): &(String, u32), prefix: &str) -> Node {
     let address =
         Ipv4Addr::from_bits(Ipv4Addr::new(10, 0, 0, 1).to_bits() + position as u32).into();
     Node {
@@ -71,7 +71,7 @@ fn imagined(position: usize, (name, gpus): &(String, u32)) -> Node {
         address,
         interface: "eth0".into(),
         interfaces: vec![Interface { name: "eth0".into(), address }],
-        gpus: (0..*gpus).map(|gpu| gpu.to_string()).collect(),
+        gpus: (0..*gpus).map(|gpu| format!("{prefix}{gpu}")).collect(),
         job_gpus: *gpus,
         cpus: gpus * 8,
         memory_mb: u64::from(*gpus) << 16,
@@ -134,7 +134,7 @@ pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
             "this is not a job; describe the nodes with --cluster, such as --cluster 2x8"
         );
         if let (Some(found), true) = (&found, is_sized) {
-            model::check(found, &request, model::largest_group(&request), memory)?
+            model::check_unplanned(found, &request, memory)?
                 .iter()
                 .for_each(|warning| say(warning));
         }
@@ -149,13 +149,22 @@ pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
     if let Some(choice) = &request.options.nodes {
         nodes = choice.choose(&nodes, |(name, _)| name)?;
     }
-    let inventory = Inventory {
-        nodes: nodes.iter().enumerate().map(|(position, node)| imagined(position, node)).collect(),
+    // The job's other nodes are taken to have the same kind of GPUs as this one.
+    let on_slices = !matches.contains_id("cluster")
+        && call.variable("CUDA_VISIBLE_DEVICES").is_some_and(|gpus| gpus.starts_with("MIG-"));
+    let prefix = if on_slices { "MIG-" } else { "" };
+    let mut inventory = Inventory {
+        nodes: nodes
+            .iter()
+            .enumerate()
+            .map(|(position, node)| imagined(position, node, prefix))
+            .collect(),
         script_node: (nodes[0].0 == first).then_some(0),
         software: software(&call, matches)?,
         env: call.env.clone(),
         site_env: site.env.clone(),
         site_layout: site.layout,
+        experts: Experts::None,
         scratch: format!("{}/slurm-XXXXXXXXXXXX", site.tmp_dir().display()),
         scratch_is_noexec: false,
         local_model: None,
@@ -166,15 +175,12 @@ pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
     let mut plan = if options.ray {
         service::plan_ray(&request, &inventory)
     } else {
-        service::plan(&request, &inventory)?
+        let plan = |inventory: &mut Inventory| Ok(service::plan(&request, inventory)?);
+        model::plan(found.as_ref(), &request, &mut inventory, plan, |_| memory)?
     };
     if let Some(found) = &found {
-        plan.notes.extend(model::check(
-            found,
-            &request,
-            plan.groups[0].instances.len() as u32,
-            memory,
-        )?);
+        let warnings = model::check(found, &request, &plan, inventory.software.vllm, memory)?;
+        plan.notes.extend(warnings);
     }
     let (summary, redactor) = (supervisor::shape(&request, &plan), Redactor::new(&call.secrets()));
     if as_json {

@@ -11,7 +11,7 @@ use crate::software::Installation;
 use crate::wire::{Claim, FromAgent, Report, ToAgent};
 use anyhow::{Context, Result, bail};
 use slurm_vllm_model::{Location, Model};
-use slurm_vllm_plan::service::{Endpoint, Inventory, Listener, Plan, Role};
+use slurm_vllm_plan::service::{Endpoint, Experts, Inventory, Listener, Plan, Role};
 use slurm_vllm_plan::text::count;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
@@ -106,6 +106,7 @@ pub async fn arrange(
         env: service.call.env.clone(),
         site_env: service.engine_variables(homework, offline),
         site_layout: service.site.layout,
+        experts: Experts::None,
         scratch: service.scratch.clone(),
         scratch_is_noexec: env::path(&service.scratch).parent().is_some_and(private_dir::is_noexec),
         local_model: None,
@@ -205,13 +206,18 @@ async fn take(
     inventory: &mut Inventory,
 ) -> Result<Result<Taken, String>> {
     let seen = survey(service, links).await?;
-    let draft = inventory::plan(&service.request, &service.territory, &seen, inventory)?;
+    let draft = crate::model::plan(
+        homework.model.as_ref(),
+        &service.request,
+        inventory,
+        |inventory| inventory::plan(&service.request, &service.territory, &seen, inventory),
+        |plan| inventory::gpu_memory_bytes(plan, &seen),
+    )?;
     inventory::check_steps(&draft, &seen)?;
     let mut warnings = inventory::check_nodes(&draft, &seen)?;
     if let Some(model) = &homework.model {
-        let (group, memory) =
-            (draft.groups[0].instances.len() as u32, inventory::gpu_memory_bytes(&draft, &seen));
-        warnings.extend(crate::model::check(model, &service.request, group, memory)?);
+        let (vllm, memory) = (inventory.software.vllm, inventory::gpu_memory_bytes(&draft, &seen));
+        warnings.extend(crate::model::check(model, &service.request, &draft, vllm, memory)?);
     }
 
     let claims = claims(service, &draft, homework);

@@ -34,7 +34,11 @@ pub async fn download(
             .meanwhile(download::once(&service.call, python, service.patience, &service.console))
             .await?;
         let call = service.call.clone();
-        homework.location = links.beside(move || crate::model::locate(&call)).await?;
+        let look = move || {
+            let location = crate::model::locate(&call);
+            (crate::model::read(&call, &location), location)
+        };
+        (homework.model, homework.location) = links.beside(look).await?;
     }
     let Location::Folder(snapshot) = &homework.location else {
         return Ok(false);

@@ -18,6 +18,7 @@ pub struct Inventory {
     pub site_env: BTreeMap<String, String>,
     /// The site's layout for several instances that each fit a node.
     pub site_layout: Option<Layout>,
+    pub experts: Experts,
     /// A private folder with the same short path on every node.
     pub scratch: String,
     /// Whether that folder is on a `noexec` mount, from which compiled code cannot be loaded.
@@ -32,6 +33,17 @@ pub struct Inventory {
     pub kept_from_ray_workers: Vec<String>,
 }
 
+/// Whether the model is a mixture of experts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Experts {
+    /// It is dense, or its configuration could not be read.
+    None,
+    /// One instance holds them all, as far as is known.
+    Whole,
+    /// They fit only when they are cut over the instances.
+    TooLarge,
+}
+
 impl Inventory {
     /// One with no nodes, no variables and no site settings yet.
     pub fn new(software: Software, scratch: String) -> Self {
@@ -42,6 +54,7 @@ impl Inventory {
             env: BTreeMap::new(),
             site_env: BTreeMap::new(),
             site_layout: None,
+            experts: Experts::None,
             scratch,
             scratch_is_noexec: false,
             local_model: None,

@@ -1,5 +1,6 @@
 //! Decides the layout, the backend and the placement, within what the installed vLLM can do.
 
+use super::copies::choose_layout;
 use super::{Inventory, Request};
 use crate::placement::{Instance, place};
 use crate::values::{Backend, Layout};
@@ -29,22 +30,8 @@ pub fn arrange(request: &Request, inventory: &Inventory) -> Result<Arrangement> 
     let one_node = instances.iter().flatten().all(|share| share.node == instances[0][0].node);
     let ray_dp_flag = request.flags.value("data-parallel-backend") == Some("ray");
 
-    let layout = match options.layout {
-        Some(Layout::Replicas) if request.ep && several => {
-            notes.push(
-                "with replicas, the script's expert parallel stays inside each instance".into(),
-            );
-            Layout::Replicas
-        }
-        Some(layout) => layout,
-        None if !several || request.ep || ray_dp_flag => Layout::Dp,
-        None if spans => Layout::Replicas,
-        None if !one_node && !version.has(Feature::Headless) => {
-            notes.push(format!("vLLM {version} has no data parallel across nodes, so the instances are replicas behind a gateway"));
-            Layout::Replicas
-        }
-        None => inventory.site_layout.unwrap_or(Layout::Dp),
-    };
+    let (layout, note) = choose_layout(request, inventory, &instances);
+    notes.extend(note);
     let data_parallel = several && layout == Layout::Dp;
 
     let mp_can_span = version.has(Feature::MultiNodeMp)

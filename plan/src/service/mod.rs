@@ -1,5 +1,6 @@
 //! From a server's command line and the job's nodes to the processes that make the service.
 
+mod copies;
 mod engine;
 mod environment;
 pub mod gpus;
@@ -10,7 +11,7 @@ mod ray;
 mod request;
 
 pub use environment::{is_secret, python_path};
-pub use inventory::{Inventory, Node, Software, Vendor};
+pub use inventory::{Experts, Inventory, Node, Software, Vendor};
 pub use plan::{Cache, Group, Launch, Listener, Plan, Role};
 pub use ray::token_path;
 pub use request::{Endpoint, Request};

@@ -140,7 +140,8 @@ fn script_shape(hints: &Hints, ask: &Ask, gpus: u32) -> ScriptShape {
     ScriptShape { nodes: ask.nodes_before(), tasks: ask.tasks_before(), gpus, claimed }
 }
 
-/// Without it, Slurm ends the job when one replica's node is lost.
+/// Without it, Slurm ends the job when one replica's node is lost. A layout that is chosen only in
+/// the job does not get it, since it would keep Slurm from requeueing a data-parallel job.
 fn no_kill(
     options: &Options,
     need: &Need,
@@ -149,7 +150,7 @@ fn no_kill(
     policy: Policy,
 ) -> Option<String> {
     let several = !options.ep && need.shape.least() > 1;
-    let independent = options.layout.or(policy.layout.filter(|_| several))
+    let independent = options.layout.or(policy.layout.filter(|_| several && !need.chooses_dp))
         == Some(Layout::Replicas)
         || (options.layout.is_none() && several && choice.spans(&need.shape));
     (independent && choice.nodes > 1 && !ask.no_kill).then(|| "--no-kill".into())

@@ -18,6 +18,8 @@ pub struct Need {
     /// Whether more GPUs a node would change what the script does, so that nodes are added first.
     pub keeps_shape: bool,
     pub tp_follows_gpus: bool,
+    /// Whether a server's own flags choose data parallel, which beats the site's layout.
+    pub chooses_dp: bool,
     /// The servers that run at one time, for each such time; none if `shape` says it all.
     rounds: Vec<Vec<Tenant>>,
     claimed: Vec<u32>,
@@ -95,6 +97,10 @@ impl Need {
         };
         // Servers that keep their own sizes fit as they did without us.
         rounds.retain(|round| is_changed && !is_plain(round));
+        let chooses_dp = servers.iter().zip(&chosen).any(|(server, is_chosen)| {
+            let flags = server.flags();
+            *is_chosen && (flags.asks_for_data_parallel() || flags.expert_parallel())
+        });
         let tp_follows_gpus = options.tp.is_none()
             && servers
                 .iter()
@@ -104,6 +110,7 @@ impl Need {
             shape,
             assumptions,
             tp_follows_gpus,
+            chooses_dp,
             nodes: options.nodes.clone(),
             uneven: options.backend == Some(Backend::Ray),
             keeps_shape: hints.counts_gpus

@@ -200,6 +200,11 @@ impl Flags {
         }
     }
 
+    /// Whether the script itself has chosen data parallel.
+    pub fn asks_for_data_parallel(&self) -> bool {
+        self.has("data-parallel-size") && self.value("data-parallel-size") != Some("1")
+    }
+
     pub fn expert_parallel(&self) -> bool {
         let (on, off) = ("enable-expert-parallel", "no-enable-expert-parallel");
         let last = self

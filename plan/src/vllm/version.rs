@@ -37,10 +37,14 @@ pub enum Feature {
     RayActorNameCollision,
     /// Installing vLLM installs Ray.
     DependsOnRay,
+    /// Each data-parallel rank mixes its number into the seed.
+    RankSeeds,
+    /// It makes an expert's FP8 blocks smaller, where a piece is no multiple of them.
+    FinerExpertBlocks,
 }
 
-/// The flag or variable in vLLM's source that came with each feature.
-pub const MARKS: [(Feature, &str); 10] = [
+/// The flag, variable or parameter in vLLM's source that came with each feature.
+pub const MARKS: [(Feature, &str); 11] = [
     (Feature::Headless, "--headless"),
     (Feature::ApiServerCount, "--api-server-count"),
     (Feature::UnixSocket, "--uds"),
@@ -50,6 +54,7 @@ pub const MARKS: [(Feature, &str); 10] = [
     (Feature::DistributedTimeout, "--distributed-timeout-seconds"),
     (Feature::CpuDistributedTimeout, "--cpu-distributed-timeout-seconds"),
     (Feature::GpuUuids, "--device-ids"),
+    (Feature::RankSeeds, "set_random_seed:data_parallel_index"),
     (Feature::CoordinatorTimeout, "--data-parallel-coordinator-startup-timeout-seconds"),
 ];
 
@@ -79,6 +84,8 @@ impl Feature {
             Self::CpuDistributedTimeout => (Version(0, 22, 0), None),
             Self::Prefetch => (Version(0, 19, 0), None),
             Self::GpuUuids => (Version(0, 24, 0), None),
+            Self::FinerExpertBlocks => (Version(0, 29, 0), None),
+            Self::RankSeeds => (Version(0, 32, 0), None),
             Self::CoordinatorTimeout => (Version(0, 35, 0), None),
             Self::DenseDpOverMp => (Version(0, 11, 1), Some(Version(0, 14, 0))),
             Self::RayActorNameCollision => (Version(0, 20, 0), Some(Version(0, 21, 0))),
@@ -153,6 +160,11 @@ impl Build {
 
     pub fn is_too_old(self) -> bool {
         self.version < OLDEST
+    }
+
+    /// A build from source may be newer than it is taken for.
+    pub fn surely_lacks(self, feature: Feature) -> bool {
+        self.is_release && !self.has(feature)
     }
 
     pub fn has(self, feature: Feature) -> bool {
