@@ -224,8 +224,12 @@ impl Record {
         }
     }
 
+    pub fn path(&self, folder: &Path) -> PathBuf {
+        folder.join(format!("{}.{}.json", self.job, self.name))
+    }
+
     pub fn write(&self, folder: &Path, mode: u32) -> std::io::Result<()> {
-        let path = folder.join(format!("{}.{}.json", self.job, self.name));
+        let path = self.path(folder);
         os::replace_file(
             &path.with_extension(PUBLIC),
             &serde_json::to_vec_pretty(&self.public())?,

@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 use slurm_vllm_plan::vllm::log::{Meaning, Stage, Weight, meaning, without_prefix};
+use slurm_vllm_plan::vllm::news::News;
 
 const TAG: &str = "(EngineCore_DP1 pid=7) ERROR 01-02 03:04:05 [core.py:9] ";
 
@@ -59,6 +60,52 @@ fn prefixes_are_cut_with_their_colours() {
         without_prefix("\x1b[0;36m(APIServer pid=1)\x1b[0;0m KeyError: 'x'"),
         "KeyError: 'x'"
     );
+}
+
+#[test]
+fn only_pythons_own_bind_may_be_that_of_the_endpoint() {
+    for (line, may_be_endpoint) in [
+        ("(APIServer pid=1) OSError: [Errno 98] Address already in use", true),
+        (&format!("{TAG}OSError: [Errno 98] Address already in use"), false),
+        ("zmq.error.ZMQError: Address already in use (addr='tcp://10.0.0.1:43517')", false),
+        ("torch.distributed.DistNetworkError: port: 29501, name: EADDRINUSE", false),
+    ] {
+        assert_eq!(meaning(line), Some(Meaning::PortTaken { may_be_endpoint }), "{line}");
+    }
+}
+
+/// How many of 100 lines are news, with `#` standing for each line's number.
+fn news_in(patterns: &[&str]) -> usize {
+    let mut news = News::default();
+    let lines = (0..100).map(|at| patterns[at % patterns.len()].replace('#', &at.to_string()));
+    lines.filter(|line| news.is_in(line)).count()
+}
+
+#[test]
+fn a_retry_line_is_news_once_whatever_its_numbers() {
+    for line in [
+        "Connection refused",
+        "(Worker pid=#) WARNING 01-02 03:04:# [store.py:7] The store is away, sleeping for #.5 s",
+        "2026/12/# 10:00:00 no route to 10.0.0.#, request 8f#a-beef",
+        "Retrying in 8s [Retry #/1000].",
+        "attempt #/1000 failed, #% of the limit",
+        "Fetching 17 files:  30%|███   | 5/17 [00:#<02:20,  #.05s/it]",
+    ] {
+        assert_eq!(news_in(&[line]), 1, "{line}");
+    }
+    assert_eq!(news_in(&["Traceback (most recent call last):", "OSError: try # failed"]), 2);
+}
+
+#[test]
+fn a_bar_that_moves_is_news_each_time() {
+    for line in [
+        "Loading safetensors checkpoint shards:  30% Completed | #/191 [01:00<02:20,  1.05s/it]",
+        "model-00001-of-00004.safetensors:   1%|▏   | #.2M/4.98G [00:01<01:20, 61MB/s]",
+        "Capturing CUDA graphs (decode, FULL): #%|██   |",
+        "[#/300] nvcc -c kernel.cu",
+    ] {
+        assert_eq!(news_in(&[line]), 100, "{line}");
+    }
 }
 
 proptest! {

@@ -1,7 +1,7 @@
 //! The agent's side of one keeper: it passes on the order and the stops, and hears the end.
 
+use super::oom;
 use crate::keeper::{self, Order};
-use crate::os::processes;
 use crate::wire::{self, End};
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout_at};
 
 /// A keeper that outlives its grace by this much is stuck, and is killed.
 pub const KEEPER_SLACK: Duration = Duration::from_secs(3);
-/// The kernel counts its kills for the whole node, so only one of the last one or two such periods
+/// The kernel counts its kills for all of a step's launches, so only one of the last one or two such periods
 /// is taken for the cause of an end.
 const OOM_PERIOD: Duration = Duration::from_secs(30);
 
@@ -99,19 +99,17 @@ impl Answers {
     pub async fn end(self, may_succeed: bool) -> (End, bool) {
         let mut reader = BufReader::new(self.0);
         let mut answer = std::pin::pin!(wire::receive(&mut reader));
-        let mut kills = [processes::oom_kills(); 2];
+        let mut kills = [oom::kills(); 2];
         let answer = loop {
             match tokio::time::timeout(OOM_PERIOD, &mut answer).await {
                 Ok(answer) => break answer.ok().flatten(),
-                Err(_) => kills = [kills[1], processes::oom_kills()],
+                Err(_) => kills = [kills[1], oom::kills()],
             }
         };
         let (end, was_asked) = answer.unwrap_or((End::Signal(Signal::SIGKILL as i32), true));
         let end = match end {
             End::Status(0) if may_succeed => End::Status(0),
-            End::Status(_) | End::Signal(_) if processes::oom_kills() > kills[0] => {
-                End::OutOfMemory
-            }
+            End::Status(_) | End::Signal(_) if oom::kills() > kills[0] => End::OutOfMemory,
             end => end,
         };
         (end, was_asked)

@@ -6,8 +6,8 @@ use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use tokio::sync::oneshot;
 
@@ -25,7 +25,11 @@ enum Entry {
 }
 
 #[derive(Clone)]
-pub struct Logs(SyncSender<Entry>);
+pub struct Logs {
+    queue: SyncSender<Entry>,
+    /// The bytes that each log has lost since it last said so.
+    left_out: Arc<Mutex<HashMap<Arc<Path>, usize>>>,
+}
 
 impl Logs {
     pub fn start(outbox: Outbox, mode: u32) -> Self {
@@ -50,17 +54,28 @@ impl Logs {
                 }
             }
         });
-        Self(queue)
+        Self { queue, left_out: Arc::default() }
     }
 
-    /// Drops the bytes if the disk is too far behind.
-    pub fn write(&self, path: &Arc<Path>, bytes: Vec<u8>) {
-        let _ = self.0.try_send(Entry::Bytes(path.clone(), bytes));
+    /// Leaves the bytes out if the disk is too far behind, and says so once it has caught up.
+    pub fn write(&self, path: &Arc<Path>, mut bytes: Vec<u8>) {
+        let mut left_out = self.left_out.lock().unwrap_or_else(PoisonError::into_inner);
+        let (lost, new) = (left_out.remove(path), bytes.len());
+        if let Some(lost) = lost {
+            let note = format!("{lost} bytes are missing here, as the disk did not keep up");
+            bytes.splice(..0, crate::labelled(&note).into_bytes());
+        }
+        if self.queue.try_send(Entry::Bytes(path.clone(), bytes)).is_err() {
+            left_out.insert(path.clone(), lost.unwrap_or(0) + new);
+        }
     }
 
     pub async fn flush(&self) {
+        let left_out = || self.left_out.lock().unwrap_or_else(PoisonError::into_inner);
+        let with_gaps: Vec<Arc<Path>> = left_out().keys().cloned().collect();
+        with_gaps.iter().for_each(|path| self.write(path, Vec::new()));
         let (done, flushed) = oneshot::channel();
-        if self.0.try_send(Entry::Flush(done)).is_ok() {
+        if self.queue.try_send(Entry::Flush(done)).is_ok() {
             let _ = tokio::time::timeout(FLUSH_TIME, flushed).await;
         }
     }

@@ -8,6 +8,7 @@ mod environment;
 mod kept;
 mod launch;
 mod logs;
+mod oom;
 mod orphan;
 mod output;
 mod progress;

@@ -91,8 +91,6 @@ impl Pump {
                     &mut budget,
                 );
                 pending.drain(..whole);
-            } else if !ended {
-                self.progress.printed(self.id);
             }
             if ended {
                 return;
@@ -117,6 +115,7 @@ impl Pump {
             let meaning = log::meaning(line);
             if meaning != Some(Meaning::Waiting) {
                 last = Some(line);
+                self.progress.printed(self.id, line);
             }
             if meaning.is_some_and(|meaning| meaning != Meaning::Waiting)
                 && budget.1 < NOTICES_A_SECOND
@@ -126,7 +125,6 @@ impl Pump {
             }
         }
         if let Some(line) = last {
-            self.progress.printed(self.id);
             *self.last_line.lock().unwrap_or_else(PoisonError::into_inner) = short(line);
         }
         for line in lines.lines().filter(|line| line.starts_with("slurm-vllm: waiting")) {

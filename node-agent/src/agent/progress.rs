@@ -1,14 +1,17 @@
-//! Sends the heartbeat, with the starting launches that have printed or read something.
+//! Sends the heartbeat, with the starting launches that have printed news or read something.
 
 use super::{HEARTBEAT, Outbox};
 use crate::os::processes::{self, Tree};
 use crate::wire::{FromAgent, LaunchId};
 use nix::unistd::Pid;
+use slurm_vllm_plan::vllm::news::News;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// A process that only waits still reads a few bytes from its event descriptors.
 const LEAST_BYTES: u64 = 4096;
+/// One that tries again and again may read its settings and certificates each time.
+const LEAST_BYTES_WHILE_REPEATING: u64 = 4 << 20;
 
 struct Watched {
     keeper: Pid,
@@ -16,6 +19,9 @@ struct Watched {
     only_ray_workers: bool,
     last_read: u64,
     moved: bool,
+    news: News,
+    /// Whether its last line was no news.
+    is_repeating: bool,
 }
 
 #[derive(Clone, Default)]
@@ -54,16 +60,19 @@ impl Progress {
     }
 
     pub fn watch(&self, id: LaunchId, keeper: Pid, only_ray_workers: bool) {
-        self.watched().insert(id, Watched { keeper, only_ray_workers, last_read: 0, moved: false });
+        let (last_read, moved, news, is_repeating) = Default::default();
+        let watched = Watched { keeper, only_ray_workers, last_read, moved, news, is_repeating };
+        self.watched().insert(id, watched);
     }
 
     pub fn forget(&self, id: LaunchId) {
         self.watched().remove(&id);
     }
 
-    pub fn printed(&self, id: LaunchId) {
+    pub fn printed(&self, id: LaunchId, line: &str) {
         if let Some(watched) = self.watched().get_mut(&id) {
-            watched.moved = true;
+            watched.is_repeating = !watched.news.is_in(line);
+            watched.moved |= !watched.is_repeating;
         }
     }
 
@@ -80,7 +89,9 @@ impl Progress {
                 .map(processes::bytes_read)
                 .sum();
             if let Some(watched) = self.watched().get_mut(&id) {
-                watched.moved |= read >= watched.last_read + LEAST_BYTES;
+                let least =
+                    if watched.is_repeating { LEAST_BYTES_WHILE_REPEATING } else { LEAST_BYTES };
+                watched.moved |= read >= watched.last_read + least;
                 watched.last_read = read;
             }
         }

@@ -214,12 +214,6 @@ pub fn bytes_read(pid: Pid) -> u64 {
         + (major_faults + resident_pages / 16) * 4096
 }
 
-/// How many processes the kernel has killed on this node for lack of memory.
-pub fn oom_kills() -> u64 {
-    let counters = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
-    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

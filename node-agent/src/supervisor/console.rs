@@ -2,25 +2,31 @@
 //! stalled nor a dead file system can stop the service.
 
 use crate::record::{self, Record};
-use crate::wrapper::{Note, Notifier};
+use crate::wrapper::{Note, Notifier, Sink};
 use slurm_vllm_plan::ending::{Address, Outcome};
-use slurm_vllm_plan::text;
+use slurm_vllm_plan::text::{self, count};
 use std::io::{IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
-/// More of the head's output than this is dropped while nothing reads it; its log has all.
+/// More of the head's output than this is left out while nothing reads it; its log has all.
 const MAX_BACKLOG: usize = 32 << 20;
+/// How long the end of a service waits for a reader that takes nothing.
 const FLUSH_TIME: Duration = Duration::from_secs(2);
+const LAST_NOTE_TIME: Duration = Duration::from_millis(200);
+/// How often a service that has started looks for others of its job.
+const LOOK_AROUND: Duration = Duration::from_secs(5);
 
 enum Item {
     Output {
         is_stderr: bool,
         bytes: Vec<u8>,
     },
+    /// Output is left out from here on, until all before it has been read.
+    Gap,
     /// The progress bar, which other output clears; empty for none.
     Bar(String),
     Note(Note),
@@ -32,11 +38,20 @@ enum Filing {
     Flush(oneshot::Sender<()>),
 }
 
+/// Bytes of output that wait for the reader, and bytes that were left out since the last note.
+#[derive(Default)]
+struct Backlog {
+    waiting: AtomicUsize,
+    left_out: AtomicUsize,
+}
+
 #[derive(Clone)]
 pub struct Console {
     items: mpsc::Sender<Item>,
     filings: mpsc::Sender<Filing>,
-    backlog: Arc<AtomicUsize>,
+    backlog: Arc<Backlog>,
+    /// The service's name, once its job is known to have another.
+    mark: Arc<OnceLock<String>>,
     notifier: Arc<Mutex<Option<Notifier>>>,
     pub is_terminal: bool,
     pub is_under_a_batch_wrapper: bool,
@@ -51,6 +66,7 @@ impl Console {
             items,
             filings,
             backlog: Arc::default(),
+            mark: Arc::default(),
             is_terminal: std::io::stderr().is_terminal(),
             is_under_a_batch_wrapper: notifier
                 .as_mut()
@@ -59,31 +75,48 @@ impl Console {
         };
         let (backlog, notifier) = (console.backlog.clone(), console.notifier.clone());
         std::thread::spawn(move || print(to_print, &backlog, &notifier));
-        std::thread::spawn(move || file(to_file));
+        let mark = console.mark.clone();
+        std::thread::spawn(move || file(to_file, &mark));
         console
     }
 
     pub fn forward(&self, is_stderr: bool, text: &str) {
-        if self.backlog.load(Relaxed) < MAX_BACKLOG {
+        let Backlog { waiting, left_out } = &*self.backlog;
+        if left_out.load(Relaxed) == 0 && waiting.load(Relaxed) < MAX_BACKLOG {
             self.write(is_stderr, text);
+        } else if !text.is_empty() && left_out.fetch_add(text.len(), Relaxed) == 0 {
+            let _ = self.items.send(Item::Gap);
         }
     }
 
     fn write(&self, is_stderr: bool, text: &str) {
         let bytes = text::to_bytes(text);
-        self.backlog.fetch_add(bytes.len(), Relaxed);
+        self.backlog.waiting.fetch_add(bytes.len(), Relaxed);
         let _ = self.items.send(Item::Output { is_stderr, bytes });
     }
 
     /// Prints our own lines, in the job's output as well if the script sent the server's elsewhere.
     pub fn say(&self, lines: &str) {
+        self.say_unmarked(&self.marked(lines));
+    }
+
+    /// For lines that name the service themselves.
+    pub fn say_unmarked(&self, lines: &str) {
         self.write(true, &crate::labelled(lines));
         self.note(Note::line(lines));
     }
 
     pub fn fail(&self, report: &str) {
-        self.write(true, &crate::labelled(report));
-        self.note(Note::failure(report));
+        let report = self.marked(report);
+        self.write(true, &crate::labelled(&report));
+        self.note(Note::failure(&report));
+    }
+
+    /// Where several services share an output, the first line of a message says whose it is.
+    fn marked(&self, lines: &str) -> String {
+        let Some(name) = self.mark.get() else { return lines.into() };
+        let (first, rest) = lines.split_at(lines.find('\n').unwrap_or(lines.len()));
+        format!("{first} (service {name}){rest}")
     }
 
     pub fn bar(&self, line: String) {
@@ -103,12 +136,39 @@ impl Console {
         let _ = self.filings.send(Filing::Record(folder, mode, Box::new(record)));
     }
 
-    /// Waits a short while for both threads to catch up.
+    /// Waits for both threads to catch up, for as long as the output's reader makes headway.
     pub async fn flush(&self) {
         let ((printed, printing), (filed, filing)) = (oneshot::channel(), oneshot::channel());
         let _ = (self.items.send(Item::Flush(printed)), self.filings.send(Filing::Flush(filed)));
-        let _ = tokio::time::timeout(FLUSH_TIME, async { tokio::join!(printing, filing) }).await;
+        let mut both = std::pin::pin!(async { tokio::join!(printing, filing) });
+        let mut waiting = self.backlog.waiting.load(Relaxed);
+        while tokio::time::timeout(FLUSH_TIME, &mut both).await.is_err() {
+            let before = std::mem::replace(&mut waiting, self.backlog.waiting.load(Relaxed));
+            if waiting >= before {
+                return self.own_up(waiting + self.backlog.left_out.load(Relaxed)).await;
+            }
+        }
     }
+
+    /// Tells of output that will never be read, by a way that does not pass its reader.
+    async fn own_up(&self, bytes: usize) {
+        if bytes == 0 {
+            return;
+        }
+        let line = self.marked(&gap_note(bytes));
+        send(&self.notifier, &Note::Aside(line.clone(), Sink::own()));
+        if !Sink::own().is_pipe {
+            let saying = tokio::task::spawn_blocking(move || crate::say(&line));
+            let _ = tokio::time::timeout(LAST_NOTE_TIME, saying).await;
+        }
+    }
+}
+
+fn gap_note(bytes: usize) -> String {
+    format!(
+        "warning: {} of the server's output were left out, as its reader did not keep up; see `slurm-vllm logs`",
+        count(bytes, "byte")
+    )
 }
 
 fn send(notifier: &Mutex<Option<Notifier>>, note: &Note) {
@@ -117,7 +177,7 @@ fn send(notifier: &Mutex<Option<Notifier>>, note: &Note) {
     }
 }
 
-fn print(items: mpsc::Receiver<Item>, backlog: &AtomicUsize, notifier: &Mutex<Option<Notifier>>) {
+fn print(items: mpsc::Receiver<Item>, backlog: &Backlog, notifier: &Mutex<Option<Notifier>>) {
     let mut bar = String::new();
     let draw = |line: &str| drop(write!(std::io::stderr(), "\r\x1b[K{line}"));
     for item in items {
@@ -132,10 +192,15 @@ fn print(items: mpsc::Receiver<Item>, backlog: &AtomicUsize, notifier: &Mutex<Op
                         std::io::stdout().write_all(&bytes).and_then(|()| std::io::stdout().flush())
                     }
                 };
-                backlog.fetch_sub(bytes.len(), Relaxed);
+                backlog.waiting.fetch_sub(bytes.len(), Relaxed);
                 if !bar.is_empty() {
                     draw(&bar);
                 }
+            }
+            Item::Gap => {
+                let line = gap_note(backlog.left_out.swap(0, Relaxed));
+                crate::say(&line);
+                send(notifier, &Note::line(&line));
             }
             Item::Bar(line) if line != bar => {
                 draw(&line);
@@ -148,8 +213,13 @@ fn print(items: mpsc::Receiver<Item>, backlog: &AtomicUsize, notifier: &Mutex<Op
     }
 }
 
-fn file(filings: mpsc::Receiver<Filing>) {
-    let mut indexed = false;
+fn has_neighbour(record: &Record, folder: &Path) -> bool {
+    let own = record.path(folder);
+    record::paths(record.job, folder).any(|path| path != own)
+}
+
+fn file(filings: mpsc::Receiver<Filing>, mark: &OnceLock<String>) {
+    let (mut indexed, mut looked_at) = (false, Instant::now());
     while let Ok(first) = filings.recv() {
         let (mut latest, mut flushes) = (None, Vec::new());
         for filing in [first].into_iter().chain(filings.try_iter()) {
@@ -163,6 +233,13 @@ fn file(filings: mpsc::Receiver<Filing>) {
             let _ = record.write(&folder, mode);
             if !std::mem::replace(&mut indexed, true) {
                 record::add_to_index(&record, &folder);
+            }
+            let is_due = record.seconds_to_ready.is_none() || looked_at.elapsed() > LOOK_AROUND;
+            if is_due && mark.get().is_none() {
+                looked_at = Instant::now();
+                if has_neighbour(&record, &folder) {
+                    let _ = mark.set(record.name);
+                }
             }
         }
         for done in flushes {

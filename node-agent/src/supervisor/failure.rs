@@ -8,14 +8,27 @@ use std::time::Duration;
 /// An error older than this, in a group that went on serving, is not what ended it.
 const RECENT: Duration = Duration::from_secs(60);
 const MAX_CLUES: usize = 64;
+const ENDPOINT_FIX: &str = "another program has the port; choose another with --port";
+const INTERNAL_PORT_FIX: &str = "another program takes a port that the ranks use among themselves; unset VLLM_PORT, make any port in vLLM's other flags the job's own, or ask for --exclusive nodes";
 
 /// What made the supervisor give up on a group.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Trigger {
     Exit { launch: usize, end: End, last_line: String },
-    NodeLost { launch: usize, reason: String },
+    NodeLost { launch: usize },
     NoProgress { launch: usize, reason: String },
-    NoTokens { launch: usize, reason: String },
+    NoTokens { launch: usize, rank: Option<usize>, reason: String },
+}
+
+/// Whom a report names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Culprit {
+    Launch,
+    /// One of the group's instances.
+    Rank(usize),
+    /// The group as a whole, since nothing tells which of its ranks is at fault.
+    Server,
+    Node,
 }
 
 #[derive(Debug, Clone)]
@@ -25,20 +38,33 @@ struct Clue {
     weight: Weight,
     line: String,
     fix: Option<&'static str>,
+    is_port_race: bool,
 }
 
 /// The error lines of one run of a group, in the order in which they came.
 #[derive(Debug, Default)]
 pub struct Clues(Vec<Clue>);
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Diagnosis {
     pub launch: usize,
+    pub culprit: Culprit,
     pub what: String,
     pub error: Option<String>,
     pub fix: Option<&'static str>,
     /// The status for the service to exit with.
     pub status: i32,
+    /// Whether it lost an internal port to another process, so that a new try may work.
+    pub is_port_race: bool,
+}
+
+impl Diagnosis {
+    /// Whether a report of it would only repeat that of `other`.
+    pub fn repeats(&self, other: &Self) -> bool {
+        let words =
+            |found: &Self| found.error.as_ref().map(|line| line.replace(char::is_numeric, ""));
+        self.what == other.what && self.fix == other.fix && words(self) == words(other)
+    }
 }
 
 impl Clues {
@@ -50,11 +76,27 @@ impl Clues {
         line: &str,
         fix: Option<&'static str>,
     ) {
+        self.push(Clue { launch, at, weight, line: line.into(), fix, is_port_race: false });
+    }
+
+    pub fn add_taken_port(&mut self, launch: usize, at: Duration, line: &str, is_endpoint: bool) {
+        let fix = Some(if is_endpoint { ENDPOINT_FIX } else { INTERNAL_PORT_FIX });
+        let (weight, line) = (Weight::Cause, line.into());
+        self.push(Clue { launch, at, weight, line, fix, is_port_race: !is_endpoint });
+    }
+
+    /// A run that serves has all the ports that it needs, whatever it said on the way.
+    pub fn forget_port_races(&mut self) {
+        self.0.retain(|clue| !clue.is_port_race);
+    }
+
+    fn push(&mut self, new: Clue) {
+        let Clue { at, weight, .. } = new;
         self.0.retain(|clue| at - clue.at <= RECENT);
         if self.0.len() < MAX_CLUES
             || weight == Weight::Cause && self.0.iter().all(|clue| clue.weight < weight)
         {
-            self.0.push(Clue { launch, at, weight, line: without_prefix(line).trim().into(), fix });
+            self.0.push(Clue { line: without_prefix(&new.line).trim().into(), ..new });
         }
     }
 
@@ -78,16 +120,7 @@ impl Clues {
 
     pub fn diagnose(&self, trigger: &Trigger, failed_at: Duration) -> Diagnosis {
         let (launch, what, fix) = match trigger {
-            Trigger::NodeLost { launch, reason } => {
-                let fix = "see why with `sinfo -R`; with layout=replicas, a lost node costs only its share";
-                return Diagnosis {
-                    launch: *launch,
-                    what: format!("was lost with its node: {reason}"),
-                    error: None,
-                    fix: Some(fix),
-                    status: 1,
-                };
-            }
+            Trigger::NodeLost { launch } => (*launch, "was lost with its node".into(), None),
             Trigger::NoProgress { launch, reason } => (
                 *launch,
                 reason.clone(),
@@ -95,7 +128,7 @@ impl Clues {
                     "if it waits for other nodes, name their network with the iface option; if it is only slow, raise the timeout option",
                 ),
             ),
-            Trigger::NoTokens { launch, reason } => {
+            Trigger::NoTokens { launch, reason, .. } => {
                 (*launch, format!("does not serve: {reason}"), None)
             }
             Trigger::Exit { launch, end, .. } => match end {
@@ -106,7 +139,7 @@ impl Clues {
                 }
                 End::OutOfMemory => (
                     *launch,
-                    "ended, and the kernel killed a process on its node for lack of memory".into(),
+                    "ended, and the kernel killed one of the service's processes on its node for lack of memory".into(),
                     Some("ask for more memory with --mem"),
                 ),
                 End::NotStarted(reason) => (*launch, format!("could not start: {reason}"), None),
@@ -116,6 +149,16 @@ impl Clues {
             Trigger::Exit { end: End::Status(status @ 1..), .. } => *status,
             _ => 1,
         };
+        let culprit = match trigger {
+            Trigger::NodeLost { .. } => Culprit::Node,
+            Trigger::NoTokens { rank, .. } => rank.map_or(Culprit::Server, Culprit::Rank),
+            Trigger::Exit { .. } | Trigger::NoProgress { .. } => Culprit::Launch,
+        };
+        let plain =
+            Diagnosis { launch, culprit, what, error: None, fix, status, is_port_race: false };
+        if culprit == Culprit::Node {
+            return plain;
+        }
         // A killed process is its own cause. Otherwise a rank that has printed a real error came
         // before one that only noticed, even if that one was quicker to exit.
         let is_own_cause = matches!(
@@ -131,17 +174,18 @@ impl Clues {
         match other.filter(|other| other.launch != launch).or(own) {
             Some(clue) if clue.launch != launch => Diagnosis {
                 launch: clue.launch,
+                culprit: Culprit::Launch,
                 what: "failed first".into(),
                 error: Some(clue.line.clone()),
                 fix: clue.fix,
+                is_port_race: clue.is_port_race,
                 status,
             },
             Some(clue) if !is_own_cause || clue.weight == Weight::Cause => Diagnosis {
-                launch,
-                what,
                 error: Some(clue.line.clone()),
                 fix: clue.fix.or(fix),
-                status,
+                is_port_race: clue.is_port_race,
+                ..plain
             },
             _ => {
                 let last_line = match trigger {
@@ -150,7 +194,7 @@ impl Clues {
                     }
                     _ => None,
                 };
-                Diagnosis { launch, what, error: last_line, fix, status }
+                Diagnosis { error: last_line, ..plain }
             }
         }
     }

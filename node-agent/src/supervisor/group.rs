@@ -1,6 +1,7 @@
 //! The life of one group: its launches start stage by stage, serve, and end together.
 
 use super::failure::{Clues, Diagnosis, Trigger};
+use super::restarts::Restarts;
 use super::state::Action;
 use super::usage::Usage;
 use crate::wire::{End, LaunchId, ToAgent};
@@ -26,6 +27,8 @@ pub enum Phase {
         /// Until then nothing is stopped, since all that has ended so far only lost a peer.
         inquest: Option<Duration>,
     },
+    /// It has failed and nothing of it runs. It starts again at this time.
+    Restarting(Duration),
     Stopped,
     Failed,
 }
@@ -65,16 +68,21 @@ pub struct GroupState {
     pub members: Vec<Member>,
     pub has_served: bool,
     pub may_restart: bool,
+    pub restarts: Restarts,
     pub is_sleeping: bool,
     /// Whether the gateway keeps it waiting, which is no lack of progress.
     pub is_held: bool,
-    /// Whether it failed just after Slurm had sent TERM to its agents' step.
+    /// Whether it failed just after an agent had been sent TERM.
     pub was_signalled: bool,
     pub progress_at: Duration,
     pub clues: Clues,
     /// The lines that say its server listens, kept back until the gateway does.
     pub held_lines: Vec<String>,
     pub usage: Vec<Usage>,
+    /// The runs that have served, and whose counters were not read at their end.
+    pub uncounted_runs: u32,
+    /// The requests that a gateway has sent to it.
+    pub sent: Option<u64>,
     pub pin_cpus: bool,
 }
 
@@ -87,6 +95,7 @@ impl GroupState {
             members: vec![Member::default(); plan.launches.len()],
             has_served: false,
             may_restart: true,
+            restarts: Restarts::default(),
             is_sleeping: false,
             is_held: false,
             was_signalled: false,
@@ -94,6 +103,8 @@ impl GroupState {
             clues: Clues::default(),
             held_lines: Vec::new(),
             usage: vec![Usage::default(); plan.instances.len()],
+            uncounted_runs: 0,
+            sent: None,
             pin_cpus,
             plan,
         }
@@ -107,8 +118,23 @@ impl GroupState {
         self.plan.launches.iter().position(|launch| launch.role == Role::Head)
     }
 
+    /// The launch whose log has the lines of a rank. Ray passes those of its actors to the head.
+    pub fn launch_of(&self, rank: usize) -> Option<usize> {
+        let (node, _) = self.plan.instances.get(rank)?.first()?;
+        let runs_it = |launch: &Launch| {
+            launch.node == *node && matches!(launch.role, Role::Head | Role::Headless)
+        };
+        self.plan.launches.iter().position(runs_it).or(self.head())
+    }
+
+    /// The gateway's count of a replica's requests, where vLLM's own has gaps.
+    pub fn sent_instead(&self) -> Option<u64> {
+        let has_gaps = self.uncounted_runs > u32::from(self.phase == Phase::Serving);
+        self.sent.filter(|_| has_gaps && self.usage.len() == 1)
+    }
+
     pub fn is_live(&self) -> bool {
-        matches!(self.phase, Phase::Starting | Phase::Serving)
+        matches!(self.phase, Phase::Starting | Phase::Serving | Phase::Restarting(_))
     }
 
     pub fn is_over(&self) -> bool {
@@ -157,8 +183,11 @@ impl GroupState {
         false
     }
 
-    pub fn serve(&mut self, actions: &mut Vec<Action>) {
+    pub fn serve(&mut self, now: Duration, actions: &mut Vec<Action>) {
         (self.phase, self.has_served) = (Phase::Serving, true);
+        self.uncounted_runs += 1;
+        self.restarts.began_serving(now);
+        self.clues.forget_port_races();
         actions.extend(
             self.plan
                 .launches
@@ -192,6 +221,7 @@ impl GroupState {
     pub fn fail(&mut self, trigger: Trigger, now: Duration, actions: &mut Vec<Action>) {
         let lost_a_peer = self.only_lost_a_peer(&trigger, now);
         if self.is_live() {
+            self.restarts.stopped_serving(now);
             self.phase = Phase::Stopping {
                 failure: Some((trigger, now)),
                 deadline: now + INQUEST + GRACE + STOP_SLACK,
@@ -286,12 +316,20 @@ impl GroupState {
         diagnosis
     }
 
-    pub fn restart(&mut self, now: Duration, actions: &mut Vec<Action>) {
+    /// Forgets the run that has failed. The next one starts at `then`.
+    pub fn restart_at(&mut self, then: Duration) {
         self.run += 1;
         (self.is_sleeping, self.is_held, self.was_signalled) = (false, false, false);
-        (self.phase, self.progress_at, self.clues) = (Phase::Starting, now, Clues::default());
+        (self.phase, self.clues) = (Phase::Restarting(then), Clues::default());
         self.members.fill(Member::default());
-        self.advance(actions);
+        self.held_lines.clear();
+    }
+
+    pub fn restart_if_due(&mut self, now: Duration, actions: &mut Vec<Action>) {
+        if matches!(self.phase, Phase::Restarting(then) if now >= then) {
+            (self.phase, self.progress_at) = (Phase::Starting, now);
+            self.advance(actions);
+        }
     }
 
     /// The launch that a start is waiting for, and how far it has come.

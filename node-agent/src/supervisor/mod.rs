@@ -12,6 +12,7 @@ mod inventory;
 mod links;
 mod own_ray;
 mod report;
+mod restarts;
 mod running;
 mod service;
 mod state;

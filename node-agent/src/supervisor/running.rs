@@ -2,7 +2,6 @@
 
 use super::arrange::Arranged;
 use super::endpoint::{self, Front};
-use super::group::Phase;
 use super::links::Links;
 use super::report::{self, Facts};
 use super::state::{Action, Ending, State};
@@ -65,7 +64,8 @@ pub async fn run(
     record.port = front.port;
     record.job_gpus = arranged.job_gpus.clone();
     let shape = report::shape(request, plan);
-    service.console.say(&format!("starting {shape}; logs are in {}", service.log_dir.display()));
+    let (name, logs) = (&service.name, service.log_dir.display());
+    service.console.say_unmarked(&format!("starting {name}: {shape}; logs are in {logs}"));
 
     let limit = watch::stall_limit(service);
     let facts = Facts {
@@ -79,6 +79,8 @@ pub async fn run(
         drain: Duration::from_secs(
             request.flags.number::<u32>("shutdown-timeout")?.unwrap_or(0).into(),
         ),
+        shows_output: !request.managed,
+        lost_node_fix: report::lost_node_fix(request, plan),
     };
     let variables = variables(service, &arranged, &front.url);
     let (state, actions) = State::start(arranged.plan, facts);
@@ -171,7 +173,7 @@ impl Running<'_> {
     /// ends because its server has died does not pass for one that stops a sound server.
     async fn sample_once_more(&mut self, stop: Stop) {
         let mut samples = JoinSet::new();
-        for group in self.state.groups.iter().filter(|group| group.phase == Phase::Serving) {
+        for group in self.state.serving() {
             let Some(target) = self.targets[group.index].clone() else { continue };
             // After a signal, a server may be going down of the same signal.
             let is_telling = !matches!(stop, Stop::Signal(_)) || group.clues.any(self.state.clock);
@@ -186,21 +188,17 @@ impl Running<'_> {
                                 .is_err_and(|error| !matches!(error, probe::Error::Unverifiable(_)))
                     }),
                 );
-                let counters = counters.ok().and_then(Result::ok).map(Verdict::Counters);
-                let reason = "it had died before it was stopped".into();
-                let death = (is_dead == Ok(true)).then_some(Verdict::Broken {
-                    reason,
-                    may_restart: false,
-                    rank: None,
-                });
-                counters.into_iter().chain(death).map(move |verdict| Event::Watched {
-                    group,
-                    run,
-                    verdict,
-                })
+                (group, run, counters.ok().and_then(Result::ok), is_dead == Ok(true))
             });
         }
-        samples.join_all().await.into_iter().flatten().for_each(|event| self.apply(event));
+        for (group, run, counters, is_dead) in samples.join_all().await {
+            counters.into_iter().for_each(|counters| self.state.count_last(group, counters));
+            if is_dead {
+                let reason = "it had died before it was stopped".into();
+                let verdict = Verdict::Broken { reason, may_restart: false, rank: None };
+                self.apply(Event::Watched { group, run, verdict });
+            }
+        }
     }
 
     fn carry_out(&mut self, actions: Vec<Action>) {
@@ -240,10 +238,13 @@ impl Running<'_> {
         self.record.seconds_to_ready = Some((took.as_secs_f64() * 1000.0).round() / 1000.0);
         self.write_record();
         console.bar(String::new());
-        console.say(&format!(
-            "ready at {} after {}: {}",
+        let is_a_part = self.state.serving().count() < self.state.groups.len();
+        console.say_unmarked(&format!(
+            "ready at {} after {}: {}, {}{}",
             self.front.url,
             show_duration(took),
+            self.service.name,
+            if is_a_part { "with 1 of " } else { "" },
             self.shape
         ));
         if self.state.facts.idle_timeout.is_some()
@@ -262,7 +263,11 @@ impl Running<'_> {
         if let Some(gateway) = &self.front.gateway {
             let over = self.state.groups.iter().filter(|group| group.is_over());
             over.for_each(|group| gateway.retire(group.index));
-            let loads = (0..self.state.groups.len()).map(|group| gateway.load(group));
+            let loads = self.state.groups.iter_mut().map(|group| {
+                let load = gateway.load(group.index);
+                group.sent = Some(load.requests);
+                load
+            });
             let (in_flight, requests) =
                 loads.fold((0, 0), |sum, load| (sum.0 + load.in_flight, sum.1 + load.requests));
             if std::mem::replace(&mut self.requests_seen, requests) != requests
@@ -297,9 +302,12 @@ impl Running<'_> {
         self.service.write_record(self.record);
     }
 
-    async fn close(self) -> i32 {
+    async fn close(mut self) -> i32 {
         self.announce_stop();
         if let Some(gateway) = &self.front.gateway {
+            for group in &mut self.state.groups {
+                group.sent = Some(gateway.load(group.index).requests);
+            }
             gateway.close(LAST_SAMPLE_TIME).await;
         }
         let console = &self.service.console;
@@ -314,8 +322,8 @@ impl Running<'_> {
                 show_duration(ready),
                 show_duration(all.saturating_sub(ready))
             )];
-            lines.extend(self.state.summary().into_iter().filter(|_| self.state.has_counters));
-            console.say(&lines.join("\n"));
+            lines.extend(self.state.summary());
+            console.say_unmarked(&lines.join("\n"));
         }
         if let Some(Ending::Failed(report, _)) = &self.state.ending {
             console.fail(report);

@@ -1,16 +1,21 @@
 //! The state of a service. Events go in and actions come out; it has no effects of its own.
 
+#[cfg(test)]
+mod tests;
+
 use super::Event;
-use super::failure::Trigger;
+use super::failure::{Culprit, Diagnosis, Trigger};
 use super::group::{GroupState, Phase, Step};
 use super::links::TICK;
 use super::report::Facts;
+use super::restarts::{PORT_TRIES, PORT_WAIT};
 use super::stop::Stop;
 use super::watch::Verdict;
 use crate::wire::{End, FromAgent, LaunchId, ToAgent};
 use nix::sys::signal::Signal;
+use slurm_vllm_gateway::probe::Counters;
 use slurm_vllm_plan::ending::Outcome;
-use slurm_vllm_plan::service::{Plan, Role};
+use slurm_vllm_plan::service::{Listener, Plan, Role};
 use slurm_vllm_plan::values::show_duration;
 use slurm_vllm_plan::vllm::log::{self, Meaning, Stage};
 use std::time::Duration;
@@ -19,7 +24,9 @@ use std::time::Duration;
 const HEAD_GRACE: Duration = Duration::from_secs(5);
 /// An exit this soon after an agent's TERM came of the same signal.
 const SIGNAL_TIME: Duration = Duration::from_secs(10);
-const SIGNAL_FIX: &str = "Slurm sent TERM to the job's steps, which SignalChildrenProcesses passes on to vLLM; warn the script alone, with --signal=B:TERM or `scancel --batch`";
+const SIGNAL_FIX: &str = "the service's processes on that node were sent TERM, as at a shutdown; if Slurm's --signal sent it, warn the script alone, with --signal=B:TERM or `scancel --batch`";
+/// A failure like one that was reported this recently gets one line.
+const REPEAT_TIME: Duration = Duration::from_secs(60);
 const MAX_HELD_LINES: usize = 200;
 
 #[derive(Debug, PartialEq)]
@@ -72,10 +79,15 @@ pub struct State {
     /// Whether vLLM's counters can be read, and when it last had work.
     pub has_counters: bool,
     busy_at: Duration,
-    signalled_at: Option<Duration>,
+    /// When each node's agent last got TERM.
+    signalled_at: Vec<Option<Duration>>,
     restarts: u32,
     behind_gateway: bool,
-    lost_nodes: Vec<bool>,
+    /// The report of each node that has been lost.
+    lost_nodes: Vec<Option<String>>,
+    last_reported: Option<(Diagnosis, Duration)>,
+    /// How many replicas were last said to be serving.
+    announced: usize,
     /// How many groups are not over.
     remaining: usize,
     actions: Vec<Action>,
@@ -95,7 +107,10 @@ impl State {
             group.advance(&mut actions);
         }
         let state = Self {
-            lost_nodes: vec![false; facts.nodes.len()],
+            lost_nodes: vec![None; facts.nodes.len()],
+            signalled_at: vec![None; facts.nodes.len()],
+            last_reported: None,
+            announced: 0,
             remaining: groups.len(),
             facts,
             groups,
@@ -104,7 +119,6 @@ impl State {
             ending: None,
             has_counters: false,
             busy_at: Duration::ZERO,
-            signalled_at: None,
             restarts: plan.restarts,
             behind_gateway,
             actions: Vec::new(),
@@ -127,6 +141,19 @@ impl State {
             }
             _ => 0,
         }
+    }
+
+    pub fn serving(&self) -> impl Iterator<Item = &GroupState> {
+        self.groups.iter().filter(|group| group.phase == Phase::Serving)
+    }
+
+    /// The counters of a group that is about to be stopped, which make those of its run complete.
+    pub fn count_last(&mut self, index: usize, counters: Vec<Counters>) {
+        let group = &mut self.groups[index];
+        if counters.len() >= group.usage.len() {
+            group.uncounted_runs = group.uncounted_runs.saturating_sub(1);
+        }
+        self.watched(index, Verdict::Counters(counters));
     }
 
     pub fn handle(&mut self, event: Event) -> Vec<Action> {
@@ -165,7 +192,7 @@ impl State {
             FromAgent::Remark(line) => {
                 self.actions.push(Action::Say(format!("{}: {line}", self.facts.nodes[node])))
             }
-            FromAgent::Output { is_stderr, mut text, .. } => {
+            FromAgent::Output { is_stderr, mut text, .. } if self.facts.shows_output => {
                 if self.behind_gateway && !self.opened {
                     text = text
                         .split_inclusive('\n')
@@ -184,7 +211,7 @@ impl State {
                 }
             }
             FromAgent::Notice { id, line } if self.current(id).is_some() => self.noticed(id, line),
-            FromAgent::Signalled => self.signalled_at = Some(now),
+            FromAgent::Signalled => self.signalled_at[node] = Some(now),
             FromAgent::Exited { id, end, last_line, was_asked } if self.current(id).is_some() => {
                 self.exited(id, end, last_line, was_asked)
             }
@@ -215,9 +242,20 @@ impl State {
             Some(Meaning::Error { weight, fix }) => {
                 group.clues.add(id.index, self.clock, weight, &line, fix)
             }
+            Some(Meaning::PortTaken { may_be_endpoint }) if group.phase != Phase::Serving => {
+                let has_endpoint = group.plan.listener == Listener::Endpoint
+                    && group.plan.launches[id.index].role == Role::Head;
+                group.clues.add_taken_port(
+                    id.index,
+                    self.clock,
+                    &line,
+                    may_be_endpoint && has_endpoint,
+                )
+            }
             Some(Meaning::Listening) => {
                 member.stage = Stage::Loaded;
-                if self.behind_gateway && !self.opened && group.held_lines.len() < MAX_HELD_LINES {
+                let holds = self.behind_gateway && self.facts.shows_output && !self.opened;
+                if holds && group.held_lines.len() < MAX_HELD_LINES {
                     group.held_lines.push(line + "\n");
                 }
                 self.actions.push(Action::Wake(id.group));
@@ -270,7 +308,8 @@ impl State {
         let last_line = if group.has_served { String::new() } else { last_line };
         let trigger = Trigger::Exit { launch: id.index, end, last_line };
         if group.is_live() {
-            group.was_signalled = self.signalled_at.is_some_and(|at| self.clock - at < SIGNAL_TIME);
+            group.was_signalled =
+                self.signalled_at.iter().flatten().any(|at| self.clock - *at < SIGNAL_TIME);
         } else if is_crash && !was_asked && is_before_head {
             group.had_failed(trigger.clone(), self.clock);
         }
@@ -283,25 +322,56 @@ impl State {
         }
     }
 
+    /// One report covers all that was on the node.
     fn lose(&mut self, node: usize, reason: &str) {
-        if std::mem::replace(&mut self.lost_nodes[node], true) {
+        if self.lost_nodes[node].is_some() {
             return;
         }
-        for index in 0..self.groups.len() {
-            let group = &mut self.groups[index];
+        let (mut struck, mut were_live) = (Vec::new(), Vec::new());
+        for group in &mut self.groups {
             let there: Vec<usize> = (0..group.members.len())
                 .filter(|launch| group.plan.launches[*launch].node == node)
                 .collect();
-            let Some(&launch) = there.first() else { continue };
+            let Some(&launch) = there.first().filter(|_| !group.is_over()) else { continue };
+            struck.push(group.index);
+            were_live.extend(group.is_live().then_some(group.index));
             group.may_restart = false;
             there.iter().for_each(|launch| group.ended(*launch, Step::Gone, &mut self.actions));
-            group.fail(
-                Trigger::NodeLost { launch, reason: reason.into() },
-                self.clock,
-                &mut self.actions,
-            );
-            self.settle(index);
+            group.fail(Trigger::NodeLost { launch }, self.clock, &mut self.actions);
         }
+        let groups: Vec<&GroupState> = struck.iter().map(|index| &self.groups[*index]).collect();
+        let going_on = self.going_on();
+        let report = self.facts.lost_node(&groups, node, reason, going_on.is_some());
+        if let Some(going_on) = going_on.filter(|_| !were_live.is_empty()) {
+            self.actions.push(Action::Say(format!("{report}\n{going_on}")));
+        }
+        self.lost_nodes[node] = Some(report);
+        struck.into_iter().for_each(|index| self.settle(index));
+    }
+
+    /// The line for a service that outlives some of its replicas, unless none can serve again.
+    fn going_on(&self) -> Option<String> {
+        let comes_back = |group: &GroupState| {
+            let has_a_restart = group.has_served && group.restarts.used < self.restarts;
+            !group.is_over() && group.may_restart && has_a_restart && self.ending.is_none()
+        };
+        let left = self.groups.iter().filter(|group| group.is_live() || comes_back(group)).count();
+        (left > 0).then(|| format!("going on with {left} of {} replicas", self.groups.len()))
+    }
+
+    /// Says how many replicas serve, once none is on its first start any more.
+    fn announce_replicas(&mut self) {
+        let (serving, all) = (self.serving().count(), self.groups.len());
+        let is_starting = |group: &GroupState| !group.has_served && !group.is_over();
+        if all == 1 || serving <= self.announced || self.groups.iter().any(is_starting) {
+            return;
+        }
+        self.announced = serving;
+        self.actions.push(Action::Say(match serving {
+            _ if serving == all => format!("all {all} replicas are serving"),
+            1 => format!("1 of {all} replicas is serving"),
+            _ => format!("{serving} of {all} replicas are serving"),
+        }));
     }
 
     fn watched(&mut self, index: usize, verdict: Verdict) {
@@ -309,7 +379,7 @@ impl State {
         match verdict {
             Verdict::Ready { counters, unverified } if group.phase == Phase::Starting => {
                 let again = group.has_served;
-                group.serve(&mut self.actions);
+                group.serve(now, &mut self.actions);
                 self.has_counters |= !counters.is_empty();
                 group
                     .usage
@@ -322,8 +392,6 @@ impl State {
                         "warning: {name} answers, but could not be asked for a token: {why}"
                     ))
                 }));
-                let serving =
-                    self.groups.iter().filter(|group| group.phase == Phase::Serving).count();
                 if !std::mem::replace(&mut self.opened, true) {
                     self.busy_at = now;
                     self.actions.extend([
@@ -333,9 +401,7 @@ impl State {
                 } else if again {
                     self.actions.push(Action::Say(format!("{name} is serving again")));
                 }
-                if !again && serving == self.groups.len() && serving > 1 {
-                    self.actions.push(Action::Say(format!("all {serving} replicas are serving")));
-                }
+                self.announce_replicas();
             }
             Verdict::Counters(counters) => {
                 self.has_counters |= !counters.is_empty();
@@ -360,13 +426,11 @@ impl State {
                 self.actions.push(Action::Say(format!("{} {words}", group.plan.name)))
             }
             Verdict::Probing => group.usage.iter_mut().for_each(|usage| usage.expect_probe()),
-            Verdict::Broken { reason, may_restart, .. } if group.is_live() => {
+            Verdict::Broken { reason, may_restart, rank } if group.is_live() => {
                 group.may_restart &= may_restart;
-                group.fail(
-                    Trigger::NoTokens { launch: group.head().unwrap_or(0), reason },
-                    now,
-                    &mut self.actions,
-                );
+                let rank = rank.map(|rank| rank as usize).filter(|rank| *rank < group.usage.len());
+                let launch = group.launch_of(rank.unwrap_or(0)).unwrap_or(0);
+                group.fail(Trigger::NoTokens { launch, rank, reason }, now, &mut self.actions);
             }
             _ => {}
         }
@@ -377,7 +441,8 @@ impl State {
         let patience = self.facts.patience;
         for index in 0..self.groups.len() {
             let group = &mut self.groups[index];
-            // Progress is heard of only with the next heartbeat but one.
+            group.restart_if_due(self.clock, &mut self.actions);
+            // Progress may take two heartbeats to be heard of.
             if group.phase == Phase::Starting
                 && !group.is_held
                 && self.clock - group.progress_at > patience + 2 * crate::agent::HEARTBEAT
@@ -389,7 +454,7 @@ impl State {
             }
             self.settle(index);
         }
-        if self.groups.iter().any(|group| group.is_sleeping && group.phase == Phase::Serving) {
+        if self.serving().any(|group| group.is_sleeping) {
             self.busy_at = self.clock;
         }
         let can_tell = self.has_counters || self.behind_gateway;
@@ -399,6 +464,10 @@ impl State {
         {
             self.actions
                 .push(Action::Say(format!("no request for {}; stopping", show_duration(limit))));
+            // The last samples of an idle service hold all that it has done.
+            for group in self.groups.iter_mut().filter(|group| group.phase == Phase::Serving) {
+                group.uncounted_runs -= u32::from(self.has_counters);
+            }
             self.stop(Ending::Idle);
         }
     }
@@ -420,35 +489,66 @@ impl State {
             self.remaining -= 1;
             return;
         };
-        diagnosis.fix = diagnosis.fix.or(group.was_signalled.then_some(SIGNAL_FIX));
-        let report = self.facts.failure(group, &diagnosis);
-        if self.ending.is_none()
-            && group.has_served
-            && group.may_restart
-            && group.run < self.restarts
-        {
-            let line = format!(
-                "{report}\nrestarting {} ({} of {})",
-                group.plan.name,
-                group.run + 1,
-                self.restarts
-            );
-            self.actions.push(Action::Say(line));
-            return group.restart(self.clock, &mut self.actions);
+        let node = group.plan.launches[diagnosis.launch].node;
+        let is_shut_down = group.was_signalled && self.signalled_at[node].is_some();
+        diagnosis.fix = diagnosis.fix.or(is_shut_down.then_some(SIGNAL_FIX));
+        if let Some(next) = self.restart(index, &diagnosis) {
+            return self.report(index, diagnosis, &next);
         }
         self.remaining -= 1;
-        let others = self.groups.iter().filter(|group| group.is_live()).count();
+        let lost = self.lost_nodes[node].as_ref().filter(|_| diagnosis.culprit == Culprit::Node);
         // A stop that came after the failure, as from a script's closing `kill`, does not undo it.
         if self.remaining == 0
             && (self.ending.is_none()
                 || self.groups.iter().all(|group| group.phase == Phase::Failed))
         {
+            let report = lost
+                .cloned()
+                .unwrap_or_else(|| self.facts.failure(&self.groups[index], &diagnosis));
             self.ending = Some(Ending::Failed(format!("error: {report}"), diagnosis.status));
-        } else if others > 0 {
-            self.actions.push(Action::Say(format!(
-                "{report}\ngoing on with {others} of {} replicas",
-                self.groups.len()
-            )));
+        } else if let Some(going_on) = self.going_on().filter(|_| lost.is_none()) {
+            self.report(index, diagnosis, &going_on);
         }
+        self.announce_replicas();
+    }
+
+    /// Has a group that has failed start again, if it may, and gives the line that says so.
+    fn restart(&mut self, index: usize, diagnosis: &Diagnosis) -> Option<String> {
+        let group = &mut self.groups[index];
+        if self.ending.is_some() || !group.may_restart {
+            return None;
+        }
+        let (name, restarts) = (&group.plan.name, &mut group.restarts);
+        let (wait, line) = if diagnosis.is_port_race && restarts.take_port_try() {
+            let tries = restarts.port_tries;
+            (
+                PORT_WAIT,
+                format!("{name} lost a race for a port; trying again ({tries} of {PORT_TRIES})"),
+            )
+        } else {
+            let wait = restarts.take(if group.has_served { self.restarts } else { 0 })?;
+            let (used, budget) = (restarts.used, self.restarts);
+            (wait, format!("restarting {name} ({used} of {budget}) in {}", show_duration(wait)))
+        };
+        group.restart_at(self.clock + wait);
+        Some(line)
+    }
+
+    /// Tells of a failure that the service outlives, and of what comes `next`. Replicas tend to
+    /// fail alike, so only the first is told of in full.
+    fn report(&mut self, index: usize, diagnosis: Diagnosis, next: &str) {
+        let group = &self.groups[index];
+        let is_repeat = self
+            .last_reported
+            .as_ref()
+            .is_some_and(|(last, at)| self.clock - *at < REPEAT_TIME && diagnosis.repeats(last));
+        let lines = if is_repeat {
+            format!("{}, as above; {next}", self.facts.headline(group, &diagnosis))
+        } else {
+            let lines = format!("{}\n{next}", self.facts.failure(group, &diagnosis));
+            self.last_reported = Some((diagnosis, self.clock));
+            lines
+        };
+        self.actions.push(Action::Say(lines));
     }
 }

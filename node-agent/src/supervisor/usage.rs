@@ -57,37 +57,57 @@ impl Usage {
     }
 }
 
-/// The closing lines. Each instance comes with the name of its first node.
-pub fn summary(instances: &[(&str, &Usage)]) -> Vec<String> {
-    let line = |usage: &Usage| {
-        format!(
-            "{}, {} prompt and {} generated tokens",
-            count(usage.requests, "request"),
-            usage.prompt_tokens,
-            usage.generated_tokens
-        )
-    };
-    let mut all = Usage::default();
-    for (_, usage) in instances {
-        all.requests += usage.requests;
-        all.prompt_tokens += usage.prompt_tokens;
-        all.generated_tokens += usage.generated_tokens;
+/// What one instance did in all of its runs.
+pub struct Tally {
+    /// The first of its nodes.
+    pub node: String,
+    pub requests: u64,
+    /// Prompt and generated tokens. Without them the requests are those that a gateway sent.
+    pub tokens: Option<(u64, u64)>,
+    pub has_served: bool,
+    pub has_failed: bool,
+    pub restarts: u32,
+}
+
+impl Tally {
+    /// Whether it was there for requests from its start to the end.
+    fn is_sound(&self) -> bool {
+        self.has_served && !self.has_failed && self.restarts == 0
     }
-    let mut lines = vec![format!("served {}", line(&all))];
+}
+
+fn work(requests: u64, tokens: Option<(u64, u64)>) -> String {
+    let tokens =
+        tokens.map(|(prompt, made)| format!(", {prompt} prompt and {made} generated tokens"));
+    count(requests, "request") + &tokens.unwrap_or_default()
+}
+
+/// The closing lines.
+pub fn summary(instances: &[Tally]) -> Vec<String> {
+    let requests: u64 = instances.iter().map(|each| each.requests).sum();
+    let tokens = instances.iter().try_fold((0, 0), |sum, each| {
+        each.tokens.map(|(prompt, made)| (sum.0 + prompt, sum.1 + made))
+    });
+    // A request that a dying instance was sent may have failed, or been sent to another too.
+    let has_deaths = instances.iter().any(|each| each.has_served && !each.is_sound());
+    let mut lines = vec![match tokens.is_none() && has_deaths {
+        true => format!("the gateway sent on {}, counting each try", work(requests, None)),
+        false => format!("served {}", work(requests, tokens)),
+    }];
     if (2..=MAX_LISTED).contains(&instances.len()) {
-        lines.extend(
-            instances.iter().enumerate().map(|(rank, (node, usage))| {
-                format!("  instance {rank} on {node}: {}", line(usage))
-            }),
-        );
+        lines.extend(instances.iter().enumerate().map(|(rank, each)| {
+            let done = match each.has_served {
+                true => work(each.requests, each.tokens),
+                false => "never served".into(),
+            };
+            format!("  instance {rank} on {}: {done}", each.node)
+        }));
     }
     // Idle is under a tenth of an even share.
-    let idle = instances
-        .iter()
-        .filter(|(_, usage)| {
-            usage.requests == 0 || usage.requests * 10 * (instances.len() as u64) < all.requests
-        })
-        .count();
+    let is_idle = |each: &&Tally| {
+        each.is_sound() && each.requests * 10 * (instances.len() as u64) < requests.max(1)
+    };
+    let idle = instances.iter().filter(is_idle).count();
     if instances.len() > 1 && idle * 2 > instances.len() {
         lines.push(format!("{idle} of {} instances sat idle; send more requests at once, or ask for fewer instances", instances.len()));
     }

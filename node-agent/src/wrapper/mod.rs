@@ -14,7 +14,7 @@ mod supervisors;
 mod waiting;
 
 pub use hooks::Hooks;
-pub use notes::{Note, Notifier, fail_before_start, tell_job};
+pub use notes::{Note, Notifier, Sink, fail_before_start, tell_job};
 pub use signals::run_witness;
 
 use crate::os::env::{self, Environment};

@@ -49,6 +49,8 @@ pub enum Note {
     /// Lines that it has printed to this sink.
     Line(String, Sink),
     Failure(String, Sink),
+    /// Lines that may never come out of this sink.
+    Aside(String, Sink),
     /// With the variables for a script that waits for it, and the port that it has chosen.
     Ready {
         variables: Vec<(String, String)>,

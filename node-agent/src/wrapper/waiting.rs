@@ -364,6 +364,7 @@ impl Waiting {
                 self.service_ended(service, outcome);
             }
             (Note::Line(lines, sink), _) if sink != Sink::own() && !sink.is_pipe => say(&lines),
+            (Note::Aside(lines, sink), _) if sink != Sink::own() => say(&lines),
             (Note::Failure(report, sink), _) => {
                 if sink != Sink::own() && !sink.is_pipe {
                     say(&report);

@@ -67,6 +67,11 @@ pub enum Meaning {
     RayStarted,
     /// A headless node stopped waiting for its head, after vLLM's fixed five minutes.
     GaveUpOnHead,
+    /// Python's own words for it may be about the API server's port. Those of ZeroMQ and PyTorch,
+    /// and those of an engine or a worker, are about a port that the ranks use among themselves.
+    PortTaken {
+        may_be_endpoint: bool,
+    },
     Error {
         weight: Weight,
         fix: Option<&'static str>,
@@ -100,7 +105,8 @@ const CAUSES: &[(&[&str], &str)] = &[
     (&["Number of experts in the model must be greater than 0"], "the model has no experts; drop expert parallel"),
     (&["larger than the number of available GPUs", "Failed to infer device type", "No CUDA GPUs are available"],
         "vLLM does not see the GPUs; check the driver on this node, and give a container --nv or --rocm"),
-    (&["Address already in use", "EADDRINUSE"], "another program has the port; choose another with --port"),
+    (&["is not divisible by weight quantization block"],
+        "the weights are cut finer than their FP8 blocks; lower tp, or for a model with experts use layout=replicas or ep"),
     (&["No space left on device", "Disk quota exceeded"],
         "free some space, or move HF_HOME, VLLM_CACHE_ROOT or TMPDIR; if the path is /dev/shm, ask for more memory"),
     (&["Too many open files"], "raise the hard limit on open files (ulimit -Hn) for jobs"),
@@ -110,6 +116,8 @@ const CAUSES: &[(&[&str], &str)] = &[
     (&["trust_remote_code=True"], "if you trust the model's code, add --trust-remote-code"),
 ];
 
+const PORT_TAKEN: &[&str] = &["ddress already in use", "EADDRINUSE"];
+const INTERNAL: &[&str] = &["ZMQError", "torch.distributed", "server socket", "(Engine", "(Worker"];
 const LINKS: &[&str] = &[
     "NCCL error",
     "ncclSystemError",
@@ -172,6 +180,8 @@ pub fn meaning(line: &str) -> Option<Meaning> {
         None
     } else if line.contains("error: unrecognized arguments") && has(OUR_FLAGS) {
         error(Weight::Cause, Some(LACKS_OUR_FLAG))
+    } else if has(PORT_TAKEN) {
+        Some(Meaning::PortTaken { may_be_endpoint: !has(INTERNAL) })
     } else if let Some((_, fix)) = CAUSES.iter().find(|(fragments, _)| has(fragments)) {
         error(Weight::Cause, Some(*fix))
     } else if has(LINKS) {
