@@ -65,6 +65,7 @@ const KNOWN: &[(&str, Option<&str>, Takes)] = &[
     ("load-format", None, Takes::One),
     ("safetensors-load-strategy", None, Takes::One),
     ("dtype", None, Takes::One),
+    ("max-num-seqs", None, Takes::One),
     ("quantization", Some("-q"), Takes::One),
     ("kv-transfer-config", None, Takes::One),
     ("gpu-memory-utilization", None, Takes::One),
