@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import os
 import threading
 
@@ -14,7 +15,7 @@ class Batch:
         most = args["max_num_seqs"] or DEFAULT_MAX_NUM_SEQS
         self.cache_size = int(os.environ.get("STANDIN_KV_SEQS") or 2 * most)
         self.size = min(most, self.cache_size)
-        self.running = 0
+        self.running = self.steps = 0
         self.waiting = collections.deque()
 
     def admit(self):
@@ -24,6 +25,13 @@ class Batch:
         self.metrics.set("num_requests_running", self.rank, self.running)
         self.metrics.set("num_requests_waiting", self.rank, len(self.waiting))
         self.metrics.set("kv_cache_usage_perc", self.rank, self.running / self.cache_size)
+
+    def count_token(self):
+        """A step makes one token for each request in the batch."""
+        with self.metrics.changed:
+            self.steps += 1 / self.running
+            self.metrics.add("generation_tokens_total", self.rank)
+            self.metrics.set("iteration_tokens_total_count", self.rank, math.ceil(self.steps))
 
     @contextlib.contextmanager
     def place(self, check):

@@ -73,7 +73,7 @@ class Generation:
             while not self.finish_reason:
                 if text := self.next_token():
                     self.made += 1
-                    add("generation_tokens_total", self.rank)
+                    api.batches[self.rank].count_token()
                     if self.made == 1:
                         add("prompt_tokens_total", self.rank, self.prompt_tokens)
                 if not text or self.made == self.length:

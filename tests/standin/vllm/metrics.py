@@ -9,6 +9,7 @@ METRICS = {
     "kv_cache_usage_perc": ("gauge", "KV-cache usage. 1 means 100 percent usage."),
     "prompt_tokens_total": ("counter", "Number of prefill tokens processed."),
     "generation_tokens_total": ("counter", "Number of generation tokens processed."),
+    "iteration_tokens_total_count": ("counter", "Number of engine steps."),
     "request_success_total": ("counter", "Count of successfully processed requests."),
 }
 FINISH_REASONS = ("stop", "length", "abort")
