@@ -13,6 +13,9 @@ use serde_json::json;
 use crate::relay::Relay;
 use crate::request::strip_hop_headers;
 
+/// How an error begins in a stream, which has had its status by then.
+pub const ERROR_EVENT: &[u8] = b"data: {\"error\"";
+
 pub type Answer = Response<Content>;
 
 pub enum Content {

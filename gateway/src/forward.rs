@@ -65,7 +65,7 @@ struct Attempts<'a> {
     service: &'a Service,
     call: &'a Call,
     wish: Wish,
-    /// Only computed while some request is suspected of killing servers.
+    /// Only computed for a stream, or while some request is suspected of killing servers.
     hash: Option<u64>,
     errors: Vec<(Arc<Replica>, u16)>,
 }
@@ -136,6 +136,15 @@ pub async fn forward(
                 }
                 strip_hop_headers(&mut head.headers);
                 let mut relay = Relay::new(first, rest, visit, events);
+                match (outcome, kind, attempts.hash) {
+                    // A stream can still kill its server after its first token.
+                    (Outcome::Answered, Kind::Work, _) if events => {
+                        let hash = Box::pin(attempts.hash()).await;
+                        relay.watch_death(service.poison.clone(), hash, sent_at);
+                    }
+                    (Outcome::Answered, _, Some(hash)) => service.poison.acquit(hash),
+                    _ => {}
+                }
                 if creates_response && status.is_success() {
                     relay.watch_id(|serial| IdWatch::new(service.owners.clone(), serial));
                 }
@@ -163,7 +172,7 @@ pub async fn forward(
             }
         };
         if outcome == Outcome::Died && kind == Kind::Work && sent_at < replica.note_death() {
-            service.poison.note_death(Box::pin(attempts.hash()).await, replica.serial);
+            service.poison.note_death(Box::pin(attempts.hash()).await, sent_at);
         }
     }
     last_answer.map_or_else(answer::no_replica, |answer| *answer)
@@ -187,7 +196,6 @@ impl Attempts<'_> {
         }
         replica.note_success();
         replica.note_progress();
-        self.hash.into_iter().for_each(|hash| self.service.poison.acquit(hash));
         // Only now is it sure that their errors were not the request's fault.
         for (other, status) in &self.errors {
             if other.blame(*status).is_some_and(|time| time >= self.service.limits.failing_time) {
@@ -222,7 +230,7 @@ impl Attempts<'_> {
 
 /// A stream has had its 200 by the time its engine fails, so there the error is the first event.
 fn judge(kind: Kind, status: StatusCode, is_event_stream: bool, start: &[u8]) -> Outcome {
-    let is_error_event = is_event_stream && start.starts_with(b"data: {\"error\"");
+    let is_error_event = is_event_stream && start.starts_with(answer::ERROR_EVENT);
     let is_own_fault = || {
         [&b"\"code\":5"[..], b"\"code\": 5"].iter().any(|code| memmem::find(start, code).is_some())
     };

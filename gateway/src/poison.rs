@@ -1,6 +1,6 @@
 //! Remembers the requests under which servers died, so that no client's retries can end them all.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -12,9 +12,9 @@ use crate::request::Call;
 const DEATHS: usize = 2;
 pub const MEMORY: Duration = Duration::from_secs(600);
 
-/// By a request's hash: the serials of the replicas that died, and when the last one did.
+/// By a request's hash: how many servers died under it, and when the last one did.
 #[derive(Default)]
-pub struct Poison(Mutex<HashMap<u64, (BTreeSet<u32>, Instant)>>);
+pub struct Poison(Mutex<HashMap<u64, (usize, Instant)>>);
 
 pub async fn hash(call: &Call) -> u64 {
     let (mut hasher, mut offset) = (DefaultHasher::new(), 0);
@@ -38,11 +38,13 @@ impl Poison {
         known.is_empty()
     }
 
-    pub fn note_death(&self, request: u64, serial: u32) {
+    /// Equal requests that were under way together, as on a lost node, have seen one death.
+    pub fn note_death(&self, request: u64, sent_at: Instant) {
         let mut known = lock(&self.0);
-        let (dead, at) = known.entry(request).or_insert((BTreeSet::new(), Instant::now()));
-        dead.insert(serial);
-        *at = Instant::now();
+        let (deaths, at) = known.entry(request).or_insert((0, sent_at));
+        if sent_at >= *at {
+            (*deaths, *at) = (*deaths + 1, Instant::now());
+        }
     }
 
     pub fn acquit(&self, request: u64) {
@@ -51,6 +53,20 @@ impl Poison {
 
     pub fn is_guilty(&self, request: u64) -> bool {
         let known = lock(&self.0);
-        known.get(&request).is_some_and(|(dead, at)| dead.len() >= DEATHS && at.elapsed() <= MEMORY)
+        known.get(&request).is_some_and(|(deaths, at)| *deaths >= DEATHS && at.elapsed() <= MEMORY)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_death_after_another_counts_as_the_second() {
+        let (poison, together) = (Poison::default(), Instant::now() - Duration::from_secs(1));
+        (0..8).for_each(|_| poison.note_death(1, together));
+        assert!(!poison.is_guilty(1));
+        poison.note_death(1, Instant::now());
+        assert!(poison.is_guilty(1) && !poison.is_guilty(2));
     }
 }

@@ -2,16 +2,19 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::body::{Body, Frame, SizeHint};
 
-use crate::answer::error_json;
+use crate::answer::{ERROR_EVENT, error_json, names_dead_engine};
 use crate::fleet::Visit;
 use crate::latch::Wait;
 use crate::link::Download;
+use crate::poison::Poison;
 use crate::request::Kind;
 use crate::stored::IdWatch;
 
@@ -25,6 +28,8 @@ pub struct Relay {
     /// The last two bytes sent, which tell whether an event is half written.
     tail: [u8; 2],
     id_watch: Option<IdWatch>,
+    /// With the request's hash and when it was sent, until it is known whether its server outlives it.
+    poison: Option<(Arc<Poison>, u64, Instant)>,
     phase: Phase,
 }
 
@@ -48,11 +53,23 @@ impl Relay {
             is_event_stream,
             tail: *b"\n\n",
             id_watch: None,
+            poison: None,
         }
     }
 
     pub fn watch_id(&mut self, watch: impl FnOnce(u32) -> IdWatch) {
         self.id_watch = Some(watch(self.visit.replica.serial));
+    }
+
+    pub fn watch_death(&mut self, poison: Arc<Poison>, request: u64, sent_at: Instant) {
+        self.poison = Some((poison, request, sent_at));
+    }
+
+    fn note_death(&mut self) {
+        self.visit.replica.note_death();
+        if let Some((poison, request, sent_at)) = self.poison.take() {
+            poison.note_death(request, sent_at);
+        }
     }
 
     fn pass_on(&mut self, piece: Bytes) -> Frame<Bytes> {
@@ -103,7 +120,9 @@ impl Body for Relay {
                 Poll::Ready(None) => this.phase = Phase::Complete,
                 Poll::Ready(Some(Ok(frame))) => {
                     if let Ok(piece) = frame.into_data() {
-                        if this.visit.kind == Kind::Work {
+                        if piece.starts_with(ERROR_EVENT) && names_dead_engine(&piece) {
+                            this.note_death();
+                        } else if this.visit.kind == Kind::Work {
                             this.visit.replica.note_progress();
                         }
                         return Poll::Ready(Some(Ok(this.pass_on(piece))));
@@ -115,7 +134,7 @@ impl Body for Relay {
                 Poll::Pending | Poll::Ready(Some(Err(_))) => {
                     this.phase = Phase::Flushing;
                     drop(this.body.take_link());
-                    this.visit.replica.note_death();
+                    this.note_death();
                     if this.is_event_stream && this.body.size_hint().exact().is_none() {
                         return Poll::Ready(Some(Ok(this.error_event())));
                     }
@@ -139,6 +158,9 @@ impl Body for Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
+        if let Some((poison, request, _)) = self.poison.take().filter(|_| self.is_end_stream()) {
+            poison.acquit(request);
+        }
         if let Some(link) = self.body.take_reusable_link() {
             self.visit.replica.keep_idle(link);
         }

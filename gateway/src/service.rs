@@ -29,7 +29,7 @@ const DISCARD_TIME: Duration = Duration::from_secs(5);
 pub struct Service {
     pub fleet: Arc<Fleet>,
     pub files: Arc<dyn Files>,
-    pub poison: Poison,
+    pub poison: Arc<Poison>,
     /// Held throughout a state change or an admission, so that every replica sees one order.
     pub journal: tokio::sync::Mutex<Journal>,
     pub owners: Arc<Owners>,
@@ -43,7 +43,7 @@ impl Service {
         Service {
             fleet: Arc::default(),
             files,
-            poison: Poison::default(),
+            poison: Arc::default(),
             journal: journal.into(),
             owners: Arc::default(),
             uploads: Uploads::new(&limits),

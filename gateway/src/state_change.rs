@@ -63,6 +63,9 @@ pub async fn turn(service: &Service, effect: Effect) -> MutexGuard<'_, Journal> 
 
 async fn carry_out(service: &Service, mut change: Change) -> Answer {
     let fleet = &service.fleet;
+    if matches!(&*change.call.path(), "/abort_requests" | "/pause" | "/sleep") {
+        fleet.flush().await;
+    }
     // `/abort_requests` must be able to overtake a `/pause` that waits for those requests.
     if change.effect == Effect::Passing {
         let replicas = fleet.serving();

@@ -46,6 +46,8 @@ pub struct Members {
     pub serving: Vec<Arc<Replica>>,
     /// Only of those that were announced as expected, and not yet as retired.
     pub standings: BTreeMap<usize, Standing>,
+    /// While it is set, every replica has room.
+    pub is_flushing: bool,
     starts: u32,
     router: Router,
 }
@@ -110,7 +112,7 @@ impl Members {
                     serial: replica.serial,
                     in_flight: replica.load().in_flight,
                     doubtful: replica.is_doubtful() || !is_settled(&replica),
-                    has_room: kind != Kind::Work || replica.has_room(),
+                    has_room: kind != Kind::Work || self.is_flushing || replica.has_room(),
                 });
                 let serial = self.router.choose(candidates.collect(), &wish.prefix);
                 untried().find(|replica| Some(replica.serial) == serial)

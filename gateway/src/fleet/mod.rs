@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::sync::{oneshot, watch};
 
 use crate::probe::{self, Target};
@@ -18,6 +19,8 @@ use crate::request::Kind;
 use crate::room::Room;
 use crate::{Error, lock};
 use members::{Choice, Members};
+
+const FLUSH_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Fleet {
@@ -223,6 +226,18 @@ impl Fleet {
         turns.into_iter().for_each(|(sender, visit)| drop(sender.send(visit)));
     }
 
+    /// Hands the whole backlog to the replicas, and waits until their engines have it. A call that
+    /// aborts or awaits a server's requests then covers these too, as its caller expects.
+    pub async fn flush(self: &Arc<Self>) {
+        if self.waiting() == 0 {
+            return;
+        }
+        self.change(|members| members.is_flushing = true);
+        self.change(|members| members.is_flushing = false);
+        let arrivals: Vec<_> = self.serving().into_iter().map(until_engine_has_all).collect();
+        let _ = tokio::time::timeout(FLUSH_TIME, join_all(arrivals)).await;
+    }
+
     /// Keeps a replica's room in step with its gauges.
     pub async fn follow_room(self: Arc<Self>, replica: Arc<Replica>, batch: u64) {
         let target = Target { upstream: replica.server.upstream.clone(), key: None };
@@ -242,6 +257,23 @@ impl Fleet {
             }
         };
         replica.gone.unless_set::<()>(following).await;
+    }
+}
+
+/// No event says that a request has reached the engine. Without gauges, only time can tell.
+async fn until_engine_has_all(replica: Arc<Replica>) {
+    let target = Target { upstream: replica.server.upstream.clone(), key: None };
+    let sent = replica.load().in_flight;
+    let mut ended_before = None;
+    loop {
+        let engines = probe::counters(&target).await.unwrap_or_default();
+        let held: u64 = engines.iter().map(|it| it.running + it.waiting).sum();
+        let ended: u64 = engines.iter().map(|it| it.requests).sum();
+        let arrived = held + ended.saturating_sub(*ended_before.get_or_insert(ended));
+        if arrived >= sent.min(replica.load().in_flight) {
+            return;
+        }
+        tokio::time::sleep(FLUSH_TIME / 100).await;
     }
 }
 

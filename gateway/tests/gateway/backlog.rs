@@ -88,3 +88,22 @@ async fn the_wait_through_an_outage_has_a_limit() {
     gateway.expect(0);
     assert_eq!(complete(&gateway).await.0, 503);
 }
+
+#[tokio::test]
+async fn a_pause_reaches_the_requests_that_waited_in_the_gateway() {
+    let gateway = start(&[]).await;
+    let (_mock, mut inbox) = admit_small(&gateway, 0).await;
+    let answers: Vec<_> = (0..5).map(|_| complete(&gateway)).collect();
+    until(|| gateway.waiting() == 3).await;
+    let mut held = vec![inbox.next().await, inbox.next().await];
+    let pause = post(&gateway, "/pause", "");
+    for _ in 0..3 {
+        held.push(inbox.next().await);
+    }
+    held.into_iter().for_each(|request| request.answer(200, "aborted"));
+    inbox.next().await.answer(200, "paused");
+    assert_eq!(pause.await, ok("paused"));
+    for answer in answers {
+        assert_eq!(answer.await, ok("aborted"));
+    }
+}

@@ -149,6 +149,24 @@ async fn a_request_that_kills_two_servers_is_refused_however_often_it_is_sent() 
 }
 
 #[tokio::test]
+async fn so_is_a_stream_that_kills_two_after_its_first_token() {
+    let (mock, mut inbox) = Mock::holding().await;
+    let gateway = start(&[&mock; 6]).await;
+    // One that ends well between two deaths is acquitted.
+    for kills in [true, false, true, true] {
+        let response = open(&gateway, request("POST", "/v1/completions", "{}"));
+        let feed = inbox.next().await.stream();
+        feed.send("data: 1\n\n".into()).unwrap();
+        let mut response = response.await.unwrap();
+        next_piece(&mut response).await;
+        feed.send(format!("data: {}\n\n", if kills { DEAD_ENGINE } else { "2" }).into()).unwrap();
+        drop(feed);
+        read(response).await;
+    }
+    assert_eq!(complete(&gateway).await.0, 422);
+}
+
+#[tokio::test]
 async fn a_request_that_was_served_after_one_death_outlives_the_next() {
     let good = Mock::named("good").await;
     let gateway = start(&[]).await;
