@@ -71,7 +71,7 @@ pub const TABLE: &[Spec] = &[
         |text| silence_timeout = Some(values::limit(text)?)),
     spec!("script-timeout", Some("DURATION|off"), "end a script that has waited for a dead service for this long (default: 1m)",
         |text| script_timeout = Some(values::limit(text)?)),
-    spec!("restarts", Some("N"), "restarts of a group that had been serving (default: 3 for replicas, else 0)",
+    spec!("restarts", Some("N"), "restarts of a group that had been serving; serving earns them back (default: 3 for replicas, else 0)",
         |text| restarts = Some(values::whole_number(text, 0, MAX_COUNT)?)),
     spec!("idle-timeout", Some("DURATION"), "end a service that has had no request for this long (default: off)",
         |text| idle_timeout = if text.eq_ignore_ascii_case("off") { None } else { Some(values::duration(text)?) }),
