@@ -29,7 +29,9 @@ def test_ready_takes_a_token_from_every_rank(cluster):
 
 def test_each_process_has_its_log_and_the_head_prints_where_the_script_says(cluster, standin):
     cluster.activate(standin("0.20.2"))  # which prints its key
-    job = serve(cluster, *DP, "--vllm-layout=dp", flags="--api-key sk-very-secret >out.txt 2>err.txt")
+    job = serve(
+        cluster, *DP, "--vllm-layout=dp", flags="--api-key sk-very-secret >out.txt 2>err.txt"
+    )
     complete(cluster, job, Authorization="Bearer sk-very-secret")
     finish(job)
     logs = job.logs()

@@ -109,9 +109,8 @@ impl Pump {
         if budget.0.elapsed() > Duration::from_secs(1) {
             *budget = (Instant::now(), 0);
         }
-        let short = |line: &str| line.chars().take(MAX_NOTICE).collect::<String>();
         let mut last = None;
-        for line in lines.split(['\n', '\r']).filter(|line| !line.trim().is_empty()) {
+        for line in lines.split(['\n', '\r']).filter(|line| !line.trim().is_empty()).map(start_of) {
             let meaning = log::meaning(line);
             if meaning != Some(Meaning::Waiting) {
                 last = Some(line);
@@ -121,11 +120,11 @@ impl Pump {
                 && budget.1 < NOTICES_A_SECOND
             {
                 budget.1 += 1;
-                let _ = self.outbox.send(FromAgent::Notice { id: self.id, line: short(line) });
+                let _ = self.outbox.send(FromAgent::Notice { id: self.id, line: line.into() });
             }
         }
         if let Some(line) = last {
-            *self.last_line.lock().unwrap_or_else(PoisonError::into_inner) = short(line);
+            *self.last_line.lock().unwrap_or_else(PoisonError::into_inner) = line.into();
         }
         for line in lines.lines().filter(|line| line.starts_with("slurm-vllm: waiting")) {
             let _ = self.outbox.send(FromAgent::Remark(line["slurm-vllm: ".len()..].into()));
@@ -134,6 +133,11 @@ impl Pump {
             let _ = self.outbox.send(FromAgent::Output { id: self.id, is_stderr, text: lines });
         }
     }
+}
+
+/// As much of a line as the supervisor is sent. The rest of a long one is a prompt or a setting.
+fn start_of(line: &str) -> &str {
+    line.char_indices().nth(MAX_NOTICE).map_or(line, |(end, _)| &line[..end])
 }
 
 #[cfg(test)]
