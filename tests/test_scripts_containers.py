@@ -1,6 +1,7 @@
 """Servers in containers: real Apptainer, and a plugin that has only pyxis's name and option."""
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -11,6 +12,7 @@ import pytest
 from harness import Refused
 from harness.paths import CACHE
 from job_scripts import ASK_AND_STOP, OVER_RAY, TWO_NODES, answers, assert_taken_over, submit
+from serving import ONE_GPU_EACH, complete, model_folder
 
 KEY = "-H 'Authorization: Bearer hunter2'"
 PYXIS = """
@@ -77,13 +79,14 @@ def test_cleanenv_with_binds_and_variables(cluster):
           --env-file /tmp/own/variables $IMAGE vllm serve m --config /srv/s.yaml &
         URL=http://localhost:9100 $ASK m {KEY}
         slurm-vllm url --wait
-        srun -N2 cat /tmp/own/t.jinja
+        srun -N1 -n1 -w n2 sh -c 'cat /tmp/slurm-copies-*/*/t.jinja'
         kill $!; wait $!
         """
     job = submit(cluster, script, ("-N2", *TWO_NODES))
     assert_taken_over(job)
     assert_in_containers(cluster, job.nodes)
-    assert job.output().count("{{ a }}") == 2
+    assert job.output().count("{{ a }}") == 1
+    assert not (cluster.tmp(job.nodes[1]) / "own").exists()
     for record in cluster.records():
         assert (record["env"]["A"], record["env"].get("HIDDEN")) == ("b", None)
         assert record["env"]["CUDA_VISIBLE_DEVICES"] == "0,1,2,3,4,5,6,7"
@@ -144,8 +147,33 @@ def test_an_image_file_on_the_scripts_node_is_copied(cluster, apptainer):
         """
     job = submit(cluster, script)
     assert_taken_over(job)
-    assert f"to {job.nodes[1]}, which lacks /tmp/engine.sif" in job.output()
+    assert re.search(f"copying /tmp/engine.sif .* to {job.nodes[1]}", job.output())
     assert not (cluster.tmp(job.nodes[1]) / "engine.sif").exists()
+
+
+def test_a_model_on_one_node_is_reloaded_inside_containers(cluster):
+    cluster.allow_in_tmp("own")
+    for mark in ("v1", "v2"):
+        model_folder(cluster, mark, mark.encode())
+    script = """
+        mkdir /tmp/own; cp -r v1 /tmp/own/m
+        apptainer exec -C -B /tmp/own:/mnt --env VLLM_SERVER_DEV_MODE=1 $IMAGE vllm serve /mnt/m
+        """
+    job = submit(cluster, script, (*ONE_GPU_EACH, "--vllm-instances=2"))
+    job.wait_for_output("slurm-vllm: ready")
+    assert [file.is_symlink() for file in cluster.tmp("n1").glob("slurm-copies-*/*/m/*")] == [
+        True
+    ] * 2
+    cluster.run("cp", "v2/model.safetensors", "/tmp/own/m", host="n1")
+    reload = {"method": "reload_weights"}
+    assert cluster.http("http://localhost:8000/collective_rpc", reload, "n1").status == 200
+    answers = [complete(cluster, job, rank, model="/mnt/m") for rank in (0, 1)]
+    assert [(each["hosts"], each["weights"]) for each in answers] == [
+        (["n1"], "v2"),
+        (["n2"], "v2"),
+    ]
+    cluster.run("slurm-vllm", "stop", str(job.id))
+    job.wait()
 
 
 def test_a_root_folder_on_one_node_fails_with_the_fix(cluster):

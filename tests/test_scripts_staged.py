@@ -1,6 +1,7 @@
 """Files and environments that a script has put on its own node only."""
 
 import hashlib
+import json
 import os
 import shutil
 
@@ -38,24 +39,37 @@ def test_what_the_command_names_reaches_the_other_node_and_leaves_it(cluster):
         """
     job = submit(cluster, script)
     job.wait_for_output("^answered by")
-    copy = cluster.tmp(job.nodes[1]) / f"job-{job.id}"
-    assert contents(copy) == contents(cluster.work / "source")
-    assert copy.stat().st_mode & 0o077 == 0
+    other = cluster.tmp(job.nodes[1])
+    (root,) = other.glob("slurm-copies-*")
+    copies = {name: digest for copy in root.iterdir() for name, digest in contents(copy).items()}
+    assert copies == contents(cluster.work / "source")
+    assert root.stat().st_mode & 0o077 == 0
+    # Not even the working directory or TMPDIR is made outside our folders.
+    assert all(entry.name.startswith("slurm-") for entry in other.iterdir())
+    record = cluster.records()[1]
+    draft = json.loads(record["args"]["speculative_config"])["model"]
+    for folder in (draft, record["env"]["TMPDIR"], record["cwd"]):
+        cluster.run("test", "-d", folder, host=job.nodes[1])
     cluster.write("compared", "")
     assert_taken_over(job)
-    assert f"copying 7 files (7 MB) to {job.nodes[1]}" in job.output()
-    assert not copy.exists()
+    assert f"/model (2 files, 4 MB) to {job.nodes[1]}" in job.output()
 
 
 def test_another_file_at_the_same_path_is_neither_used_nor_replaced(cluster):
     cluster.allow_in_tmp("t.jinja")
-    script = "srun -N2 sh -c 'hostname >/tmp/t.jinja'; vllm serve m --chat-template /tmp/t.jinja"
+    script = """
+        srun -N2 sh -c 'hostname >/tmp/t.jinja'
+        vllm serve m --chat-template /tmp/t.jinja &
+        $ASK
+        srun -N2 sh -c 'echo "copy: $(cat /tmp/slurm-copies-*/*/t.jinja)"'
+        kill $!; wait $!
+        """
     job = submit(cluster, script)
-    assert job.wait() == 1
-    other = job.nodes[1]
-    job.wait_for_output(f"{other}: .*/tmp/t.jinja differs .*; remove it")
+    assert_taken_over(job)
+    first, other = job.nodes
+    assert job.output().count(f"copy: {first}\n") == 2
+    assert "slurm-copies-" in cluster.records()[1]["args"]["chat_template"]
     assert (cluster.tmp(other) / "t.jinja").read_text() == f"{other}\n"
-    assert not cluster.records()
 
 
 def test_a_file_that_would_fill_the_other_node_is_refused(cluster):
@@ -66,7 +80,7 @@ def test_a_file_that_would_fill_the_other_node_is_refused(cluster):
         """
     job = submit(cluster, script, (*TWO_NODES, "--vllm-timeout=1m"))
     assert job.wait() == 1
-    job.wait_for_output("huge is missing here, .* MB are free; put it on storage")
+    job.wait_for_output("huge is not on shared storage, .* MB are free; put it on storage")
     assert "copying" not in job.output()
 
 

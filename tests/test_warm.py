@@ -232,9 +232,13 @@ def test_a_model_is_downloaded_once_for_all_nodes(cluster, hub_client, cache):
     assert counts["refused"] == 2
     for record in cluster.records():
         assert record["env"]["HF_HUB_OFFLINE"] == "1"
-        home = record["env"]["HF_HOME"]
-        found = cluster.run("find", home, "-name", "model.safetensors", host=record["host"])
-        assert "/snapshots/" in found.stdout
+        # A cache on one node is copied, and a shared one is used as it is.
+        model = record["args"]["model"]
+        assert (model == "org/model") == (cache == "$PWD/hf")
+        folder = record["env"]["HF_HOME"] if model == "org/model" else model
+        found = cluster.run("find", folder, "-name", "model.safetensors", host=record["host"])
+        assert found.stdout
+    assert complete(cluster, job, 2)["hosts"] == ["n3"]
     finish(job)
     hub.kill()
 

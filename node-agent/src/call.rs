@@ -4,6 +4,7 @@ use crate::os::{self, env};
 use anyhow::{Context, Result, bail};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::service::Request;
+use slurm_vllm_plan::service::paths::BIND_VARIABLES;
 use slurm_vllm_plan::text;
 use slurm_vllm_plan::vllm::command::{ServerCommand, container_options, container_parts};
 use slurm_vllm_plan::vllm::config::{self, Config};
@@ -142,11 +143,9 @@ impl Call {
         if !self.server.in_container() {
             return Vec::new();
         }
-        let variables =
-            ["APPTAINER_BIND", "APPTAINER_BINDPATH", "SINGULARITY_BIND", "SINGULARITY_BINDPATH"];
         let lists = container_options(runner, &["-B", "--bind"])
             .into_iter()
-            .chain(variables.into_iter().filter_map(|name| self.variable(name)));
+            .chain(BIND_VARIABLES.into_iter().filter_map(|name| self.variable(name)));
         let bind = |entry: &str| {
             let mut parts = entry.split(':');
             let source = parts.next().filter(|source| !source.is_empty())?;

@@ -40,12 +40,6 @@ fn switches_are_read_in_every_spelling() {
 }
 
 #[test]
-fn paths_are_found_at_any_depth() {
-    let flags = with_config("m", "speculative-config: {model: /d}\nlora-modules: [a=/l]");
-    assert!(["/d", "a=/l"].iter().all(|path| flags.all_values().any(|value| value == *path)));
-}
-
-#[test]
 fn a_file_in_flow_style_is_rewritten_too() {
     let flags = with_config("m", r#"{"tensor-parallel-size": 2, "port": 9}"#);
     let (args, text) = flags.without(&[TP], "copy.yaml");

@@ -387,6 +387,34 @@ fn state_in_the_api_server_keeps_it_to_one() {
 }
 
 #[test]
+fn the_api_servers_fit_the_head() {
+    let count = |cpus, memory_mb, release, command| {
+        let mut inventory = inventory(&[8; 4], release);
+        (inventory.nodes[0].cpus, inventory.nodes[0].memory_mb) = (cpus, memory_mb);
+        let plan = plan_on(&inventory, "instances=32 layout=dp", command).unwrap();
+        value(&plan.groups[0].launches[0], "--api-server-count").map(|it| it.parse().unwrap())
+    };
+    assert_eq!(count(4, 16_000, "0.32.0", "vllm serve m"), Some(2));
+    assert_eq!(count(64, 16_000, "0.32.0", "vllm serve m"), Some(6));
+    assert_eq!(count(1, 0, "0.32.0", "vllm serve m"), Some(1));
+    assert_eq!(count(4, 16_000, "0.32.0", "vllm serve m --api-server-count 9"), Some(9));
+    // There vLLM's own number fits: one for each rank, and in older releases one in all.
+    assert_eq!(count(64, 0, "0.32.0", "vllm serve m"), None);
+    assert_eq!(count(4, 16_000, "0.11.2", "vllm serve m"), None);
+}
+
+#[test]
+fn calls_that_change_weights_on_several_nodes_pass_through_the_gateway() {
+    let needs_gateway = |variables, options| {
+        plan_on(&exporting(variables), options, "vllm serve m").unwrap().needs_gateway()
+    };
+    assert!(needs_gateway("VLLM_SERVER_DEV_MODE=1", "instances=4"));
+    assert!(needs_gateway("VLLM_ALLOW_RUNTIME_LORA_UPDATING=True", "tp=4"));
+    assert!(!needs_gateway("VLLM_SERVER_DEV_MODE=1", "tp=2"));
+    assert!(!needs_gateway("VLLM_SERVER_DEV_MODE=0", "instances=4"));
+}
+
+#[test]
 fn a_secret_variable_enters_a_container_outside_the_command_line() {
     let mut inventory = inventory(&[8], "0.8.5");
     inventory.site_env.insert("VLLM_API_KEY".into(), "sesame".into());

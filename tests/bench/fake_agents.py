@@ -64,7 +64,7 @@ def answers(order: Any, address: str) -> list[Any]:
             return [{"Report": {"gpus": GPUS, "gpus_wide": GPUS, **report, **sizes}}]
         case {"Claim": claim}:
             ports = list(range(20_000, 20_000 + claim["ports"]))
-            return [{"Claimed": {"ports": ports, "door": DOOR_PORT, "missing": []}}]
+            return [{"Claimed": {"ports": ports, "door": DOOR_PORT, "spare": {}}}]
         case {"Reach": _}:
             return ["Reached"]
         case {"Stop": {"id": launch}}:

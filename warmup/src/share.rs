@@ -1,8 +1,10 @@
-//! Copies a model to every node's scratch folder while shared storage serves it once.
+//! Copies files to the nodes that want them, while their storage serves them once.
 //!
-//! The model is cut into pieces, dealt round the nodes. Each node reads its own from storage and
-//! streams them to the others. What a peer fails to deliver is read from storage instead.
+//! The files are cut into pieces, dealt round the readers: all nodes if the files are on shared
+//! storage, and else the one that has them. Each reader streams its own pieces to the others.
+//! What a peer fails to deliver, a reader takes from storage instead.
 
+mod checksum;
 mod pieces;
 mod wire;
 
@@ -16,22 +18,35 @@ use std::time::Duration;
 
 use blake3::Hash;
 
+pub use checksum::checksums;
 use pieces::Pieces;
 
 const STREAMS: usize = 8;
 /// A good value for [`Job::patience`].
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
-/// The same on every node, but for `own_index` and the two folders.
+#[derive(Clone)]
+pub struct File {
+    /// Where the readers find it.
+    pub origin: PathBuf,
+    /// The name of its copy, relative to the job's folder.
+    pub name: PathBuf,
+    pub size: u64,
+    /// Whether this node makes a copy.
+    pub is_wanted: bool,
+}
+
+/// The same on every node, but for `own_index`, the folder and which files are wanted.
 #[derive(Clone)]
 pub struct Job {
-    /// The model's folder on shared storage.
-    pub model: PathBuf,
-    /// Every file to copy, relative to `model`, and its size.
-    pub files: Vec<(PathBuf, u64)>,
-    /// Where the copy goes. It must hold none of these files; the caller removes it.
+    pub files: Vec<File>,
+    /// Where the copies go. It must hold none of these files; the caller removes it.
     pub folder: PathBuf,
-    pub own_index: usize,
+    /// This node's place among the readers, if it is one. No other node opens an origin, since it
+    /// may have another file at that path.
+    pub own_index: Option<usize>,
+    pub reader_count: usize,
+    /// How many nodes may fetch at once.
     pub node_count: usize,
     pub token: [u8; 32],
     /// How long a peer may take to connect, or over one piece of 4 MiB.
@@ -47,7 +62,7 @@ pub struct Report {
 /// Reads and serves this node's share. Keep it until every node has fetched; dropping it stops it.
 pub struct Seeder {
     node: Arc<Node>,
-    listener: TcpListener,
+    listener: Option<TcpListener>,
 }
 
 struct Node {
@@ -64,10 +79,10 @@ struct Node {
 }
 
 impl Seeder {
-    /// Reserves room for the copy, then reads and serves in the background.
-    pub fn start(job: Job, listener: TcpListener) -> io::Result<Self> {
-        if job.own_index >= job.node_count {
-            return Err(io::Error::other("this node is not among those that share the model"));
+    /// Reserves room for the copies. A reader then reads and serves in the background.
+    pub fn start(job: Job, listener: Option<TcpListener>) -> io::Result<Self> {
+        if job.own_index.unwrap_or(0) >= job.reader_count {
+            return Err(io::Error::other("this node is not among those that read the files"));
         }
         let pieces = Pieces::reserve(&job)?;
         let node = Arc::new(Node {
@@ -80,27 +95,30 @@ impl Seeder {
             pieces,
             job,
         });
-        listener.set_nonblocking(false)?;
-        let seeder = Self { node: node.clone(), listener: listener.try_clone()? };
-        let server = node.clone();
-        thread::Builder::new().spawn(move || wire::serve(&server, &listener))?;
+        let seeder = Self { node: node.clone(), listener };
+        if let Some(listener) = &seeder.listener {
+            listener.set_nonblocking(false)?;
+            let (server, listener) = (node.clone(), listener.try_clone()?);
+            thread::Builder::new().spawn(move || wire::serve(&server, &listener))?;
+        }
         thread::Builder::new().spawn(move || {
-            if node.read_from_storage(&node.share_of(node.job.own_index)).is_err() {
+            if node.read_from_storage(&node.wanted_of(node.job.own_index)).is_err() {
                 node.raise(&node.own_share_failed);
             }
         })?;
         Ok(seeder)
     }
 
-    /// Completes the copy. `peers` has every node's address in order, this node's too. After an
-    /// error the folder is of no use, and vLLM should read from shared storage.
+    /// Completes the copies. `peers` has every reader's address in order, this node's too. After
+    /// an error the folder is of no use.
     pub fn fetch(&self, peers: &[SocketAddr]) -> io::Result<Report> {
         let node = &*self.node;
         let (mut report, mut missing) = (Report::default(), Vec::new());
         thread::scope(|scope| {
-            let others = (0..node.job.node_count).filter(|peer| *peer != node.job.own_index);
+            let others =
+                (0..node.job.reader_count).filter(|peer| Some(*peer) != node.job.own_index);
             let download = |peer: usize| {
-                let share = node.share_of(peer);
+                let share = node.wanted_of(Some(peer));
                 let mut received = 0;
                 let address = peers.get(peer).ok_or_else(|| io::Error::other("no address"));
                 let result = address.and_then(|at| wire::receive(node, at, &share, &mut received));
@@ -116,12 +134,15 @@ impl Seeder {
                 if let (received, Err(why)) =
                     ended.unwrap_or((0, Err(io::Error::other("no thread"))))
                 {
-                    missing.extend(&node.share_of(peer)[received..]);
+                    missing.extend(&node.wanted_of(Some(peer))[received..]);
                     report.fell_back.push((peer, why.to_string()));
                 }
             }
         });
-        let own = node.share_of(node.job.own_index);
+        if let (None, Some((_, why))) = (node.job.own_index, report.fell_back.first()) {
+            return Err(io::Error::other(why.clone()));
+        }
+        let own = node.wanted_of(node.job.own_index);
         missing.extend(own.into_iter().filter(|piece| node.wait_for(*piece).is_none()));
         node.read_from_storage(&missing)?;
         Ok(report)
@@ -135,7 +156,9 @@ impl Seeder {
     /// Stops serving, and makes a `fetch` on another thread fail within the job's patience.
     pub fn cancel(&self) {
         self.node.raise(&self.node.dropped);
-        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
+        if let Some(listener) = &self.listener {
+            let _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both);
+        }
     }
 }
 
@@ -146,8 +169,16 @@ impl Drop for Seeder {
 }
 
 impl Node {
-    fn share_of(&self, index: usize) -> Vec<usize> {
-        (index..self.pieces.len()).step_by(self.job.node_count).collect()
+    fn share_of(&self, reader: Option<usize>) -> impl Iterator<Item = usize> {
+        (reader.unwrap_or(usize::MAX)..self.pieces.len()).step_by(self.job.reader_count)
+    }
+
+    fn is_wanted(&self, piece: usize) -> bool {
+        self.job.files[self.pieces.file(piece)].is_wanted
+    }
+
+    fn wanted_of(&self, reader: Option<usize>) -> Vec<usize> {
+        self.share_of(reader).filter(|piece| self.is_wanted(*piece)).collect()
     }
 
     fn check_wanted(&self) -> io::Result<()> {
@@ -177,8 +208,8 @@ impl Node {
         let stream = || {
             while let Some(piece) = next() {
                 self.check_wanted()?;
-                let source = self.pieces.open(&self.job.model, piece)?;
-                let checksum = self.pieces.write(&self.job.folder, piece, source)?;
+                let source = self.pieces.open_origin(piece)?;
+                let checksum = self.pieces.write(piece, source)?;
                 self.bytes.fetch_add(self.pieces.size(piece), Relaxed);
                 self.checksums.lock().unwrap_or_else(PoisonError::into_inner)[piece] =
                     Some(checksum);
@@ -190,7 +221,7 @@ impl Node {
         let stream = || stream().inspect_err(|_| while next().is_some() {});
         thread::scope(|scope| {
             let spawn = |_| thread::Builder::new().spawn_scoped(scope, stream).ok();
-            let threads: Vec<_> = (1..STREAMS).filter_map(spawn).collect();
+            let threads: Vec<_> = (1..STREAMS.min(pieces.len())).filter_map(spawn).collect();
             threads.into_iter().fold(stream(), |result, thread| {
                 result.and(
                     thread.join().unwrap_or_else(|_| Err(io::Error::other("a reader panicked"))),

@@ -4,7 +4,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::thread;
 use std::time::Duration;
 
-use slurm_vllm_warmup::share::{Job, PATIENCE, Seeder};
+use slurm_vllm_warmup::share::{File, Job, PATIENCE, Seeder};
 
 const FILES: [(&str, u64); 4] =
     [("a.safetensors", 17 << 20), ("config.json", 9), ("empty", 0), ("sub/tokens", 70_000)];
@@ -25,11 +25,17 @@ impl Cluster {
     }
 
     fn job(&self, own_index: usize, node_count: usize) -> Job {
+        let file = |(name, size): (&str, u64)| File {
+            origin: self.0.path().join("model").join(name),
+            name: name.into(),
+            size,
+            is_wanted: true,
+        };
         Job {
-            model: self.0.path().join("model"),
-            files: FILES.map(|(name, size)| (name.into(), size)).into(),
+            files: FILES.map(file).into(),
             folder: self.0.path().join(own_index.to_string()),
-            own_index,
+            own_index: Some(own_index),
+            reader_count: node_count,
             node_count,
             token: [7; 32],
             patience: PATIENCE,
@@ -45,13 +51,13 @@ fn listen() -> (TcpListener, SocketAddr) {
 
 fn start(job: Job) -> (Seeder, SocketAddr) {
     let (listener, address) = listen();
-    (Seeder::start(job, listener).unwrap(), address)
+    (Seeder::start(job, Some(listener)).unwrap(), address)
 }
 
 fn assert_complete(job: &Job) {
-    for (name, _) in FILES {
-        let [copy, original] = [&job.folder, &job.model].map(|at| fs::read(at.join(name)).unwrap());
-        assert!(copy == original, "{name} differs");
+    for file in &job.files {
+        let original = file.is_wanted.then(|| fs::read(&file.origin).unwrap());
+        assert!(fs::read(job.folder.join(&file.name)).ok() == original, "{:?} differs", file.name);
     }
 }
 
@@ -70,7 +76,7 @@ fn faulty_link(peer: SocketAddr, extra: Vec<u8>) -> SocketAddr {
     thread::spawn(move || {
         let (client, server) = (listener.accept()?.0, TcpStream::connect(peer)?);
         io::copy(&mut (&server).take(32), &mut &client)?;
-        io::copy(&mut (&client).take(32), &mut &server)?;
+        io::copy(&mut (&client).take(32 + FILES.len() as u64), &mut &server)?;
         io::copy(&mut (&server).take(6 << 20), &mut &client)?;
         (&client).write_all(&extra)
     });
@@ -123,10 +129,32 @@ fn a_peer_with_another_token_sends_nothing() {
 }
 
 #[test]
-fn refuses_a_list_that_does_not_match_the_folder() {
+fn one_reader_gives_each_node_the_files_that_it_wants() {
     let cluster = Cluster::new();
-    for (name, size) in [("../model/config.json", 9), ("config.json", 8), ("missing", 1)] {
-        let job = Job { files: vec![(name.into(), size)], ..cluster.job(0, 1) };
-        assert!(Seeder::start(job, listen().0).is_err(), "{name}");
+    let wanting = |node, own_index, wanted: [bool; 4]| {
+        let mut job = Job { own_index, reader_count: 1, ..cluster.job(node, 3) };
+        job.files.iter_mut().zip(wanted).for_each(|(file, is_wanted)| file.is_wanted = is_wanted);
+        job
+    };
+    let (reader, address) = start(wanting(0, Some(0), [false; 4]));
+    for job in [wanting(1, None, [true; 4]), wanting(2, None, [false, true, false, true])] {
+        Seeder::start(job.clone(), None).unwrap().fetch(&[address]).unwrap();
+        assert_complete(&job);
+    }
+    // The origins are within its reach here, as an older file at the same path would be.
+    reader.cancel();
+    assert!(Seeder::start(wanting(3, None, [true; 4]), None).unwrap().fetch(&[address]).is_err());
+}
+
+#[test]
+fn refuses_a_list_that_does_not_match_the_folder() {
+    for (name, origin, size) in
+        [("../escaped", "config.json", 9), ("a", "config.json", 10), ("a", "missing", 1)]
+    {
+        let cluster = Cluster::new();
+        let origin = cluster.0.path().join("model").join(origin);
+        let files = vec![File { origin, name: name.into(), size, is_wanted: true }];
+        let seeder = Seeder::start(Job { files, ..cluster.job(0, 1) }, None);
+        assert!(seeder.and_then(|seeder| seeder.fetch(&[])).is_err(), "{name}");
     }
 }

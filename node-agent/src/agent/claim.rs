@@ -3,14 +3,13 @@
 use super::Agent;
 use super::door::Door;
 use super::launch::write_file;
-use super::staging::Staging;
 use crate::lease::Lease;
 use crate::os::private_dir::{self, PrivateDir};
 use crate::os::{self, env};
 use crate::wire::{Claim, FromAgent};
 use anyhow::{Context, Result, bail};
 use slurm_vllm_plan::service::{python_path, token_path};
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 const SITECUSTOMIZE: &str = concat!(
     include_str!("../../python/quick_imports.py"),
@@ -30,25 +29,16 @@ impl std::fmt::Display for Contested {
 
 impl std::error::Error for Contested {}
 
-/// Fields drop in order: files go before the leases that let the next service in.
 pub struct Held {
     _door: Option<Door>,
-    staging: Arc<Staging>,
     leases: Vec<Lease>,
 }
 
 impl Held {
     pub async fn release(mut self) {
-        self.staging.clear();
         for lease in self.leases.drain(..) {
             lease.release().await;
         }
-    }
-}
-
-impl Drop for Held {
-    fn drop(&mut self) {
-        self.staging.clear();
     }
 }
 
@@ -79,30 +69,39 @@ impl Agent {
         self.open_scratch()?;
 
         // Shared storage may be slow or dead, and heartbeats must go on.
-        let staging = Arc::new(Staging::new(claim.files));
-        let (software, folders, checking) = (claim.software, claim.folders, staging.clone());
-        let mut held = Held { _door: None, staging, leases };
-        let missing = tokio::task::spawn_blocking(move || {
-            check_software(&software)?;
-            checking.prepare(&folders)
-        })
-        .await??;
+        let mut held = Held { _door: None, leases };
+        let (software, cwd) = (claim.software, self.setup.cwd.clone());
+        let mut lacking = [claim.folders, vec![cwd.clone()]].concat();
+        let lacking = tokio::task::spawn_blocking(move || {
+            lacking.retain(|folder| !env::path(&cwd).join(env::path(folder)).is_dir());
+            check_software(&software).map(|()| lacking)
+        });
+        let spare = self.stand_in_for(lacking.await??);
 
         let mut door = None;
-        if claim.needs_door || !missing.is_empty() {
+        if claim.needs_door {
             let (listener, port, lease) = self.tenant.listen(self.setup.ports.clone())?;
             held.leases.push(lease);
-            held._door = Some(Door::open(
-                listener,
-                self.secret.clone(),
-                &self.node,
-                self.tunnels.clone(),
-                held.staging.clone(),
-            ));
+            held._door =
+                Some(Door::open(listener, self.secret.clone(), &self.node, self.tunnels.clone()));
             door = Some(port);
         }
         self.held = Some(held);
-        Ok(FromAgent::Claimed { ports, door, missing })
+        Ok(FromAgent::Claimed { ports, door, spare })
+    }
+
+    /// Names a folder of ours for each of the script's that this node lacks.
+    fn stand_in_for(&mut self, lacking: Vec<String>) -> BTreeMap<String, String> {
+        let mut spare = BTreeMap::new();
+        for folder in lacking {
+            let ours = format!("{}/spare-{}", self.setup.scratch, self.spare_folders.len());
+            self.spare_folders.push(ours.clone());
+            spare.insert(folder, ours);
+        }
+        if let Some(cwd) = spare.get(&self.setup.cwd) {
+            self.setup.cwd = cwd.clone();
+        }
+        spare
     }
 
     fn open_scratch(&mut self) -> Result<()> {
@@ -120,6 +119,7 @@ impl Agent {
     /// Writes what every launch needs. A cleaner may have taken it since the last one.
     pub(super) fn furnish_scratch(&mut self) -> Result<()> {
         self.scratch.iter_mut().try_for_each(PrivateDir::renew)?;
+        self.spare_folders.iter().try_for_each(|folder| private_dir::make(&env::path(folder)))?;
         let token = os::hex(&self.secret.token("ray", &[]));
         let hook = format!("{}/sitecustomize.py", python_path(&self.setup.scratch));
         let files = [(token_path(&self.setup.scratch), token.as_str()), (hook, SITECUSTOMIZE)];

@@ -1,7 +1,6 @@
 //! The agent's one listening port. The supervisor's token opens it, for a tunnel to a private
-//! server or for a staged file.
+//! server.
 
-use super::staging::Staging;
 use crate::os::env;
 use crate::wire::Errand;
 use crate::wire::auth::{PROOF_TIME, Secret};
@@ -54,18 +53,11 @@ struct Inside {
     secret: Secret,
     node: String,
     tunnels: Tunnels,
-    staging: Arc<Staging>,
 }
 
 impl Door {
-    pub fn open(
-        listener: TcpListener,
-        secret: Secret,
-        node: &str,
-        tunnels: Tunnels,
-        staging: Arc<Staging>,
-    ) -> Self {
-        let inside = Arc::new(Inside { secret, node: node.into(), tunnels, staging });
+    pub fn open(listener: TcpListener, secret: Secret, node: &str, tunnels: Tunnels) -> Self {
+        let inside = Arc::new(Inside { secret, node: node.into(), tunnels });
         Self(tokio::spawn(async move {
             let mut visits = JoinSet::new();
             loop {
@@ -98,34 +90,12 @@ impl Inside {
                 }
                 _ => Ok(()),
             },
-            Some(Errand::File(position)) => {
-                let answer = self
-                    .receive(&mut visitor, position as usize)
-                    .await
-                    .map_or_else(|error| error.to_string(), |()| "ok".into());
-                visitor.write_all(answer.as_bytes()).await?;
-                // Closing on unread bytes would reset the connection, and lose the answer.
-                visitor.shutdown().await?;
-                tokio::io::copy(&mut visitor, &mut tokio::io::sink()).await.map(drop)
-            }
             None => Ok(()),
         }
     }
 
     fn server(&self, group: usize) -> Option<Server> {
         self.tunnels.lock().ok()?.get(&group).cloned()
-    }
-
-    async fn receive(&self, visitor: &mut TcpStream, position: usize) -> io::Result<()> {
-        let (Some(file), size) = self.staging.create(position)? else {
-            return Ok(());
-        };
-        let mut file = tokio::fs::File::from_std(file);
-        let mut bytes = tokio::io::BufReader::with_capacity(1 << 20, visitor.take(size));
-        if tokio::io::copy_buf(&mut bytes, &mut file).await? < size {
-            return Err(io::Error::other("the file changed while it was sent"));
-        }
-        file.flush().await
     }
 }
 

@@ -150,6 +150,7 @@ impl Agent {
 
     fn spawn(&mut self, id: LaunchId, launch: Launch, pin_cpus: bool) -> Result<()> {
         self.furnish_scratch()?;
+        self.copies.check_twins()?;
         prepare_files(&launch)?;
         let gate = launch.gate.as_deref().map(close_gate).transpose()?;
         let order = self.order(&launch, pin_cpus);

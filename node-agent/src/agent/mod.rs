@@ -3,6 +3,7 @@
 
 pub mod anchor;
 mod claim;
+mod copies;
 mod door;
 mod environment;
 mod kept;
@@ -12,14 +13,12 @@ mod oom;
 mod orphan;
 mod output;
 mod progress;
-mod staging;
 mod survey;
 mod uplink;
 mod warm;
 
 pub use logs::log_name;
 pub use output::Redactor;
-pub use staging::digest;
 pub use uplink::{LINK_TIMEOUT, PULSE, PULSE_EVERY};
 
 use crate::lease::Tenant;
@@ -35,6 +34,7 @@ use std::collections::VecDeque;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::signal::unix::{self, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
@@ -70,6 +70,9 @@ struct Agent {
     running: HashMap<LaunchId, launch::Running>,
     tunnels: door::Tunnels,
     scratch: Option<PrivateDir>,
+    /// Folders in the scratch folder that stand in for the script's.
+    spare_folders: Vec<String>,
+    copies: Arc<copies::Copies>,
     held: Option<claim::Held>,
 }
 
@@ -131,9 +134,16 @@ async fn serve(node: &str) -> Result<()> {
         return Ok(());
     };
     let job = setup.job;
+    let tenant = Tenant::of_service(setup.job, &setup.service).taking(setup.portion);
     let mut agent = Agent {
         node: node.into(),
-        tenant: Tenant::of_service(setup.job, &setup.service).taking(setup.portion),
+        copies: copies::Copies::new(
+            tenant.clone(),
+            setup.ports.clone(),
+            secret.token("share", &[]),
+        ),
+        tenant,
+        spare_folders: Vec::new(),
         logs: logs::Logs::start(outbox.clone(), setup.log_mode),
         progress: progress::Progress::start(outbox.clone()),
         warm: warm::Warmth::new(setup.cache_dir.as_deref()),
@@ -203,6 +213,7 @@ impl Agent {
                 }
                 News::Pulse => {
                     inquiry = JoinSet::new();
+                    self.copies.keep_fresh();
                     if self.scratch.is_some() {
                         let _ = self.furnish_scratch();
                     }
@@ -238,6 +249,7 @@ impl Agent {
             }
         })
         .await;
+        self.copies.clear();
         self.warm.finish().await;
         self.logs.flush().await;
         // A signal to a script's `srun vllm serve` kills that step's wrapper outright.
@@ -273,14 +285,9 @@ impl Agent {
                 let server = door::Server::at(listener).map(|server| (group, server));
                 drop(self.tunnels.lock().map(|mut tunnels| tunnels.extend(server)))
             }
-            ToAgent::Share(share) => {
-                let port = self.seed(*share).await.map_err(|error| format!("{error:#}"));
-                self.tell(FromAgent::Seeding(port));
+            ToAgent::Files { request, patience } => {
+                self.copies.answer(request, patience, self.outbox.clone())
             }
-            ToAgent::Fetch { peers, patience } => {
-                self.warm.fetch(peers, patience, self.outbox.clone());
-            }
-            ToAgent::EndShare { keep } => self.warm.end_share(keep),
             ToAgent::Warm(weights) => self.warm.read_ahead(*weights),
             ToAgent::Start { id, launch, pin_cpus } => self.start(id, *launch, pin_cpus),
             ToAgent::OpenGate(id) => {

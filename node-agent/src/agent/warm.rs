@@ -1,18 +1,13 @@
 //! Shortens a start on this node. Nothing here can fail one.
 
 use super::survey::Hardware;
-use super::{Agent, Outbox};
 use crate::os::env;
-use crate::os::private_dir::{self, PrivateDir};
-use crate::wire::{FromAgent, LaunchId, Share, Warm};
-use anyhow::Result;
+use crate::wire::{LaunchId, Warm};
 use slurm_vllm_plan::service::Launch;
 use slurm_vllm_warmup::cache::{self, Store};
-use slurm_vllm_warmup::{cpus, read_ahead, share};
+use slurm_vllm_warmup::{cpus, read_ahead};
 use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::timeout;
@@ -31,8 +26,6 @@ pub struct Warmth {
     caches: HashMap<LaunchId, (String, PathBuf)>,
     published: HashSet<String>,
     publishing: JoinSet<()>,
-    seeder: Option<(Arc<share::Seeder>, crate::lease::Lease)>,
-    copy: Option<PrivateDir>,
 }
 
 impl Warmth {
@@ -43,8 +36,6 @@ impl Warmth {
             caches: HashMap::new(),
             published: HashSet::new(),
             publishing: JoinSet::new(),
-            seeder: None,
-            copy: None,
         }
     }
 
@@ -97,57 +88,8 @@ impl Warmth {
         }
     }
 
-    pub fn fetch(&self, peers: Vec<SocketAddr>, patience: Duration, outbox: Outbox) {
-        let Some((seeder, _)) = &self.seeder else { return };
-        let (seeder, fetcher) = (seeder.clone(), seeder.clone());
-        let mut fetching = spawn_blocking(move || fetcher.fetch(&peers));
-        tokio::spawn(async move {
-            let mut copied = 0;
-            let outcome = loop {
-                match timeout(patience, &mut fetching).await {
-                    Ok(Ok(outcome)) => break outcome.map(drop).map_err(|error| error.to_string()),
-                    Ok(Err(error)) => break Err(error.to_string()),
-                    Err(_) if seeder.bytes_copied() > copied => copied = seeder.bytes_copied(),
-                    Err(_) => break Err("the copy has stopped growing".into()),
-                }
-            };
-            let _ = outbox.send(FromAgent::Fetched(outcome));
-        });
-    }
-
-    pub fn end_share(&mut self, keep: bool) {
-        self.seeder.take().inspect(|(seeder, _)| seeder.cancel());
-        self.copy = self.copy.take().filter(|_| keep);
-    }
-
     pub async fn finish(&mut self) {
-        self.end_share(false);
         let _ = timeout(PUBLISH_TIME_AT_END, std::mem::take(&mut self.publishing).join_all()).await;
-    }
-}
-
-impl Agent {
-    /// Starts reading and serving this node's share of the model, and returns the port.
-    pub(super) async fn seed(&mut self, share: Share) -> Result<u16> {
-        let (listener, port, lease) = self.tenant.listen(self.setup.ports.clone())?;
-        let job = share::Job {
-            model: env::path(&share.model),
-            files: share.files.iter().map(|(name, size)| (env::path(name), *size)).collect(),
-            folder: env::path(&share.folder),
-            own_index: share.own_index,
-            node_count: share.node_count,
-            token: self.secret.token("share", &[]),
-            patience: share::PATIENCE,
-        };
-        self.warm.copy = Some(PrivateDir::open(&job.folder)?.marked());
-        let listener = listener.into_std()?;
-        let seeder = spawn_blocking(move || {
-            job.folder.parent().into_iter().for_each(private_dir::sweep);
-            share::Seeder::start(job, listener)
-        })
-        .await??;
-        self.warm.seeder = Some((Arc::new(seeder), lease));
-        Ok(port)
     }
 }
 

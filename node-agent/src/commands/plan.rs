@@ -167,7 +167,7 @@ pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
         experts: Experts::None,
         scratch: format!("{}/slurm-XXXXXXXXXXXX", site.tmp_dir().display()),
         scratch_is_noexec: false,
-        local_model: None,
+        moved: Default::default(),
         own_caches: site.cache_dir.is_some(),
         own_ray: false,
         kept_from_ray_workers: Vec::new(),

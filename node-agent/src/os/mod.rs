@@ -3,6 +3,7 @@
 pub mod blocked;
 pub mod env;
 pub mod net;
+pub mod place;
 pub mod private_dir;
 pub mod processes;
 #[allow(unsafe_code)]

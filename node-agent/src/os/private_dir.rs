@@ -30,7 +30,7 @@ pub fn parents(tmp_dir: &Path) -> [&Path; 3] {
 /// Far more often than any cleaner's age limit.
 const TOUCH_EVERY: Duration = Duration::from_secs(600);
 
-fn touch(path: &Path, depth: usize) {
+pub fn touch(path: &Path, depth: usize) {
     let now = TimeSpec::UTIME_NOW;
     let _ = utimensat(AT_FDCWD, path, &now, &now, UtimensatFlags::NoFollowSymlink);
     let entries = std::fs::read_dir(path).into_iter().flatten().flatten();
@@ -60,7 +60,8 @@ pub fn sweep(parent: &Path) {
             .map(|name| name.file_name().to_string_lossy().into_owned())
             .filter(|name| name.starts_with(MARK));
         if marks.eq([own_mark()])
-            && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok())
+            && let Ok(folder) = File::open(entry.path())
+            && folder.try_lock().is_ok()
         {
             let _ = std::fs::remove_dir_all(entry.path());
         }
@@ -97,6 +98,16 @@ impl PrivateDir {
         Ok(Self { path: path.into(), lock, touched: Instant::now() })
     }
 
+    /// Opens an empty, marked folder for this process alone. `None` if the name is another's.
+    pub fn take(path: &Path) -> Result<Option<Self>> {
+        path.parent().into_iter().for_each(sweep);
+        match DirBuilder::new().mode(0o700).create(path) {
+            Ok(()) => Ok(Some(Self::open(path)?.marked())),
+            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Ok(None),
+            Err(error) => Err(error).with_context(|| format!("cannot create {}", path.display())),
+        }
+    }
+
     /// For a holder that Slurm may kill outright: lets a later [`sweep`] on this node tell that
     /// the folder, once nobody has it locked, has been abandoned.
     pub fn marked(self) -> Self {
@@ -114,11 +125,16 @@ impl PrivateDir {
             let _ = self.lock.lock_shared();
         }
         let _ = std::fs::create_dir(self.path.join(own_mark()));
-        if self.touched.elapsed() > TOUCH_EVERY {
-            self.touched = Instant::now();
-            touch(&self.path, 2);
-        }
+        self.due_for_touch().inspect(|path| touch(path, 2));
         Ok(())
+    }
+
+    /// The folder, once in a while.
+    pub fn due_for_touch(&mut self) -> Option<PathBuf> {
+        (self.touched.elapsed() > TOUCH_EVERY).then(|| {
+            self.touched = Instant::now();
+            self.path.clone()
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -158,5 +174,18 @@ mod tests {
         sweep(parent.path());
         assert!(!abandoned.exists());
         assert!(held.path().exists() && kept.iter().all(|path| path.exists()));
+    }
+
+    #[test]
+    fn a_folder_is_taken_by_one_at_a_time_and_never_from_a_stranger() {
+        let parent = tempfile::tempdir().unwrap();
+        let path = parent.path().join("slurm-1");
+        let first = PrivateDir::take(&path).unwrap();
+        assert!(first.is_some() && PrivateDir::take(&path).unwrap().is_none());
+        drop(first);
+        std::fs::create_dir(&path).unwrap();
+        assert!(PrivateDir::take(&path).unwrap().is_none() && path.exists());
+        std::fs::create_dir(path.join(own_mark())).unwrap();
+        assert!(PrivateDir::take(&path).unwrap().is_some());
     }
 }

@@ -1,6 +1,6 @@
 //! Before anything runs: asks the nodes, plans, takes what the plan needs, and checks it.
 
-use super::copies::Copies;
+use super::copies::{self, Copies};
 use super::inventory::{self, Seen};
 use super::links::Links;
 use super::{Service, files, own_ray, weights};
@@ -9,10 +9,9 @@ use crate::os::{env, private_dir};
 use crate::record::NodeGpus;
 use crate::software::Installation;
 use crate::wire::{Claim, FromAgent, Report, ToAgent};
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use slurm_vllm_model::{Location, Model};
 use slurm_vllm_plan::service::{Endpoint, Experts, Inventory, Listener, Plan, Role};
-use slurm_vllm_plan::text::count;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use tokio::runtime::Handle;
@@ -48,13 +47,7 @@ pub async fn homework(service: &Service) -> Result<Homework> {
         let location = crate::model::locate(&call);
         let own_ray = !ray_only && own_ray::exists(job, &call);
         let config = (own_ray::kept_from_workers(&call), own_ray::refuses_statistics(&call));
-        (
-            crate::model::read(&call, &location),
-            location,
-            files::named_by(&call, Vec::new()),
-            own_ray,
-            config,
-        )
+        (crate::model::read(&call, &location), location, files::named_by(&call), own_ray, config)
     });
     // It looks at the script's files too, before it first waits.
     let call = service.call.clone();
@@ -109,21 +102,19 @@ pub async fn arrange(
         experts: Experts::None,
         scratch: service.scratch.clone(),
         scratch_is_noexec: env::path(&service.scratch).parent().is_some_and(private_dir::is_noexec),
-        local_model: None,
+        moved: Default::default(),
         own_caches: service.site.cache_dir.is_some(),
         own_ray: homework.own_ray,
         kept_from_ray_workers: homework.kept_from_ray_workers.clone(),
     };
-    let Taken { seen, nodes, doors, missing } =
+    let Taken { seen, nodes, doors } =
         take_in_turn(service, links, homework, &mut inventory).await?;
     (0..links.hosts.len())
         .filter(|node| nodes.binary_search(node).is_err())
         .for_each(|node| links.dismiss(node));
-    // A model that had to be sent is already on each node's own storage.
-    if missing.is_empty() {
-        inventory.local_model =
-            weights::share(service, links, &inventory, &nodes, &homework.location).await?;
-    }
+    let may_spread = weights::plainly_loaded(service, &homework.location).is_some();
+    let copies =
+        copies::make(service, links, &mut inventory, &nodes, &homework.files, may_spread).await?;
 
     let mut plan = match service.request.options.ray {
         true => slurm_vllm_plan::service::plan_ray(&service.request, &inventory),
@@ -135,17 +126,12 @@ pub async fn arrange(
     }
     let job_gpus =
         seen.into_iter().map(|seen| NodeGpus { node: seen.host.name, gpus: seen.report.gpus });
-    let arranged =
-        Arranged { plan, inventory, job_gpus: job_gpus.collect(), doors, copies: Copies };
-    send_files(service, links, &arranged, &homework.files, missing).await?;
+    let arranged = Arranged { plan, inventory, job_gpus: job_gpus.collect(), doors, copies };
     weights::read_ahead(service, links, &arranged.plan, &arranged.inventory, &homework.location)
         .await?;
     check_reach(service, links, &arranged).await?;
     Ok(arranged)
 }
-
-/// The files that each node lacks.
-type Missing = BTreeMap<usize, Vec<usize>>;
 
 /// What the agents have taken for the service.
 struct Taken {
@@ -153,7 +139,6 @@ struct Taken {
     /// The nodes that have a part in it, in order.
     nodes: Vec<usize>,
     doors: BTreeMap<usize, SocketAddr>,
-    missing: Missing,
 }
 
 /// Services of one script plan one at a time, so that each sees what the others have taken.
@@ -221,15 +206,10 @@ async fn take(
     }
 
     let claims = claims(service, &draft, homework);
-    let mut taken = Taken {
-        seen,
-        nodes: claims.keys().copied().collect(),
-        doors: BTreeMap::new(),
-        missing: Missing::new(),
-    };
+    let mut taken = Taken { seen, nodes: claims.keys().copied().collect(), doors: BTreeMap::new() };
     claims.into_iter().for_each(|(node, claim)| links.send(node, ToAgent::Claim(Box::new(claim))));
     let as_answer = |message| match message {
-        FromAgent::Claimed { ports, door, missing } => Some(Ok((ports, door, missing))),
+        FromAgent::Claimed { ports, door, spare } => Some(Ok((ports, door, spare))),
         FromAgent::Refused { reason, .. } => Some(Err(reason)),
         _ => None,
     };
@@ -237,13 +217,13 @@ async fn take(
         links.gather(taken.nodes.clone(), service.patience, &service.console, as_answer).await?
     {
         let node = &mut inventory.nodes[index];
-        let (ports, door, missing) = match answer {
+        let (ports, door, spare) = match answer {
             Ok(answer) => answer,
             Err(reason) => return Ok(Err(format!("{}: {reason}", node.name))),
         };
         node.ports = ports;
         taken.doors.extend(door.map(|port| (index, SocketAddr::new(node.address, port))));
-        taken.missing.extend((!missing.is_empty()).then_some((index, missing)));
+        inventory.moved.spare.insert(index, spare);
     }
     let lines = homework.installation.note.iter().chain(&draft.notes).chain(&warnings);
     lines.for_each(|line| service.console.say(line));
@@ -255,19 +235,11 @@ fn claims(service: &Service, plan: &Plan, homework: &Homework) -> BTreeMap<usize
     for group in &plan.groups {
         let first = group.launches[0].node;
         for launch in &group.launches {
-            let claim = claims.entry(launch.node).or_insert_with(|| {
-                let files = if Some(launch.node) == service.territory.script_node {
-                    files::Named::default()
-                } else {
-                    homework.files.clone()
-                };
-                Claim {
-                    ports: plan.ports_used[launch.node],
-                    software: homework.installation.paths.clone(),
-                    folders: files.folders,
-                    files: files.files,
-                    ..Claim::default()
-                }
+            let claim = claims.entry(launch.node).or_insert_with(|| Claim {
+                ports: plan.ports_used[launch.node],
+                software: homework.installation.paths.clone(),
+                folders: homework.files.folders.clone(),
+                ..Claim::default()
             });
             claim.gpus.extend(launch.gpus.iter().cloned());
             claim.needs_door |=
@@ -286,44 +258,6 @@ fn claims(service: &Service, plan: &Plan, homework: &Homework) -> BTreeMap<usize
         }
     }
     claims
-}
-
-async fn send_files(
-    service: &Service,
-    links: &mut Links,
-    arranged: &Arranged,
-    named: &files::Named,
-    missing: Missing,
-) -> Result<()> {
-    let mut sending = tokio::task::JoinSet::new();
-    for (node, positions) in missing {
-        let name = links.hosts[node].name.clone();
-        let files: Vec<_> = positions
-            .iter()
-            .filter_map(|position| Some((*position, named.files.get(*position)?.clone())))
-            .collect();
-        let megabytes = files.iter().map(|(_, file)| file.size).sum::<u64>().div_ceil(1_000_000);
-        let first = files.first().map_or("", |(_, file)| &file.path);
-        service.console.say(&format!(
-            "copying {} ({megabytes} MB) to {name}, which lacks {first}",
-            count(files.len(), "file")
-        ));
-        let (door, token) = (arranged.doors[&node], service.door_token(&name));
-        sending.spawn(async move {
-            for (position, file) in files {
-                files::send(door, token, position, &file).await.context(name.clone())?;
-            }
-            anyhow::Ok(())
-        });
-    }
-    links
-        .meanwhile(async {
-            while let Some(sent) = sending.join_next().await {
-                sent??;
-            }
-            Ok(())
-        })
-        .await
 }
 
 /// Every node must reach its group's head, unless it has already come to us by that address.

@@ -5,7 +5,7 @@ use super::step::Host;
 use super::{Event, Events};
 use crate::agent::{PULSE, PULSE_EVERY};
 use crate::wire::auth::{PROOF_TIME, Secret};
-use crate::wire::{self, FromAgent, Hello, Setup, ToAgent};
+use crate::wire::{self, FileAnswer, FileRequest, FromAgent, Hello, Setup, ToAgent};
 use anyhow::{Result, anyhow, bail};
 use slurm_vllm_plan::values::show_duration;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -15,7 +15,7 @@ use std::time::Duration;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::tcp::OwnedWriteHalf;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::mpsc;
+use tokio::sync::{Mutex, mpsc};
 use tokio::time::{Interval, MissedTickBehavior};
 
 pub const TICK: Duration = Duration::from_millis(250);
@@ -29,6 +29,29 @@ pub struct Link {
     /// The addresses of its two ends.
     pub agent_address: IpAddr,
     pub our_address: IpAddr,
+    pub files: FileLine,
+    /// Once it is dropped, nobody waits on `files` any more.
+    _answers: mpsc::UnboundedSender<Result<FileAnswer, String>>,
+}
+
+/// Asks an agent about files from any task, and does not keep its connection open.
+#[derive(Debug, Clone)]
+pub struct FileLine {
+    orders: mpsc::WeakUnboundedSender<ToAgent>,
+    answers: Arc<Mutex<mpsc::UnboundedReceiver<Result<FileAnswer, String>>>>,
+}
+
+impl FileLine {
+    /// `None` if the agent is lost. Not safe to cancel.
+    pub async fn ask(
+        &self,
+        request: FileRequest,
+        patience: Duration,
+    ) -> Option<Result<FileAnswer, String>> {
+        let mut answers = self.answers.lock().await;
+        self.orders.upgrade()?.send(ToAgent::Files { request, patience }).ok()?;
+        answers.recv().await
+    }
 }
 
 pub struct Links {
@@ -98,9 +121,16 @@ async fn attend(
     writer.write_all(&wire::encode(&*setup)).await?;
     let (orders, outgoing) = mpsc::unbounded_channel();
     tokio::spawn(send_orders(writer, outgoing));
-    let _ = events.send(Event::Joined(node, Link { orders, agent_address, our_address }));
+    let (answers, answered) = mpsc::unbounded_channel();
+    let files = FileLine { orders: orders.downgrade(), answers: Arc::new(Mutex::new(answered)) };
+    let to_asker = answers.downgrade();
+    let link = Link { orders, agent_address, our_address, files, _answers: answers };
+    let _ = events.send(Event::Joined(node, link));
     let reason = loop {
         match wire::receive(&mut reader).await {
+            Ok(Some(FromAgent::Files(answer))) => {
+                drop(to_asker.upgrade().map(|asker| asker.send(answer)))
+            }
             Ok(Some(message)) => drop(events.send(Event::Agent(node, message))),
             Ok(None) => break "its agent has ended".into(),
             Err(error) => break format!("the connection to its agent broke: {error}"),

@@ -1,5 +1,6 @@
 //! The messages, in the order of a service's life.
 
+use super::{FileAnswer, FileRequest};
 use crate::os::env::Environment;
 use serde::{Deserialize, Serialize};
 use slurm_vllm_plan::network::Interface;
@@ -59,14 +60,9 @@ pub enum ToAgent {
     Claim(Box<Claim>),
     /// Checks that these agents' doors can be reached.
     Reach(Vec<SocketAddr>),
-    Share(Box<Share>),
-    /// Completes the copy of the model from these nodes, this one among them.
-    Fetch {
-        peers: Vec<SocketAddr>,
+    Files {
+        request: FileRequest,
         patience: Duration,
-    },
-    EndShare {
-        keep: bool,
     },
     Warm(Box<Warm>),
     /// Where the server of a group listens, for the tunnels to it.
@@ -91,16 +87,14 @@ pub enum ToAgent {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum FromAgent {
     Report(Box<Report>),
-    /// `missing` are positions in [`Claim::files`].
+    /// `spare` has an empty folder for each of [`Claim::folders`] that the node lacks.
     Claimed {
         ports: Vec<u16>,
         door: Option<u16>,
-        missing: Vec<usize>,
+        spare: BTreeMap<String, String>,
     },
     Reached,
-    /// The port on which the node serves its share of the model.
-    Seeding(Result<u16, String>),
-    Fetched(Result<(), String>),
+    Files(Result<FileAnswer, String>),
     /// `contested`: another service took something since the report, so a new plan may work.
     Refused {
         reason: String,
@@ -180,29 +174,8 @@ pub struct Claim {
     pub needs_door: bool,
     /// What makes up the script's Python environment, which has to be the same here.
     pub software: Vec<String>,
+    /// The script's folders that a launch needs, though they may be empty.
     pub folders: Vec<String>,
-    pub files: Vec<StagedFile>,
-}
-
-/// A file on the script's node that the server's command names.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct StagedFile {
-    pub path: String,
-    pub size: u64,
-    pub mode: u32,
-    /// Only for small files.
-    pub digest: Option<String>,
-}
-
-/// A model to copy to each node's scratch storage, of which this node reads one share.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Share {
-    pub model: String,
-    /// Names in the model's folder, with their sizes.
-    pub files: Vec<(String, u64)>,
-    pub folder: String,
-    pub own_index: usize,
-    pub node_count: usize,
 }
 
 /// Weights to read while Python is still importing.
@@ -220,25 +193,16 @@ pub struct Warm {
 pub enum Errand {
     /// Join the API server of this group.
     Tunnel(u32),
-    /// The bytes of this file of the claim follow.
-    File(u32),
 }
 
 impl Errand {
     pub fn encode(self) -> [u8; 5] {
-        let (kind, number) = match self {
-            Self::Tunnel(number) => (b'T', number),
-            Self::File(number) => (b'F', number),
-        };
-        let [a, b, c, d] = number.to_be_bytes();
-        [kind, a, b, c, d]
+        let Self::Tunnel(group) = self;
+        let [a, b, c, d] = group.to_be_bytes();
+        [b'T', a, b, c, d]
     }
 
     pub fn decode([kind, number @ ..]: [u8; 5]) -> Option<Self> {
-        match kind {
-            b'T' => Some(Self::Tunnel(u32::from_be_bytes(number))),
-            b'F' => Some(Self::File(u32::from_be_bytes(number))),
-            _ => None,
-        }
+        (kind == b'T').then(|| Self::Tunnel(u32::from_be_bytes(number)))
     }
 }

@@ -1,8 +1,10 @@
 //! What the supervisor and its agents say to each other: a handshake, then lines of JSON.
 
 pub mod auth;
+mod files;
 mod messages;
 
+pub use files::*;
 pub use messages::*;
 
 use serde::Serialize;
@@ -11,7 +13,7 @@ use std::io;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::mpsc;
 
-/// Holds an environment, or the list of a staged folder's files.
+/// Holds an environment, or the list of a copy's files.
 const MAX_MESSAGE: u64 = 64 << 20;
 
 /// The variables that tell an agent where its supervisor is.

@@ -2,6 +2,7 @@
 
 use super::environment::Env;
 use super::layout::by_node;
+use super::paths::replace_in_server;
 use super::{Group, Launch, Listener, Planner, Role};
 use crate::placement::Instance;
 use crate::values::Backend;
@@ -47,6 +48,8 @@ const HEAD_ONLY: &[&str] =
 /// These keep state in one API server, or refuse to start with several.
 const ONE_API_SERVER: [&str; 2] =
     ["VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ENABLE_RESPONSES_API_STORE"];
+/// What an API server takes, with its tokenizer.
+const API_SERVER_MB: u64 = 600;
 
 /// Flags as name and value; a switch has an empty value.
 pub type Added = Vec<(&'static str, String)>;
@@ -252,24 +255,22 @@ impl Planner<'_> {
             }
             _ => {}
         }
-        let data_parallel = added.iter().any(|(name, _)| *name == "data-parallel-size");
-        if role == Role::Head && data_parallel && self.wants_one_api_server() {
-            added.push(("api-server-count", "1".into()));
+        let ranks = added.iter().find(|(name, _)| *name == "data-parallel-size");
+        let ranks = ranks.and_then(|(_, size)| size.parse().ok()).filter(|_| role == Role::Head);
+        if let Some(count) = ranks.and_then(|ranks| self.api_servers(node, ranks)) {
+            added.push(("api-server-count", count.to_string()));
         }
         dropped.extend(added.iter().map(|(name, _)| *name));
 
         let copy = format!("{}/{label}.yaml", self.inventory.scratch);
-        let (mut args, config) = request.flags.without(&dropped, &copy);
-        if let (Some(local), Some(model)) = (&self.inventory.local_model, request.flags.model()) {
-            // A positional model also beats one in the configuration file.
-            args.splice(
-                ..usize::from(args.first().is_some_and(|first| first == model)),
-                [local.clone()],
-            );
-            added.extend(
-                (!request.flags.has("served-model-name"))
-                    .then(|| ("served-model-name", model.into())),
-            );
+        let (args, config) = request.flags.without(&dropped, &copy);
+        let moved = &self.inventory.moved.paths;
+        let args = replace_in_server(args, &request.flags, &dropped, &mut |mention| {
+            moved.get(&mention.path).cloned()
+        });
+        let renamed = request.flags.model().filter(|model| moved.contains_key(*model));
+        if let (Some(model), false) = (renamed, request.flags.has("served-model-name")) {
+            added.push(("served-model-name", model.into()));
         }
         let mut files: BTreeMap<String, String> =
             config.map(|text| (copy, text)).into_iter().collect();
@@ -290,7 +291,7 @@ impl Planner<'_> {
             role,
             stage,
             gate,
-            argv: self.through_runner(command, &env),
+            argv: self.through_runner(node, command, &mut env),
             env,
             gpus,
             files,
@@ -299,13 +300,18 @@ impl Planner<'_> {
         }
     }
 
-    fn wants_one_api_server(&self) -> bool {
-        let is_on = |name: &&str| {
-            let value = self.chosen(name).map(|value| value.trim().to_ascii_lowercase());
-            matches!(value.as_deref(), Some("1" | "true"))
-        };
-        ONE_API_SERVER.iter().any(is_on)
-            && self.inventory.software.vllm.has(Feature::ApiServerCount)
-            && !self.request.flags.has("api-server-count")
+    /// How many API servers the head of `ranks` ranks starts, unless vLLM's own number will do.
+    fn api_servers(&self, head: usize, ranks: u64) -> Option<u64> {
+        let (vllm, head) = (self.inventory.software.vllm, &self.inventory.nodes[head]);
+        if !vllm.has(Feature::ApiServerCount) || self.request.flags.has("api-server-count") {
+            return None;
+        }
+        if ONE_API_SERVER.iter().any(|name| self.is_on(name)) {
+            return Some(1);
+        }
+        // The head's engines keep half of its CPUs and three quarters of its memory.
+        let by_memory = (head.memory_mb > 0).then_some(head.memory_mb / 4 / API_SERVER_MB);
+        let fitting = u64::from(head.cpus / 2).min(by_memory.unwrap_or(u64::MAX)).max(1);
+        (fitting < ranks && vllm.has(Feature::ApiServerForEachRank)).then_some(fitting)
     }
 }

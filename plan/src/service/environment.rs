@@ -1,6 +1,7 @@
 //! The variables of a launch, and how they get past a container's walls.
 
 use super::engine::{PATIENCE_SECONDS, Shared};
+use super::paths::{BIND_VARIABLES, replace_in_binds, replace_in_runner};
 use super::{Cache, Launch, Node, Planner, Vendor};
 use crate::network::{self, bypass_proxy};
 use crate::values::Backend;
@@ -69,6 +70,16 @@ impl Planner<'_> {
         self.script_variable(name).or(self.inventory.site_env.get(name).map(String::as_str))
     }
 
+    pub(super) fn is_on(&self, name: &str) -> bool {
+        self.chosen(name).map(str::trim).is_some_and(|value| {
+            value.eq_ignore_ascii_case("true") || value.parse().is_ok_and(|number: i64| number != 0)
+        })
+    }
+
+    pub(super) fn weights_can_change(&self) -> bool {
+        self.is_on("VLLM_SERVER_DEV_MODE") || self.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+    }
+
     /// A container has a PYTHONPATH of its own, and `--vllm-ray` runs the user's programs.
     fn gives_python_hook(&self) -> bool {
         let is_plain_server = !self.request.server.in_container() && !self.request.options.ray;
@@ -111,8 +122,13 @@ impl Planner<'_> {
         }
         let folders = ["VLLM_RPC_BASE_PATH", "TMPDIR", "TEMP", "TMP"];
         let sockets = folders.into_iter().find_map(|name| self.chosen(name));
-        if sockets.is_some_and(|path| path.len() > LONGEST_SOCKET_FOLDER || !path.starts_with('/'))
-        {
+        // vLLM hands the first of them to Ray's workers, so it has to exist on every node.
+        let is_unfit = |path: &str| {
+            path.len() > LONGEST_SOCKET_FOLDER
+                || !path.starts_with('/')
+                || self.inventory.moved.spare.values().any(|lacks| lacks.contains_key(path))
+        };
+        if sockets.is_some_and(is_unfit) {
             set(&mut env, folders[0], &self.inventory.scratch);
         }
         env
@@ -232,12 +248,30 @@ impl Planner<'_> {
         (format!("{folder}/ray_non_carry_over_env_vars.json"), format!("[{}]\n", names.join(", ")))
     }
 
-    /// `command` behind the script's runner. A container may drop or override the host's
-    /// variables, so there they are set again from inside, and the scratch folder is bound.
-    pub(super) fn through_runner(&self, command: Vec<String>, env: &Env) -> Vec<String> {
-        let mut argv = self.request.server.runner.clone();
+    /// `command` behind the script's runner, on a node that may lack some of the script's files.
+    /// A container may drop or override the host's variables, so there they are set again from
+    /// inside, and our folders are bound.
+    pub(super) fn through_runner(
+        &self,
+        node: usize,
+        command: Vec<String>,
+        env: &mut Env,
+    ) -> Vec<String> {
+        let moved = &self.inventory.moved;
+        let spare = |path: &str| moved.spare.get(&node)?.get(path);
+        let other = |path: &str| moved.host_paths.get(path).or_else(|| spare(path));
+        if let Some(folder) = self.inventory.env.get("TMPDIR").and_then(|own| spare(own)) {
+            set(env, "TMPDIR", folder);
+        }
+        let mut argv = replace_in_runner(&self.request.server.runner, &other);
         if let Some((verb, _)) = container_parts(&argv) {
-            argv.splice(verb + 1..verb + 1, ["--bind".into(), self.inventory.scratch.clone()]);
+            for name in BIND_VARIABLES {
+                let Some(own) = self.inventory.env.get(name) else { continue };
+                let binds = replace_in_binds(own, &other);
+                env.extend((binds != *own).then(|| (name.into(), Some(binds))));
+            }
+            let ours = [&self.inventory.scratch].into_iter().chain(&moved.root);
+            argv.splice(verb + 1..verb + 1, ours.flat_map(|path| ["--bind".into(), path.clone()]));
             argv.push("env".into());
             for name in env.iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name) {
                 argv.extend(["-u".into(), name.clone()]);

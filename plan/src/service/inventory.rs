@@ -1,5 +1,6 @@
 //! What there is to plan with.
 
+use super::paths::Moved;
 use crate::network::Interface;
 use crate::values::Layout;
 use crate::vllm::version::{Build, NEWEST, Version};
@@ -23,8 +24,7 @@ pub struct Inventory {
     pub scratch: String,
     /// Whether that folder is on a `noexec` mount, from which compiled code cannot be loaded.
     pub scratch_is_noexec: bool,
-    /// A copy of the model's folder with the same path on every node, to load instead.
-    pub local_model: Option<String>,
+    pub moved: Moved,
     /// Whether every group compiles in a folder of its own, as replicas always do.
     pub own_caches: bool,
     /// Whether the script has a Ray cluster of its own.
@@ -57,7 +57,7 @@ impl Inventory {
             experts: Experts::None,
             scratch,
             scratch_is_noexec: false,
-            local_model: None,
+            moved: Moved::default(),
             own_caches: false,
             own_ray: false,
             kept_from_ray_workers: Vec::new(),

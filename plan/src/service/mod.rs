@@ -6,6 +6,7 @@ mod environment;
 pub mod gpus;
 mod inventory;
 mod layout;
+pub mod paths;
 mod plan;
 mod ray;
 mod request;
@@ -59,10 +60,15 @@ pub fn plan(request: &Request, inventory: &Inventory) -> Result<Plan> {
         Layout::Dp => vec![&instances],
         Layout::Replicas => instances.chunks(1).collect(),
     };
-    let direct = members.len() == 1
-        && inventory.script_node == Some(instances[0][0].node)
-        && !request.managed;
     let mut planner = Planner::new(request, inventory);
+    let head = instances[0][0].node;
+    // Only a gateway sees the calls before which the other nodes' files have to be refreshed.
+    let may_refresh =
+        planner.weights_can_change() && instances.iter().flatten().any(|share| share.node != head);
+    let direct = members.len() == 1
+        && inventory.script_node == Some(head)
+        && !request.managed
+        && !may_refresh;
     let mut groups = Vec::new();
     for (index, instances) in members.iter().enumerate() {
         let replica = (members.len() > 1).then_some(index);
@@ -85,6 +91,11 @@ pub fn plan(request: &Request, inventory: &Inventory) -> Result<Plan> {
     let restarts =
         request.options.restarts.unwrap_or(if layout == Layout::Replicas { 3 } else { 0 });
     Ok(Plan { layout, backend, groups, restarts, notes, ports_used: planner.ports_used })
+}
+
+/// Whether the server takes calls that load weights or adapters while it runs.
+pub fn weights_can_change(request: &Request, inventory: &Inventory) -> bool {
+    Planner::new(request, inventory).weights_can_change()
 }
 
 /// A Ray cluster on every node of `inventory`, with no server.

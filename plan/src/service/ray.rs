@@ -188,7 +188,7 @@ impl Planner<'_> {
                 role: Role::Ray,
                 stage: 0,
                 gate: None,
-                argv: self.through_runner(command, &env),
+                argv: self.through_runner(*index, command, &mut env),
                 env,
                 gpus: gpus.clone(),
                 files: BTreeMap::new(),
@@ -205,7 +205,7 @@ impl Planner<'_> {
         node: usize,
         stage: u32,
         members: &Members,
-        env: Env,
+        mut env: Env,
     ) -> Launch {
         let script = format!("{}/ray_check.py", self.inventory.scratch);
         let gpus: usize = members.iter().map(|(_, gpus)| gpus.len()).sum();
@@ -218,7 +218,7 @@ impl Planner<'_> {
             role: Role::RayCheck,
             stage,
             gate: None,
-            argv: self.through_runner(command, &env),
+            argv: self.through_runner(node, command, &mut env),
             env,
             gpus: Vec::new(),
             files: BTreeMap::from([(script, CHECK.into())]),

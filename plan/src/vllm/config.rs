@@ -39,8 +39,8 @@ impl Config {
         self.entries.iter().rfind(|entry| long_name(&entry.key) == Some(name))?.words.as_deref()
     }
 
-    pub(super) fn all_values(&self) -> impl Iterator<Item = &str> {
-        self.entries.iter().flat_map(|entry| strings(&entry.value))
+    pub(super) fn entries(&self) -> impl Iterator<Item = (&str, &Yaml)> {
+        self.entries.iter().map(|entry| (entry.key.as_str(), &entry.value))
     }
 
     /// Each key with the words in its value. A switch that is off is left out.

@@ -94,7 +94,7 @@ pub struct Flags {
 }
 
 /// The long name that `name` is or abbreviates, if we know it.
-pub(super) fn long_name(name: &str) -> Option<&'static str> {
+pub(crate) fn long_name(name: &str) -> Option<&'static str> {
     let name = name.replace('_', "-");
     let known = || KNOWN.iter().map(|(long, ..)| *long);
     known().find(|long| *long == name).or_else(|| {
@@ -232,10 +232,9 @@ impl Flags {
         })
     }
 
-    /// Every argument and configured value, any of which may name a file.
-    pub fn all_values(&self) -> impl Iterator<Item = &str> {
-        let typed = self.items.iter().flat_map(|item| &item.words).map(String::as_str);
-        self.model.as_deref().into_iter().chain(typed).chain(self.config.all_values())
+    /// The entries of the configuration file.
+    pub(crate) fn configured(&self) -> impl Iterator<Item = (&str, &yaml_rust2::Yaml)> {
+        self.config.entries()
     }
 
     /// Every flag, ours or not, typed or configured, with the words that follow it. Names have no

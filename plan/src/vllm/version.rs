@@ -16,6 +16,8 @@ pub enum Feature {
     /// `--headless` and the data-parallel placement flags.
     Headless,
     ApiServerCount,
+    /// By default, data parallel starts as many API servers as it has ranks.
+    ApiServerForEachRank,
     UnixSocket,
     /// `--data-parallel-backend ray`, without Ray's dashboard.
     RayDp,
@@ -80,6 +82,7 @@ impl Feature {
                 (Version(0, 11, 1), None)
             }
             Self::EngineReadyTimeout => (Version(0, 14, 0), None),
+            Self::ApiServerForEachRank => (Version(0, 15, 0), None),
             Self::DistributedTimeout => (Version(0, 18, 0), None),
             Self::CpuDistributedTimeout => (Version(0, 22, 0), None),
             Self::Prefetch => (Version(0, 19, 0), None),

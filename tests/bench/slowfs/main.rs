@@ -151,16 +151,20 @@ fn share_and_load(
     let mut loader = loader(&folder, IMPORT_SECONDS, "lazy").stdin(Stdio::piped()).spawn()?;
     let listener = TcpListener::bind("127.0.0.1:0")?;
     announce(run, &format!("address{index}"), &listener.local_addr()?.to_string())?;
+    let file = |(shard, (_, size)): (_, &(PathBuf, u64))| {
+        let name = PathBuf::from(shard_name(shard));
+        share::File { origin: model.join(&name), name, size: *size, is_wanted: true }
+    };
     let job = share::Job {
-        model: model.into(),
-        files: (0..).zip(files).map(|(shard, file)| (shard_name(shard).into(), file.1)).collect(),
+        files: (0..).zip(files).map(file).collect(),
         folder,
-        own_index: index,
+        own_index: Some(index),
+        reader_count: nodes,
         node_count: nodes,
         token: blake3::hash(run.as_os_str().as_encoded_bytes()).into(),
         patience: share::PATIENCE,
     };
-    let seeder = share::Seeder::start(job, listener)?;
+    let seeder = share::Seeder::start(job, Some(listener))?;
     let addresses = gather(run, "address", nodes)?;
     let peers =
         addresses.iter().map(|text| Ok(text.parse()?)).collect::<Result<Vec<SocketAddr>>>()?;

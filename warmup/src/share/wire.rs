@@ -1,8 +1,9 @@
 //! How a share travels.
 //!
-//! The server sends a random challenge, and the client its keyed hash. The server then sends each
-//! piece of its share, followed by a keyed hash of the piece's number and of the checksum that it
-//! had when it came from storage. The token never travels; the weights are not encrypted.
+//! The server sends a random challenge, and the client its keyed hash and a byte for each file,
+//! which says whether it wants it. The server then sends those pieces of its share, each followed
+//! by a keyed hash of its number and of the checksum that it had when it came from storage. The
+//! token never travels; the files are not encrypted.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -13,15 +14,15 @@ use std::time::Instant;
 
 use blake3::{Hash, Hasher, keyed_hash};
 
-use super::{Job, Node};
+use super::{File, Job, Node};
 
 /// Connections allowed beyond one for each node.
 const SPARE_CONNECTIONS: usize = 16;
 
 pub fn key(job: &Job) -> [u8; 32] {
     let mut hasher = Hasher::new_derive_key("slurm-vllm share 1");
-    hasher.update(&job.token).update(&(job.node_count as u64).to_le_bytes());
-    for (name, size) in &job.files {
+    hasher.update(&job.token).update(&(job.reader_count as u64).to_le_bytes());
+    for File { name, size, .. } in &job.files {
         hasher.update(name.as_os_str().as_bytes()).update(&[0]).update(&size.to_le_bytes());
     }
     hasher.finalize().into()
@@ -52,14 +53,26 @@ fn send(node: &Node, mut stream: &TcpStream) -> io::Result<()> {
     let mut challenge = [0; 32];
     rustix::rand::getrandom(&mut challenge, rustix::rand::GetRandomFlags::empty())?;
     stream.write_all(&challenge)?;
+    let (mut request, mut wanted) = (Timed::new(node, stream), vec![0; node.job.files.len()]);
+    let proof = request.hash()?;
+    request.read_exact(&mut wanted)?;
     // Hashes compare in constant time.
-    if Timed::new(node, stream).hash()? != keyed_hash(&node.key, &challenge) {
+    if proof != keyed_hash(&node.key, &challenge) {
         return Ok(());
     }
-    for piece in node.share_of(node.job.own_index) {
+    let (share, mut bytes) = (node.share_of(node.job.own_index), Vec::new());
+    for piece in share.filter(|piece| wanted[node.pieces.file(*piece)] != 0) {
         node.check_wanted()?;
-        let Some(checksum) = node.wait_for(piece) else { break };
-        io::copy(&mut node.pieces.open(&node.job.folder, piece)?, &mut stream)?;
+        let checksum = if node.is_wanted(piece) {
+            let Some(checksum) = node.wait_for(piece) else { break };
+            io::copy(&mut node.pieces.open_copy(piece)?, &mut stream)?;
+            checksum
+        } else {
+            bytes.resize(node.pieces.size(piece) as usize, 0);
+            node.pieces.open_origin(piece)?.read_exact(&mut bytes)?;
+            stream.write_all(&bytes)?;
+            blake3::hash(&bytes)
+        };
         stream.write_all(seal(node, piece, checksum).as_bytes())?;
     }
     Ok(())
@@ -77,11 +90,13 @@ pub fn receive(
     }
     let mut stream = TcpStream::connect_timeout(peer, node.job.patience)?;
     let challenge = Timed::new(node, &stream).hash()?;
-    stream.write_all(keyed_hash(&node.key, challenge.as_bytes()).as_bytes())?;
+    let mut request = keyed_hash(&node.key, challenge.as_bytes()).as_bytes().to_vec();
+    request.extend(node.job.files.iter().map(|file| u8::from(file.is_wanted)));
+    stream.write_all(&request)?;
     for &piece in share {
         node.check_wanted()?;
         let mut source = Timed::new(node, &stream);
-        let checksum = node.pieces.write(&node.job.folder, piece, &mut source)?;
+        let checksum = node.pieces.write(piece, &mut source)?;
         if source.hash()? != seal(node, piece, checksum) {
             return Err(io::Error::other("the peer sent bad data"));
         }
