@@ -111,7 +111,7 @@ impl Copies {
             let mut kept = kept.lock().await;
             kept.drop_unneeded().await?;
             if paths.is_empty() {
-                kept.refresh_weights().await?;
+                kept.refresh_model().await?;
             }
             for path in &mut paths {
                 if let Some(copy) = kept.refresh(path).await? {
@@ -226,26 +226,20 @@ impl Kept {
         Ok(Some(copy))
     }
 
-    /// A reload that names no path reads the model, or the checkpoint that a reload last named.
-    async fn refresh_weights(&mut self) -> Result<()> {
-        let checkpoint = self.later.iter().rfind(|source| source.kind != Kind::Adapter).cloned();
-        if let Some(checkpoint) = &checkpoint {
-            self.copy(checkpoint).await?;
-        }
+    /// The servers cannot be given another path for it, so a shared model has to stay shared.
+    async fn refresh_model(&mut self) -> Result<()> {
         let Some(model) = self.model.clone() else { return Ok(()) };
         let (path, began) = (model.path.clone(), Instant::now());
         let Some(place) = spawn_blocking(|| place::places(&[path]).remove(0)).await? else {
-            ensure!(
-                checkpoint.is_some(),
+            bail!(
                 "{} is gone from the script's node; name the new weights with weights_path",
                 model.path.display()
             );
-            return Ok(());
         };
         if self.first.contains(&model) {
             return self.copy(&model).await.map(drop);
         }
-        while checkpoint.is_none() && !self.transfers.is_shared(&model).await? {
+        while !self.transfers.is_shared(&model).await? {
             if !place.is_on_network() || began.elapsed() > NFS_CACHE_TIME {
                 bail!(
                     "{} no longer leads to the same files on every node; name it with weights_path, so that it is copied",

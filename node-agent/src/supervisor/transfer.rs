@@ -35,9 +35,12 @@ pub struct Transfers {
     pub stem: String,
     /// The folder of all copies, once there is one.
     pub root: Option<String>,
-    /// For a node and a file of a copy, the stamps at which its own file was last found equal.
-    pub twins: BTreeMap<String, BTreeMap<(usize, PathBuf), (Stamp, Stamp)>>,
+    /// By the name of the copy.
+    pub twins: BTreeMap<String, Twins>,
 }
+
+/// For a node and an original, the stamps at which that and the node's own file were found equal.
+type Twins = BTreeMap<(usize, PathBuf), (Stamp, Stamp)>;
 
 /// A source's files, and what each node has at their paths.
 pub struct Survey {
