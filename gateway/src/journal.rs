@@ -114,6 +114,13 @@ impl Change {
         body.pointer_mut(place)
     }
 
+    pub fn set_weights_path(&mut self, path: &str) {
+        let keywords = self.body.as_mut().map(|body| &mut body["kwargs"]);
+        if let Some(keywords) = keywords.filter(|it| it.is_null() || it.is_object()) {
+            keywords["weights_path"] = path.into();
+        }
+    }
+
     /// A call that unloads the adapter which this one names.
     pub fn unloading(&self) -> Call {
         let body = json!({"lora_name": self.adapter()}).to_string();
@@ -183,11 +190,7 @@ impl Journal {
                 // A deep sleep discards the weights, so the reload after it must follow it again.
                 self.sleep.retain(|kept| kept.path() != path);
                 self.sleep.extend((!self.sleep.is_empty()).then(|| call.clone()));
-                // vLLM keeps the path of an earlier reload, which a new server must be told too.
-                if change.path().is_some() || self.reload.is_none() {
-                    self.reload = Some(call);
-                }
-                self.weights = source;
+                (self.reload, self.weights) = (Some(call), source);
             }
             Effect::Rpc | Effect::Weights => drop(self.unrepeatable.get_or_insert(path.clone())),
         }

@@ -122,19 +122,24 @@ async fn share_files(
     journal: &Journal,
     change: &mut Change,
 ) -> Result<(), String> {
-    let named = change.path().and_then(|path| path.as_str().map(String::from));
-    let path = match change.effect {
-        Effect::Reload => named.or(journal.weights.path.clone()),
-        _ if named.is_some() => named,
-        _ => return Ok(()),
-    };
+    let given = change.body.clone();
+    // vLLM keeps the path of an earlier reload. Named again, it is shared and repeated like any.
+    if let (Effect::Reload, None, Some(kept)) =
+        (change.effect, change.path().map(drop), &journal.weights.path)
+    {
+        change.set_weights_path(kept);
+    }
+    let path = change.path().and_then(|path| path.as_str().map(String::from));
+    if path.is_none() && change.effect != Effect::Reload {
+        return Ok(());
+    }
     let source = change.source.insert(Source::now(&*service.files, path).await);
     let shared = service.files.share(source.path.as_deref()).await?;
-    if let Some((path, shared)) =
-        change.path().zip(shared).filter(|(path, shared)| **path != *shared)
-    {
+    if let Some((path, shared)) = change.path().zip(shared) {
         *path = shared.into();
-        change.call = change.call.with_body(change.body.clone().unwrap_or_default().to_string());
+    }
+    if let Some(body) = change.body.as_ref().filter(|_| change.body != given) {
+        change.call = change.call.with_body(body.to_string());
     }
     Ok(())
 }

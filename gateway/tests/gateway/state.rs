@@ -243,3 +243,17 @@ async fn a_trainer_sees_one_server_with_the_ranks_of_all_even_of_a_late_one() {
     assert_eq!(post(&gateway, INIT, &init(5)).await.0, 200);
     assert_eq!(post(&gateway, "/update_weights", "{}").await.0, 200);
 }
+
+#[tokio::test]
+async fn a_reload_without_a_path_names_the_last_one_also_for_a_new_replica() {
+    let named = r#"{"kwargs":{"weights_path":"/step-2"},"method":"reload_weights"}"#;
+    let a = Mock::named("ok").await;
+    let gateway = start(&[&a]).await;
+    for body in [named, RELOAD] {
+        post(&gateway, RPC, body).await;
+    }
+    for request in [a.seen().remove(1), replayed(&gateway).await.seen().remove(0)] {
+        let body: serde_json::Value = serde_json::from_slice(request.body()).unwrap();
+        assert_eq!(body["kwargs"]["weights_path"], "/step-2");
+    }
+}
