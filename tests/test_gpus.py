@@ -78,7 +78,11 @@ def test_a_server_that_places_itself_still_gets_the_added_gpus(cluster):
 
 
 def test_an_unpinned_server_avoids_a_running_trainers_gpus(cluster):
-    script = "CUDA_VISIBLE_DEVICES=$(echo 1,2) sleep 600 &\nuntil pgrep -P $$ sleep; do :; done\nvllm serve m &"
+    script = """
+        CUDA_VISIBLE_DEVICES=$(echo 1,2) sleep 600 &
+        until pgrep -P $$ sleep; do :; done
+        vllm serve m &
+    """
     job = serving(cluster, script, "-N1", "--gres=gpu:4", "--vllm-instances=2")
     assert gpus(cluster, "m") == {"n1": ["0", "3"]}
     finish(job)

@@ -156,7 +156,8 @@ def test_a_server_can_be_killed_while_its_start_hangs(cluster, hung):
     hang = {
         "scontrol": "PATH=$PWD/bin:$PATH vllm serve m &",
         # Opening a named pipe hangs as a dead file system does.
-        "storage": "mkfifo vllm.py; ln -s $(command -v vllm) vllm; printf '#!/bin/sh\\ntouch hangs; exec cat vllm.py' >python3;"
+        "storage": "mkfifo vllm.py; ln -s $(command -v vllm) vllm;"
+        " printf '#!/bin/sh\\ntouch hangs; exec cat vllm.py' >python3;"
         " chmod +x python3; slurm-vllm serve -- ./python3 ./vllm serve m &",
     }
     script = (

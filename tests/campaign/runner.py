@@ -1,4 +1,4 @@
-"""Runs seeds side by side, each worker with a sandbox of its own. The differential test shares it."""
+"""Runs seeds side by side, each worker with its own sandbox; the differential test's too."""
 
 import multiprocessing
 import os

@@ -186,17 +186,16 @@ class Trial:
             self.pause()
         if right in (Right.SERVES, Right.RESTARTS, Right.SHRINKS) and not self.is_cancelled:
             return self.follow_service(right)
-        if right is Right.NODE_FAILS:
-            if self.cell.fault != "freeze":
-                # Its agent stays, to see whether Slurm ends the job.
-                self.expect_no_process(OTHER_NODE, "^(?!slurm-agent |slurm-anchor |\\S*scontrol )")
+        if right is Right.NODE_FAILS and self.cell.fault != "freeze":
+            # Its agent stays, to see whether Slurm ends the job.
+            self.expect_no_process(OTHER_NODE, "^(?!slurm-agent |slurm-anchor |\\S*scontrol )")
         if self.lost == SCRIPT_NODE:
             self.give_up(SCRIPT_NODE)
-        if right is Right.STOPS and (self.cell.layout, self.cell.phase) == ("managed", "serving"):
-            if not self.is_cancelled:
-                # A signal is how a script stops its server, so the script itself goes on.
-                self.expect_no_process(OTHER_NODE)
-                self.stop()
+        is_managed = (self.cell.layout, self.cell.phase) == ("managed", "serving")
+        if right is Right.STOPS and is_managed and not self.is_cancelled:
+            # A signal is how a script stops its server, so the script itself goes on.
+            self.expect_no_process(OTHER_NODE)
+            self.stop()
         expect(HANG, self.service.has_ended, "the job to end")
         self.expect_no_process(OTHER_NODE if self.lost == SCRIPT_NODE else SCRIPT_NODE)
         has_failed = right in (Right.FAILS, Right.SCRIPT_DIES, Right.NODE_FAILS)
