@@ -31,6 +31,10 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
             .filter(|record| !record.state.is_over())
             .collect();
         match (&live[..], found.last().map(|found| &found.record)) {
+            ([record], _) if needs_all && is_up(record.state) && record.ranks.is_empty() => bail!(
+                "the instances of service {} are private to its user; leave out --all",
+                record.name
+            ),
             ([record], _) if needs_all && record.ranks.iter().any(|rank| rank.state.is_over()) => {
                 let over = record.ranks.iter().filter(|rank| rank.state.is_over());
                 bail!(
