@@ -56,7 +56,7 @@ deb: $(BUILT)
 	packaging/make-deb
 
 test: test-quick
-	@scripts/setup real
+	@scripts/setup real $(if $(SLURM_VLLM_SLOW),eval)
 	scripts/pytest -m real
 
 test-quick: $(BUILT)
