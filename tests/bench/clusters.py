@@ -28,7 +28,7 @@ def cluster_of(spec: Spec, venv: Path | None = None) -> Iterator[Cluster]:
     with Sandbox(spec) as sandbox:
         cluster = Cluster(sandbox)
         # Records cost the stand-in time, and no part reads them.
-        cluster.env = {"PATH": cluster.env["PATH"]}
+        del cluster.env["STANDIN_RECORD"]
         if venv:
             cluster.activate(venv)
         try:

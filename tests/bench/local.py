@@ -3,11 +3,12 @@
 import ctypes
 import os
 import re
+import signal
 import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness import wait_until
@@ -38,10 +39,13 @@ def on_cpu(position: int, command: Sequence[object]) -> list[str]:
 
 
 @contextmanager
-def server(command: Sequence[str], port: int) -> Iterator[int]:
+def server(command: Sequence[str], port: int, quiet: bool = False) -> Iterator[int]:
     """Runs a command until the block ends. Gives its process id once it listens on `port`."""
     tied = ["setpriv", "--pdeathsig", "KILL", *command]
-    with subprocess.Popen(tied, stdout=subprocess.DEVNULL) as process:
+    errors = subprocess.DEVNULL if quiet else None
+    with subprocess.Popen(
+        tied, stdout=subprocess.DEVNULL, stderr=errors, process_group=0
+    ) as process:
 
         def listens() -> bool:
             if process.poll() is not None:
@@ -53,7 +57,9 @@ def server(command: Sequence[str], port: int) -> Iterator[int]:
             wait_until(listens, f"{command} to listen")
             yield process.pid
         finally:
-            process.kill()
+            # The whole group, since an engine outlives its server.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def cpu_seconds(pid: int) -> float:

@@ -91,6 +91,14 @@ class Replica:
             self.running += 1
             await asyncio.sleep(prefill + DECODE_SECONDS * (1 + self.running / FULL_BATCH))
             self.running -= 1
+        if path == b"/metrics":
+            counts = {
+                "num_requests_running": self.running,
+                "num_requests_waiting": 0,
+                "prompt_tokens_total": self.blocks,
+                "request_success_total": self.requests - self.running,
+            }
+            return "".join(f"vllm:{name} {count}\n" for name, count in counts.items()).encode()
         return b"{}"
 
 

@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+import backlog
 import downloads
 import overhead
 import proxies
@@ -47,6 +48,9 @@ PARTS: dict[str, Callable[[Settings], None]] = {
     "supervisor": scale.supervisor,
     "gateway": proxies.cost,
     "routing": routing.cache_hits,
+    "burst": backlog.burst,
+    "uneven": backlog.uneven,
+    "sick": backlog.sick,
     "limits": crate_bench("slurm-vllm-gateway", "figures"),
     "hub": downloads.bytes_fetched,
     "storage": crate_bench("slurm-vllm-warmup", "slowfs"),

@@ -1,12 +1,9 @@
-//! The programs with which `tests/bench` compares the gateway to other proxies, all on loopback.
+//! The programs with which `tests/bench` compares the gateway to vllm-router, all on loopback.
 //!
 //!     rig gateway PORT REPLICA_PORT...
-//!     rig hyper|relay PORT REPLICA_PORT...                    the least that a proxy can do
 //!     rig replicas PORT...
 //!     rig load short|long|stream CONNECTIONS REQUESTS PORT    so many requests on each connection
 //!     rig latency short|long|first-event REQUESTS PORT...     median microseconds for each port
-
-mod floors;
 
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
@@ -21,31 +18,27 @@ use hyper::client::conn::http1::SendRequest;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use slurm_vllm_gateway::{Config, Gateway, Keys, Limits, Listen, Upstream};
+use slurm_vllm_gateway::{Config, Gateway, Keys, Limits, Listen, Server, Upstream};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Builder;
 
 const EVENT_BYTES: usize = 250;
 const EVENT_GAP: Duration = Duration::from_millis(10);
 const ANSWER_BYTES: usize = 700;
+/// What the supervisor assumes of a server with no `--max-num-seqs`.
+const BATCH: u64 = 1024;
 
 fn main() {
     let words: Vec<String> = std::env::args().skip(1).collect();
     let words: Vec<&str> = words.iter().map(String::as_str).collect();
     let numbers: Vec<u16> = words.iter().filter_map(|word| word.parse().ok()).collect();
     // The gateway gets the supervisor's kind of runtime, with a worker for each CPU that it may use.
-    let is_gateway = matches!(words[..], ["gateway" | "hyper" | "relay", ..]);
+    let is_gateway = matches!(words[..], ["gateway", ..]);
     let mut runtime =
         if is_gateway { Builder::new_multi_thread() } else { Builder::new_current_thread() };
     runtime.enable_all().build().unwrap().block_on(async {
         match (&words[..], &numbers[..]) {
             (["gateway", ..], [port, replicas @ ..]) => gateway(*port, replicas).await,
-            (["hyper", ..], [port, replicas @ ..]) => {
-                floors::serve(*port, replicas, floors::bare_hyper).await
-            }
-            (["relay", ..], [port, replicas @ ..]) => {
-                floors::serve(*port, replicas, floors::relay).await
-            }
             (["replicas", ..], ports) => drop(join_all(ports.iter().copied().map(replica)).await),
             (["load", kind, ..], &[connections, requests, port]) => {
                 load(Kind::named(kind), connections, requests, port).await
@@ -64,7 +57,8 @@ async fn gateway(port: u16, replicas: &[u16]) {
     let gateway =
         Gateway::bind(Config { listen, tls: None, keys, limits: Limits::default() }).unwrap();
     for (replica, &port) in replicas.iter().enumerate() {
-        gateway.admit(replica, Upstream::Tcp((Ipv4Addr::LOCALHOST, port).into())).await.unwrap();
+        let upstream = Upstream::Tcp((Ipv4Addr::LOCALHOST, port).into());
+        gateway.admit(replica, Server { batch: Some(BATCH), ..upstream.into() }).await.unwrap();
     }
     std::future::pending().await
 }
