@@ -18,6 +18,8 @@ pub struct Room {
     /// The most sequences that the engines run at once, by their flags.
     batch: u64,
     last: Engine,
+    /// How many ran when some last had to wait. Up to that, an empty queue is only a lull.
+    full_at: u64,
     /// The most requests that have lately ended in one step. As many must wait for the next.
     turnover: f64,
 }
@@ -38,7 +40,7 @@ impl Room {
 
     pub fn new(batch: u64) -> Room {
         let size = FIRST_SIZE.min(batch + 1);
-        Room { size, pause: QUICKEST, batch, last: Engine::default(), turnover: 0.0 }
+        Room { size, pause: QUICKEST, batch, last: Engine::default(), full_at: 0, turnover: 0.0 }
     }
 
     /// It is measured before it is full, so that a prompt finds room where it is cached.
@@ -71,8 +73,12 @@ impl Room {
         // The gauges count sequences, of which one request may have many.
         let queued = waiting.min(waiting * in_flight / (running + waiting).max(1));
         let steady = in_flight - queued + queue;
+        if waiting > 0 {
+            self.full_at = running;
+        }
+        let may_fit_more = (self.full_at + 1..self.batch).contains(&running);
         let size = match waiting {
-            0 if running < self.batch && 2 * (running + ended) >= in_flight => {
+            0 if may_fit_more && 2 * (running + ended) >= in_flight => {
                 steady.max(self.size).max((2 * in_flight).min(self.batch + queue))
             }
             0 => steady.max(self.size),
@@ -141,6 +147,16 @@ mod tests {
         let mut room = Room::new(1024);
         (0..100).for_each(|_| room.measure(&gauges(0, 0, 0.0), 8));
         assert_eq!((room.size, room.pause), (FIRST_SIZE, Room::SLOWEST));
+    }
+
+    #[test]
+    fn a_lull_in_a_full_replicas_queue_does_not_double_its_room() {
+        let mut room = Room::new(1024);
+        room.measure(&gauges(8, 2, 1.0), 10);
+        room.measure(&gauges(8, 0, 2.0), 8);
+        assert_eq!(room.size, 10);
+        room.measure(&gauges(10, 0, 3.0), 10);
+        assert_eq!(room.size, 20);
     }
 
     #[test]

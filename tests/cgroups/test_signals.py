@@ -82,7 +82,7 @@ def test_the_warning_before_the_time_limit_runs_the_trap(confined, ours):
     assert job.state == "COMPLETED"
 
 
-@alone_and_with("--vllm-tp=1", short=True)
+@alone_and_with("--vllm-tp=1")
 def test_a_signal_for_the_full_job_reaches_the_children(confined, ours):
     job = start_checkpointing(confined, *ours)
     job.cancel("--full", "--signal=TERM")
@@ -92,7 +92,7 @@ def test_a_signal_for_the_full_job_reaches_the_children(confined, ours):
     assert child == 128 + signal.SIGTERM
 
 
-@alone_and_with("--vllm-instances=2", short=True)
+@alone_and_with("--vllm-instances=2")
 def test_a_trap_can_use_the_server_until_the_kill(confined, ours):
     script = SERVE.format(command="vllm serve m", port=8000)
     script += """
@@ -130,7 +130,7 @@ def test_signals_for_the_jobs_steps_leave_the_server_serving(confined, ours):
     finish(job)
 
 
-@alone_and_with("--vllm-tp=1", short=True)
+@alone_and_with("--vllm-tp=1")
 def test_a_script_that_dies_of_a_real_time_signal_ends_the_job(confined, ours):
     job = confined.submit("echo dying; kill -RTMIN $$; echo survived", *ONE_GPU, *ours)
     job.wait_for_output("^dying$")
