@@ -178,7 +178,7 @@ impl Waiting {
             self.wait(None, deadline);
         }
         let (deadline, mut told) = (Instant::now() + STOP_TIME, Vec::new());
-        while !self.supervisors.pids().is_empty() && Instant::now() < deadline {
+        while self.has_supervisor() && Instant::now() < deadline {
             for pid in self.supervisors.pids() {
                 if !told.contains(&pid) {
                     let _ = kill(pid, SCRIPT_ENDED);
@@ -201,6 +201,12 @@ impl Waiting {
         {
             say(&report);
         }
+    }
+
+    /// The first one's connection closes just before its exit, which says whether it was killed.
+    fn has_supervisor(&self) -> bool {
+        !self.supervisors.pids().is_empty()
+            || self.first.is_some_and(|(pid, _)| self.children[&pid].is_none())
     }
 
     fn has_unannounced_supervisor(&self) -> bool {
