@@ -45,12 +45,10 @@ pub struct Watch {
     progress: u64,
 }
 
+/// A request that is taken away ends and frees its cache too, so neither of those counts.
 fn progressed(before: &Engine, after: &Engine) -> bool {
-    let done = |engine: &Engine| {
-        let counters = engine.counters;
-        (counters.requests, counters.prompt_tokens, counters.generated_tokens, engine.activity)
-    };
-    done(before) != done(after)
+    let tokens = |it: &Engine| (it.counters.prompt_tokens, it.counters.generated_tokens);
+    tokens(before) != tokens(after) || after.activity > before.activity
 }
 
 impl Watch {
@@ -254,6 +252,19 @@ mod tests {
             run(watch, 2, in_flight, hung);
             assert!(is_stalled(watch, "no token for 300 s"));
         }
+    }
+
+    #[test]
+    fn a_hung_engine_whose_requests_are_taken_away_has_made_no_progress() {
+        let watch = &mut watch();
+        run(watch, 30, 3, |_| vec![Engine { activity: 0.5, ..engine(3, 5) }]);
+        assert_eq!(watch.verdict(), Verdict::Suspect);
+        let mut emptied = engine(0, 5);
+        emptied.counters.requests = 3;
+        run(watch, 2, 0, |_| vec![emptied]);
+        assert_eq!(watch.verdict(), Verdict::Suspect);
+        run(watch, 280, 0, |_| vec![emptied]);
+        assert!(is_stalled(watch, "no token"));
     }
 
     #[test]
