@@ -83,7 +83,9 @@ def test_the_warning_before_the_time_limit_runs_the_trap(cluster):
     [
         "kill -RTMIN $$",
         "kill -SEGV $$",
-        "trap 'trap - TERM; kill -- -$$' EXIT; sleep 300 & exit 3",
+        # Until it has become `sleep`, the forked shell would catch the signal and lose it.
+        "trap 'trap - TERM; kill -- -$$' EXIT; sleep 300 &\n"
+        'until [ "$(</proc/$!/comm)" = sleep ]; do :; done; exit 3',
         "trap 'echo trapped' USR1; kill -USR1 0; exit 4",
     ],
 )
