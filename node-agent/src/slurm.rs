@@ -104,11 +104,17 @@ impl Query {
     }
 
     pub fn answer(self) -> Result<String> {
+        self.answer_with(None)
+    }
+
+    /// An output that begins with `start` counts, even if the command also complained.
+    fn answer_with(self, start: Option<&str>) -> Result<String> {
         let output = self.1.wait_with_output()?;
         if output.status.code().is_none() {
             bail!(Crashed(self.0));
         }
-        if !output.status.success() {
+        let has_answered = start.is_some_and(|start| output.stdout.starts_with(start.as_bytes()));
+        if !output.status.success() && !has_answered {
             let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
             bail!("`{}` failed: {}", self.0, text::from_bytes(said.trim_ascii()));
         }
@@ -205,8 +211,9 @@ impl Job {
 
     /// An array's own id stands for all of its tasks, though one of them has that id too.
     pub fn show_all(id: &str) -> Result<Vec<Self>> {
-        let output = match query("scontrol", &["--details", "show", "job", id])?.answer() {
-            // Up to Slurm 23.11, `--details` crashes scontrol under PrivateData=nodes.
+        // Under PrivateData=nodes, `--details` answers and then fails; up to Slurm 23.11 it crashes.
+        let details = query("scontrol", &["--details", "show", "job", id])?;
+        let output = match details.answer_with(Some("JobId=")) {
             Err(error) if error.is::<Crashed>() => {
                 query("scontrol", &["show", "job", id])?.answer()
             }
