@@ -52,7 +52,11 @@ SHAPES = {
 }
 
 STOP = "kill $(cat .pid)"
-CRASH = "echo die-on-first-request >.faults; while ../ask m 8000 >/dev/null; do :; done"
+# The gateway lets one request kill only two replicas, so a third takes another prompt.
+CRASH = (
+    "echo die-on-first-request >.faults; while ../ask m 8000 >/dev/null; do :; done; "
+    "../ask m 8000 b >/dev/null || :"
+)
 POLL = "echo >.polling; until curl -sf localhost:8000/health; do sleep 0.2; done"
 
 
@@ -90,7 +94,7 @@ PROGRAMS = {
     "ask": """
         #!/bin/sh
         exec curl -sf localhost:$2/v1/completions -H 'Content-Type: application/json' \\
-          -d '{"model": "'$1'", "prompt": "a", "max_tokens": 4, "seed": 1}'
+          -d '{"model": "'$1'", "prompt": "'${3:-a}'", "max_tokens": 4, "seed": 1}'
         """,
     "client": """
         #!/bin/sh
