@@ -44,7 +44,7 @@ pub use files::{Files, Version};
 pub use gateway::Gateway;
 pub use replica::{Load, Notice, Server};
 pub use socket_file::SocketFile;
-pub use upstream::Upstream;
+pub use upstream::{Connector, Upstream};
 
 /// The query on each `GET` of [`probe`] and [`health`], by which a server's access log tells them
 /// from the user's. vLLM ignores it.

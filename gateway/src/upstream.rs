@@ -1,12 +1,14 @@
 //! Connections to one vLLM server.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use bytes::Bytes;
+use futures_util::future::{BoxFuture, FutureExt, TryFutureExt};
 use http_body_util::{BodyExt, Limited};
 use hyper::{HeaderMap, Response};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
 use crate::link::Link;
@@ -17,29 +19,35 @@ use crate::{SocketFile, tls};
 const WHOLE_ANSWER_BYTES: usize = 64 << 20;
 
 /// How to reach one vLLM server.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub enum Upstream {
     Unix(SocketFile),
     Tcp(SocketAddr),
     /// The user's own vLLM with `--ssl-*`. Its certificate is not verified.
     Tls(SocketAddr),
-    /// It answers the preamble with one byte and is then a plain stream to the server, or closes if
-    /// that is not listening.
-    Tunnel {
-        address: SocketAddr,
-        preamble: Vec<u8>,
-    },
+    /// The caller opens the connections, for example through a tunnel to another node.
+    Connector(Connector),
 }
 
-impl fmt::Debug for Upstream {
+/// Opens connections to a server in a way that only the caller knows.
+#[derive(Clone)]
+pub struct Connector(Arc<dyn Fn() -> BoxFuture<'static, io::Result<Box<dyn Io>>> + Send + Sync>);
+
+impl Connector {
+    /// `connect` is called for each new connection and yields a plain stream to the server. It must
+    /// fail if the server is not listening: the gateway then knows that the request was not sent.
+    pub fn new<F, S>(connect: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = io::Result<S>> + Send + 'static,
+        S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    {
+        Self(Arc::new(move || connect().map_ok(|stream| Box::new(stream) as Box<dyn Io>).boxed()))
+    }
+}
+
+impl fmt::Debug for Connector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unix(socket) => write!(f, "Unix({})", socket.path().display()),
-            Self::Tcp(address) => write!(f, "Tcp({address})"),
-            Self::Tls(address) => write!(f, "Tls({address})"),
-            // The preamble holds the job's secret.
-            Self::Tunnel { address, .. } => write!(f, "Tunnel({address})"),
-        }
+        f.write_str("..")
     }
 }
 
@@ -67,12 +75,7 @@ impl Upstream {
                 // Boxed, or every request's future would have room for a TLS session.
                 Box::pin(tls::connect_unverified(tcp(*address).await?)).await?
             }
-            Self::Tunnel { address, preamble } => {
-                let mut stream = tcp(*address).await?;
-                stream.write_all(preamble).await?;
-                stream.read_u8().await?;
-                Box::new(stream)
-            }
+            Self::Connector(Connector(connect)) => connect().await?,
         })
     }
 

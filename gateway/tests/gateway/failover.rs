@@ -68,7 +68,7 @@ async fn tunnels_to_dead_servers_do_not_use_up_the_attempts() {
     let (agent, address) = listener().await;
     tokio::spawn(async move { while agent.accept().await.is_ok() {} });
     for replica in 0..8 {
-        gateway.admit(replica, Upstream::Tunnel { address, preamble: vec![1] }).await.unwrap();
+        gateway.admit(replica, tunnel(address)).await.unwrap();
     }
     let good = Mock::named("good").await;
     gateway.admit(8, good.upstream()).await.unwrap();

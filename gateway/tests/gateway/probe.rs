@@ -94,11 +94,7 @@ async fn a_closed_port_or_tunnel_is_not_listening_and_a_rejection_is_unverifiabl
     let (_socket, closed) = closed_port();
     let (agent, address) = listener().await;
     tokio::spawn(async move { while agent.accept().await.is_ok() {} });
-    for upstream in [
-        Upstream::Tcp(closed),
-        Upstream::Tls(closed),
-        Upstream::Tunnel { address, preamble: vec![1] },
-    ] {
+    for upstream in [Upstream::Tcp(closed), Upstream::Tls(closed), tunnel(address)] {
         let result = soon(first_token(&Target { upstream, key: None }, 1, drop)).await;
         assert!(matches!(result, Err(Error::NotListening(_))), "{result:?}");
     }

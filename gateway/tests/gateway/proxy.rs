@@ -194,17 +194,12 @@ async fn servers_are_reached_over_unix_sockets_and_tunnels() {
     let (agent, address) = listener().await;
     tokio::spawn(async move {
         let mut stream = agent.accept().await.unwrap().0;
-        let mut preamble = [0; 6];
-        stream.read_exact(&mut preamble).await.unwrap();
-        assert_eq!(&preamble, b"secret");
         stream.write_all(b"+").await.unwrap();
         serve_connection(stream, |_| async { reply(200, "tunnel") }).await;
     });
-    let tunnel = Upstream::Tunnel { address, preamble: b"secret".into() };
-    assert_eq!(format!("{tunnel:?}"), format!("Tunnel({address})"));
     let gateway = start(&[]).await;
     gateway.admit(0, Upstream::Unix(slurm_vllm_gateway::SocketFile::new(path))).await.unwrap();
-    gateway.admit(1, tunnel).await.unwrap();
+    gateway.admit(1, tunnel(address)).await.unwrap();
 
     // Each server takes one connection only, so the second round shows that they are kept.
     for name in ["unix", "tunnel", "unix", "tunnel"] {

@@ -13,7 +13,7 @@ use hyper::body::{Frame, Incoming};
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use slurm_vllm_gateway::{Config, Gateway, Keys, Limits, Listen, Upstream};
+use slurm_vllm_gateway::{Config, Connector, Gateway, Keys, Limits, Listen, Upstream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, oneshot};
@@ -128,6 +128,15 @@ pub fn closed_port() -> (tokio::net::TcpSocket, SocketAddr) {
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let address = socket.local_addr().unwrap();
     (socket, address)
+}
+
+/// A connector whose far end sends one byte once it has reached the server.
+pub fn tunnel(address: SocketAddr) -> Upstream {
+    Upstream::Connector(Connector::new(move || async move {
+        let mut stream = TcpStream::connect(address).await?;
+        stream.read_u8().await?;
+        Ok(stream)
+    }))
 }
 
 impl Mock {

@@ -11,7 +11,7 @@ use anyhow::Result;
 use nix::unistd::Pid;
 use slurm_vllm_gateway::probe::Target;
 use slurm_vllm_gateway::{
-    ClientCerts, Config, Gateway, Keys, Limits, Listen, SocketFile, Tls, Upstream,
+    ClientCerts, Config, Connector, Gateway, Keys, Limits, Listen, SocketFile, Tls, Upstream,
 };
 use slurm_vllm_plan::ending::Address;
 use slurm_vllm_plan::network::{self, host_in_url};
@@ -21,6 +21,8 @@ use slurm_vllm_plan::text;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 /// vLLM's own.
@@ -149,16 +151,24 @@ pub fn target(
         }
         _ => {
             let token = service.door_token(&arranged.inventory.nodes[head].name);
-            Upstream::Tunnel {
-                address: arranged.doors[&head],
-                preamble: [&token[..], &Errand::Tunnel(index as u32).encode()].concat(),
-            }
+            let address = arranged.doors[&head];
+            let preamble = [&token[..], &Errand::Tunnel(index as u32).encode()].concat();
+            Upstream::Connector(Connector::new(move || tunnel(address, preamble.clone())))
         }
     };
     Ok(Some(Target {
         upstream,
         key: service.managed_key.clone().or(service.call.keys().into_iter().next()),
     }))
+}
+
+/// The agent answers the preamble with one byte, or closes if the server is not listening.
+async fn tunnel(address: SocketAddr, preamble: Vec<u8>) -> std::io::Result<TcpStream> {
+    let mut stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    stream.write_all(&preamble).await?;
+    stream.read_u8().await?;
+    Ok(stream)
 }
 
 /// Where the script's clients will connect.
