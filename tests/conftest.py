@@ -3,6 +3,7 @@ from harness.fixtures import (  # noqa: F401
     _one_real_test_at_a_time,
     apptainer,
     cluster,
+    hub_client,
     make_cluster,
     pytest_collection_modifyitems,
     pytest_configure,

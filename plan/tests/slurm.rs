@@ -62,10 +62,10 @@ proptest! {
     }
 }
 
-/// tests/test_variables.py holds `scontrol show hostnames` to the same file.
+/// tests/submission/test_variables.py holds `scontrol show hostnames` to the same file.
 #[test]
 fn host_lists_expand_in_slurms_order() {
-    for line in include_str!("../../tests/hostlists.txt").lines() {
+    for line in include_str!("../../tests/submission/hostlists.txt").lines() {
         let (pattern, hosts) = line.split_once(' ').unwrap();
         assert_eq!(hostlist::expand(pattern).unwrap(), words(hosts));
     }

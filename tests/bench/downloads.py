@@ -11,7 +11,7 @@ from report import Settings, table, verdict
 from startup import bare_srun, one_engine_a_node, seconds_to_first_token, whole_nodes
 
 from harness import Cluster, Nodes, Spec
-from mock_hub import MockHub
+from harness.mock_hub import MockHub
 
 MODEL = "acme/tiny"
 NODES = 8

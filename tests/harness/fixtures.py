@@ -147,3 +147,15 @@ def apptainer() -> engines.Apptainer:
     if not found:
         pytest.skip("Apptainer is not installed; see `scripts/setup apptainer`")
     return found
+
+
+@pytest.fixture
+def hub_client(cluster: Cluster) -> Path:
+    """A folder with the real hub client and what it needs, but not the real vLLM beside it."""
+    (packages,) = (engines.REAL_VLLM / "lib").glob("python3*/site-packages")
+    folder = cluster.work / "hub-client"
+    folder.mkdir()
+    for entry in packages.iterdir():
+        if not entry.name.startswith(("vllm", "ray")) and entry.suffix != ".pth":
+            (folder / entry.name).symlink_to(entry)
+    return folder

@@ -1,0 +1,1 @@
+"""How a model's files and caches reach the nodes."""

@@ -1,0 +1,1 @@
+"""The DEB and the RPM: their contents, and their installation."""

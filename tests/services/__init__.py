@@ -1,0 +1,1 @@
+"""A running service: its shapes, its replicas, its failures and what it reports."""

@@ -1,0 +1,1 @@
+"""What a site's administrator sets up and relies on."""

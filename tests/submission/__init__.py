@@ -1,0 +1,1 @@
+"""What happens when a job is submitted: options, sizing, plans and each task's variables."""
