@@ -21,6 +21,8 @@ pub enum Error {
     Changed { what: String },
     #[error("it would serve stale state, because repeating {call} for it failed: {reason}")]
     Replay { call: String, reason: String },
+    #[error("it cannot be brought up to date, because {reason}")]
+    CannotResume { reason: String },
     #[error("it was removed before it could be admitted")]
     Removed,
     #[error("the gateway is closed")]

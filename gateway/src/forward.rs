@@ -206,7 +206,7 @@ impl Attempts<'_> {
     }
 
     fn failed(&mut self, replica: &Arc<Replica>, outcome: Outcome, sent_at: Instant) {
-        self.wish.tried.push(replica.serial);
+        self.wish.tried.push(replica.admission);
         // An answer from a live server is as good as one that a later start would give.
         self.wish.is_patient &= matches!(outcome, Outcome::Died | Outcome::WasDead);
         match outcome {

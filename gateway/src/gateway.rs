@@ -9,6 +9,7 @@ use crate::connection::Connections;
 use crate::files::Unseen;
 use crate::journal::Journal;
 use crate::listener::Bound;
+use crate::replica::Replica;
 use crate::service::Service;
 use crate::{Config, Error, Files, Load, Server, admission, lock, tls};
 
@@ -72,18 +73,44 @@ impl Gateway {
     /// This waits for a state change in progress, which may wait for a stuck replica, so the
     /// caller must stay free to call [`remove`](Self::remove). That also ends a waiting admission.
     pub async fn admit(&self, replica: usize, server: impl Into<Server>) -> Result<(), Error> {
-        let fleet = &self.service.fleet;
-        let replica = fleet.enrol(replica, server.into());
+        let replica = self.service.fleet.enrol(replica, server.into());
         let admission = async {
             admission::admit(&self.service, &replica).await?;
             self.listen()?;
-            tokio::spawn(replica.clone().close_idle_links());
-            if let Some(batch) = replica.server.batch {
-                tokio::spawn(fleet.clone().follow_room(replica.clone(), batch));
-            }
+            self.tend(&replica);
             Ok(())
         };
         replica.gone.unless_set(admission).await.unwrap_or(Err(Error::Removed))
+    }
+
+    /// The replica is out of reach, but its server may still run. Its requests fare as on
+    /// [`remove`](Self::remove). State changes go on without it, and are kept for it.
+    pub fn suspend(&self, replica: usize) {
+        self.service.fleet.suspend(replica);
+    }
+
+    /// Sends a [suspended](Self::suspend) replica the state changes that it missed, then routes to
+    /// it again. It waits as [`admit`](Self::admit) does, and does nothing for one that is serving.
+    ///
+    /// After [`Error::Removed`] the replica is as the call that interrupted this one left it. After
+    /// any other error it is removed, and must be restarted.
+    pub async fn resume(&self, replica: usize) -> Result<(), Error> {
+        let Some(replica) = self.service.fleet.enrol_again(replica)? else { return Ok(()) };
+        let resumed = replica.gone.unless_set(admission::resume(&self.service, &replica)).await;
+        let resumed = resumed.unwrap_or(Err(Error::Removed));
+        match resumed {
+            Ok(()) => self.tend(&replica),
+            Err(_) => self.service.fleet.give_up(&replica),
+        }
+        resumed
+    }
+
+    /// Starts the tasks that run for as long as the replica serves.
+    fn tend(&self, replica: &Arc<Replica>) {
+        tokio::spawn(replica.clone().close_idle_links());
+        if let Some(batch) = replica.server.batch {
+            tokio::spawn(self.service.fleet.clone().follow_room(replica.clone(), batch));
+        }
     }
 
     fn listen(&self) -> Result<(), Error> {
@@ -123,14 +150,9 @@ impl Gateway {
 
     /// Returns, with the reason, if the gateway itself takes out the replica as last admitted: it
     /// missed a state change, or keeps failing what others serve. Restart it, or admit it again.
+    /// The wait goes on while the replica is suspended, and after it is resumed.
     pub async fn until_stale(&self, replica: usize) -> String {
-        if let Some(replica) = self.service.fleet.get(replica) {
-            replica.gone.wait().await;
-            if let Some(reason) = replica.stale.get() {
-                return reason.clone();
-            }
-        }
-        std::future::pending().await
+        self.service.fleet.until_stale(replica).await
     }
 
     /// Stops listening, and lets running requests finish for up to `grace`.

@@ -17,8 +17,10 @@ const KEPT_NAMES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Effect {
-    /// Leaves nothing that a newly started server lacks.
+    /// Leaves nothing behind, so a server that misses it need not make up for it.
     Passing,
+    /// A new server has empty caches, but one that was suspended must still empty them.
+    ResetCache,
     LoadAdapter,
     UnloadAdapter,
     Sleep,
@@ -62,7 +64,7 @@ impl Effect {
             | "/abort_requests"
             | "/weight_checker"
             | "/shutdown_weight_transfer_engine" => Self::Passing,
-            _ if path.starts_with("/reset_") && path.ends_with("_cache") => Self::Passing,
+            _ if path.starts_with("/reset_") && path.ends_with("_cache") => Self::ResetCache,
             _ if path.starts_with("/checkpoint/") => Self::Weights,
             _ => return None,
         })
@@ -93,6 +95,11 @@ impl Change {
         let is_reload = effect == Effect::Rpc && body["method"] == "reload_weights";
         let effect = if is_reload { Effect::Reload } else { effect };
         Change { effect, call: call.with_body(bytes), body: Some(body), source: None }
+    }
+
+    /// Whether another server can be given the same change later.
+    pub fn is_repeatable(&self) -> bool {
+        self.body.is_some() && !matches!(self.effect, Effect::Rpc | Effect::Weights)
     }
 
     pub fn adapter(&self) -> Option<String> {
@@ -126,6 +133,11 @@ impl Change {
         let body = json!({"lora_name": self.adapter()}).to_string();
         self.call.redirected(&Method::POST, "/v1/unload_lora_adapter", body)
     }
+}
+
+/// Whether these calls are few and small enough to keep.
+pub fn fits<'a>(calls: impl Iterator<Item = &'a Call>) -> bool {
+    calls.map(|call| CALL_BYTES + call.body.len()).sum::<u64>() <= JOURNAL_BYTES
 }
 
 #[derive(Default)]
@@ -166,7 +178,7 @@ impl Journal {
         let (path, source) = (change.call.path().into_owned(), change.source.take());
         let (call, source) = (change.call.clone(), source.unwrap_or_default());
         match change.effect {
-            Effect::Passing => {}
+            Effect::Passing | Effect::ResetCache => {}
             _ if change.body.is_none() => drop(self.unrepeatable.get_or_insert(path.clone())),
             Effect::LoadAdapter | Effect::UnloadAdapter => {
                 let name = change.adapter().unwrap_or_default();
@@ -194,7 +206,7 @@ impl Journal {
             }
             Effect::Rpc | Effect::Weights => drop(self.unrepeatable.get_or_insert(path.clone())),
         }
-        if self.kept().map(|call| CALL_BYTES + call.body.len()).sum::<u64>() > JOURNAL_BYTES {
+        if !fits(self.kept()) {
             self.unrepeatable.get_or_insert(path);
         }
         if self.is_closed() {

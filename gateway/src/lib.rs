@@ -19,6 +19,7 @@ mod latch;
 mod link;
 mod listener;
 mod metrics;
+mod missed;
 mod poison;
 mod prefix;
 pub mod probe;

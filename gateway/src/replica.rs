@@ -12,6 +12,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::latch::Latch;
 use crate::link::{Download, Link};
+use crate::missed::Missed;
 use crate::request::Call;
 use crate::room::Room;
 use crate::upstream::Failure;
@@ -71,8 +72,13 @@ struct Trouble {
 
 pub struct Replica {
     pub number: usize,
+    /// Names the server process, and so its caches and its stored responses.
     pub serial: u32,
-    pub server: Server,
+    /// Unlike the serial, this changes when the server is resumed.
+    pub admission: u32,
+    pub server: Arc<Server>,
+    /// Passed on when the server is resumed.
+    pub missed: Arc<Mutex<Missed>>,
     pub gone: Latch,
     /// Why the gateway itself took it out.
     pub stale: OnceLock<String>,
@@ -91,10 +97,12 @@ pub struct Replica {
 }
 
 impl Replica {
-    pub fn new(number: usize, serial: u32, server: Server, earlier_requests: u64) -> Replica {
+    pub fn new(number: usize, serial: u32, server: Arc<Server>, earlier_requests: u64) -> Replica {
         Replica {
             number,
             serial,
+            admission: serial,
+            missed: Arc::default(),
             gone: Latch::default(),
             stale: OnceLock::new(),
             suspect: watch::Sender::new(false),
@@ -109,6 +117,13 @@ impl Replica {
             idle: Mutex::default(),
             server,
         }
+    }
+
+    /// The same server process, back after a suspension.
+    pub fn resumed(&self, admission: u32) -> Replica {
+        let Load { requests, progress, .. } = self.load();
+        let new = Replica::new(self.number, self.serial, self.server.clone(), requests);
+        Replica { admission, missed: self.missed.clone(), progress: progress.into(), ..new }
     }
 
     pub fn load(&self) -> Load {

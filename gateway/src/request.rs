@@ -121,7 +121,7 @@ impl Call {
         &self.head
     }
 
-    fn target(&self) -> &str {
+    pub fn target(&self) -> &str {
         str::from_utf8(&self.head[self.method.as_str().len() + 1..][..self.target_bytes])
             .unwrap_or("/")
     }

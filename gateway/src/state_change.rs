@@ -18,8 +18,8 @@ use crate::latch::Latch;
 use crate::replica::{Notice, Replica};
 use crate::request::Call;
 use crate::service::Service;
-use crate::transfer;
 use crate::upstream::Failure;
+use crate::{lock, transfer};
 
 type Reply = (Arc<Replica>, Response<Bytes>);
 
@@ -76,8 +76,10 @@ async fn carry_out(service: &Service, mut change: Change) -> Answer {
     if let Err(reason) = share_files(service, &journal, &mut change).await {
         return answer::error(StatusCode::BAD_GATEWAY, &format!("{reason}; nothing was changed"));
     }
-    for behind in fleet.serving().iter().filter(|replica| replica.is_changing.load(SeqCst)) {
-        fleet.remove_stale(behind, "it has hung through two changes of the others".into());
+    if change.effect != Effect::ResetCache {
+        for behind in fleet.serving().iter().filter(|replica| replica.is_changing.load(SeqCst)) {
+            fleet.remove_stale(behind, "it has hung through two changes of the others".into());
+        }
     }
     let replicas = fleet.serving();
     let calls = match transfer::calls(&journal, &change, &replicas).await {
@@ -91,7 +93,16 @@ async fn carry_out(service: &Service, mut change: Change) -> Answer {
     if !replies.refused.is_empty() && is_new_adapter(&journal, &change) {
         // An adapter that only some can load would fail at random, and fail every admission.
         let unloading = change.unloading();
-        join_all(replies.done.iter().map(|(replica, _)| replica.fetch(&unloading))).await;
+        let undo = async |replica: &Arc<Replica>| {
+            let is_in = |replies: &[Reply]| replies.iter().any(|(it, _)| Arc::ptr_eq(it, replica));
+            let is_without = is_in(&replies.refused)
+                || (is_in(&replies.done) && is_success(&replica.fetch(&unloading).await));
+            if !is_without {
+                fleet.remove_stale(replica, "it may have an adapter that others refused".into());
+            }
+        };
+        let undone: Vec<_> = replicas.iter().map(undo).collect();
+        join_all(undone).await;
         let refusal = disagreement(&replies.refused, "the others have unloaded the adapter again");
         replies.done.clear();
         conclude(fleet, &change, replies);
@@ -111,6 +122,12 @@ async fn carry_out(service: &Service, mut change: Change) -> Answer {
         journal.transfer_group = members.map(|replica| replica.serial).collect();
     }
     let concluded = conclude(fleet, &change, replies);
+    for suspended in fleet.resumable() {
+        // One that was suspended during the change has been sent it.
+        if !replicas.iter().any(|replica| replica.serial == suspended.serial) {
+            lock(&suspended.missed).add(&change, is_new_adapter(&journal, &change));
+        }
+    }
     journal.record(change);
     fleet.release_held();
     answer.unwrap_or(concluded)
@@ -159,12 +176,18 @@ async fn broadcast(
     if change.effect.changes_weights() {
         replicas.iter().for_each(|replica| replica.is_changing.store(true, SeqCst));
     }
+    if change.effect != Effect::Passing {
+        replicas.iter().for_each(|replica| lock(&replica.missed).note_sent(&change.call));
+    }
     let one_is_done = Latch::default();
     let asked: Vec<_> = (replicas.iter().zip(calls))
         .map(|(replica, call)| ask(fleet, change.effect, replica, call, &one_is_done))
         .collect();
     let (results, mut replies) = (join_all(asked).await, Replies::default());
     for (replica, result) in replicas.into_iter().zip(results) {
+        if matches!(result, Some(Ok(_) | Err(Failure::Connect(_)))) {
+            lock(&replica.missed).note_answered(&change.call.path());
+        }
         match result {
             None => {}
             Some(Ok(reply)) if reply.status().is_success() => replies.done.push((replica, reply)),
@@ -204,7 +227,11 @@ async fn ask(
     // A sleep or a pause holds only once all have made it, and a transfer needs every rank.
     let may_lag = matches!(
         effect,
-        Effect::LoadAdapter | Effect::UnloadAdapter | Effect::Reload | Effect::Passing
+        Effect::LoadAdapter
+            | Effect::UnloadAdapter
+            | Effect::Reload
+            | Effect::ResetCache
+            | Effect::Passing
     );
     let lags = async {
         one_is_done.wait().await;
@@ -222,7 +249,9 @@ async fn ask(
     (replica.server.tell)(Notice::Behind(path.clone()));
     let (fleet, replica) = (fleet.clone(), replica.clone());
     tokio::spawn(async move {
-        if !exchange.await.is_ok_and(|result| is_success(&result)) {
+        if exchange.await.is_ok_and(|result| is_success(&result)) {
+            lock(&replica.missed).note_answered(&path);
+        } else {
             fleet.remove_stale(&replica, format!("it missed a call to {path}"));
         }
     });

@@ -31,7 +31,9 @@ pub enum Upstream {
 
 /// Opens connections to a server in a way that only the caller knows.
 #[derive(Clone)]
-pub struct Connector(Arc<dyn Fn() -> BoxFuture<'static, io::Result<Box<dyn Io>>> + Send + Sync>);
+pub struct Connector(Arc<dyn Fn() -> Connecting + Send + Sync>);
+
+type Connecting = BoxFuture<'static, io::Result<Box<dyn Io>>>;
 
 impl Connector {
     /// `connect` is called for each new connection and yields a plain stream to the server. It must

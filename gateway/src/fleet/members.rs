@@ -1,9 +1,10 @@
 //! The replicas, where each stands, and which one a request can go to now.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use crate::Error;
 use crate::prefix::Prefix;
 use crate::replica::{Replica, Server};
 use crate::request::Kind;
@@ -18,7 +19,11 @@ pub enum Standing {
     Serving,
     /// It has failed, and may be started again.
     Down,
+    /// It is out of reach and may come back. Requests wait for it, but state changes do not.
+    Suspended,
 }
+
+const MAY_SERVE_LATER: [Standing; 3] = [Standing::Starting, Standing::Down, Standing::Suspended];
 
 /// What bears on the choice of a replica.
 #[derive(Clone)]
@@ -27,7 +32,7 @@ pub struct Wish {
     pub prefix: Prefix,
     /// The serial of the replica that holds a stored response which the request names.
     pub owner: Option<u32>,
-    /// The serials of the replicas that it has failed on.
+    /// The admissions of the replicas that it has failed on.
     pub tried: Vec<u32>,
     /// Whether it would rather wait for a replica to start than go without.
     pub is_patient: bool,
@@ -48,7 +53,9 @@ pub struct Members {
     pub standings: BTreeMap<usize, Standing>,
     /// While it is set, every replica has room.
     pub is_flushing: bool,
-    starts: u32,
+    /// The replicas that were suspended while they served, until they serve again or are removed.
+    pub resumable: BTreeSet<usize>,
+    admissions: u32,
     router: Router,
 }
 
@@ -67,14 +74,50 @@ impl Members {
             self.end(&earlier);
             earlier.load().requests
         });
-        self.starts += 1;
-        let replica = Arc::new(Replica::new(number, self.starts, server, requests));
+        self.admissions += 1;
+        let replica = Arc::new(Replica::new(number, self.admissions, server.into(), requests));
+        self.resumable.remove(&number);
         self.latest.insert(number, replica.clone());
         self.stand(number, Standing::Starting);
         replica
     }
 
+    pub fn remove(&mut self, number: usize) {
+        self.latest.get(&number).cloned().inspect(|replica| self.end(replica));
+        self.resumable.remove(&number);
+        self.stand(number, Standing::Down);
+    }
+
+    pub fn suspend(&mut self, number: usize) {
+        if self.serving.iter().any(|replica| replica.number == number) {
+            self.resumable.insert(number);
+        }
+        self.latest.get(&number).cloned().inspect(|replica| self.end(replica));
+        self.stand(number, Standing::Suspended);
+    }
+
+    /// Like [`enrol`](Self::enrol), for the server that was suspended. `None` if it is serving.
+    pub fn enrol_again(&mut self, number: usize) -> Result<Option<Arc<Replica>>, Error> {
+        if self.serving.iter().any(|replica| replica.number == number) {
+            return Ok(None);
+        }
+        let earlier = self.latest.get(&number).cloned();
+        let Some(earlier) = earlier.clone().filter(|_| self.resumable.contains(&number)) else {
+            let stale = earlier.and_then(|earlier| earlier.stale.get().cloned());
+            let reason = stale.unwrap_or_else(|| "it was not suspended while it served".into());
+            self.remove(number);
+            return Err(Error::CannotResume { reason });
+        };
+        self.end(&earlier);
+        self.admissions += 1;
+        let replica = Arc::new(earlier.resumed(self.admissions));
+        self.latest.insert(number, replica.clone());
+        self.stand(number, Standing::Starting);
+        Ok(Some(replica))
+    }
+
     pub fn start_serving(&mut self, replica: &Arc<Replica>) {
+        self.resumable.remove(&replica.number);
         self.serving.push(replica.clone());
         self.serving.sort_by_key(|replica| replica.number);
         self.stand(replica.number, Standing::Serving);
@@ -96,7 +139,7 @@ impl Members {
     }
 
     pub fn choose(&mut self, wish: &Wish) -> Choice {
-        let untried = || self.serving.iter().filter(|it| !wish.tried.contains(&it.serial));
+        let untried = || self.serving.iter().filter(|it| !wish.tried.contains(&it.admission));
         let is_settled = |replica: &&Arc<Replica>| !replica.is_changing.load(SeqCst);
         let owner = untried().find(|replica| Some(replica.serial) == wish.owner);
         let chosen = match (owner, wish.kind) {
@@ -121,9 +164,7 @@ impl Members {
         match chosen {
             Some(replica) => Choice::Now(replica.clone()),
             None if untried().next().is_some() => Choice::Later,
-            None if wish.is_patient && self.any_is(&[Standing::Starting, Standing::Down]) => {
-                Choice::Later
-            }
+            None if wish.is_patient && self.any_is(&MAY_SERVE_LATER) => Choice::Later,
             None => Choice::Never,
         }
     }

@@ -133,17 +133,49 @@ impl Fleet {
     }
 
     pub fn remove(self: &Arc<Self>, number: usize) {
-        self.change(|members| {
-            members.stand(number, Standing::Down);
-            members.latest.get(&number).cloned().inspect(|replica| members.end(replica))
-        });
+        self.change(|members| members.remove(number));
     }
 
+    pub fn suspend(self: &Arc<Self>, number: usize) {
+        self.change(|members| members.suspend(number));
+    }
+
+    pub fn enrol_again(self: &Arc<Self>, number: usize) -> Result<Option<Arc<Replica>>, Error> {
+        self.change(|members| members.enrol_again(number))
+    }
+
+    /// The replicas that have to make up for a change that is made without them.
+    pub fn resumable(&self) -> Vec<Arc<Replica>> {
+        let members = &lock(&self.inner).members;
+        members.resumable.iter().filter_map(|number| members.latest.get(number).cloned()).collect()
+    }
+
+    /// Removes a replica that could not be resumed, unless it has been replaced since.
+    pub fn give_up(self: &Arc<Self>, replica: &Replica) {
+        self.change(|members| (!replica.gone.is_set()).then(|| members.remove(replica.number)));
+    }
+
+    /// Follows the latest server of a replica, also through suspensions.
+    pub async fn until_stale(&self, number: usize) -> String {
+        let mut changes = self.changes.subscribe();
+        let serial = self.get(number).map(|replica| replica.serial);
+        loop {
+            let same = self.get(number).filter(|replica| Some(replica.serial) == serial);
+            if let Some(reason) = same.and_then(|replica| replica.stale.get().cloned()) {
+                return reason;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+
+    /// A suspended replica is not reported now. It is refused when it is resumed.
     pub fn remove_stale(self: &Arc<Self>, replica: &Replica, reason: String) {
         self.change(|members| {
             if !replica.gone.is_set() {
                 let _ = replica.stale.set(reason);
                 members.end(replica);
+            } else {
+                lock(&replica.missed).note_stale(reason);
             }
         });
     }
@@ -152,6 +184,7 @@ impl Fleet {
         self.change(|members| {
             members.serving.clear();
             members.standings.clear();
+            members.resumable.clear();
             members.latest.values().for_each(|replica| replica.end());
         });
     }

@@ -10,5 +10,6 @@ mod proxy;
 mod routing;
 mod state;
 mod support;
+mod suspension;
 mod tls;
 mod weights;

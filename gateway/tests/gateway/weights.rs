@@ -1,5 +1,5 @@
-//! A seeded model: saves, reloads, adapter changes, deaths, restarts and late starts in any order,
-//! with requests between and beside them. Every answer must have the weights last asked for.
+//! A seeded model: saves, reloads, adapter changes, deaths, restarts, suspensions and late starts in
+//! any order, with requests between and beside them. Every answer must have the latest weights.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -9,7 +9,7 @@ use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 use slurm_vllm_gateway::{Error, Files, Gateway, Notice, Server, Version};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinHandle;
 
 use crate::support::*;
@@ -75,14 +75,18 @@ async fn start_server(disk: &Disk) -> Mock {
     .await
 }
 
+struct Running {
+    _mock: Mock,
+    notices: mpsc::UnboundedReceiver<Notice>,
+    joining: Option<JoinHandle<()>>,
+}
+
 enum Replica {
     Down,
     Loading(Mock),
     /// Serving, or held by the gateway.
-    Up(
-        #[expect(dead_code, reason = "it runs while it is kept")] Mock,
-        JoinHandle<Result<(), Error>>,
-    ),
+    Up(Running),
+    Suspended(Running),
 }
 
 struct World {
@@ -98,7 +102,7 @@ impl World {
         *self.counts.entry(what).or_default() += 1;
     }
 
-    /// Takes a replica one step further: it starts, is admitted, or dies.
+    /// Takes a replica one step further: it starts, is admitted or resumed, or dies.
     async fn advance(&mut self, number: usize) {
         self.replicas[number] = match std::mem::replace(&mut self.replicas[number], Replica::Down) {
             Replica::Down => {
@@ -106,32 +110,64 @@ impl World {
                 Replica::Loading(start_server(&self.disk).await)
             }
             Replica::Loading(mock) => {
-                let (held, mut is_held) = mpsc::unbounded_channel::<Notice>();
-                let tell = Box::new(move |notice| drop(held.send(notice)));
+                let (sender, notices) = mpsc::unbounded_channel();
+                let tell = Box::new(move |notice| drop(sender.send(notice)));
                 let (gateway, server) =
                     (self.gateway.clone(), Server { tell, ..mock.upstream().into() });
-                let (done, mut is_done) = mpsc::unbounded_channel();
-                let admission = tokio::spawn(async move {
-                    let result = gateway.admit(number, server).await;
-                    if result.is_err() {
-                        gateway.remove(number);
-                        gateway.retire(number);
-                    }
-                    let _ = done.send(result.is_ok());
-                    result
-                });
-                tokio::select! {
-                    Some(_) = is_held.recv() => self.count("held"),
-                    Some(is_in) = is_done.recv() => self.count(if is_in { "joined" } else { "refused" }),
-                }
-                Replica::Up(mock, admission)
+                let running = Running { _mock: mock, notices, joining: None };
+                let admission = async move { gateway.admit(number, server).await };
+                self.join(number, running, "joined", admission).await
             }
-            Replica::Up(_, admission) => {
-                admission.abort();
+            Replica::Suspended(running) => {
+                let gateway = self.gateway.clone();
+                let resumption = async move { gateway.resume(number).await };
+                self.join(number, running, "resumed", resumption).await
+            }
+            Replica::Up(running) => {
+                running.joining.inspect(JoinHandle::abort);
                 self.gateway.remove(number);
                 self.gateway.retire(number);
                 Replica::Down
             }
+        };
+    }
+
+    /// Returns once the replica serves, is held or is refused.
+    async fn join(
+        &mut self,
+        number: usize,
+        mut running: Running,
+        success: &'static str,
+        joining: impl Future<Output = Result<(), Error>> + Send + 'static,
+    ) -> Replica {
+        let (gateway, (done, is_done)) = (self.gateway.clone(), oneshot::channel());
+        running.joining = Some(tokio::spawn(async move {
+            let result = joining.await;
+            // A server that has only missed what can be repeated must never refuse a call.
+            let has_failed = matches!(result, Err(Error::Replay { .. }));
+            if result.is_err() {
+                gateway.remove(number);
+                gateway.retire(number);
+            }
+            let _ = done.send((result.is_ok(), has_failed));
+        }));
+        tokio::select! {
+            Some(_) = running.notices.recv() => self.count("held"),
+            Ok((is_in, has_failed)) = is_done => {
+                assert!(!has_failed);
+                self.count(if is_in { success } else { "refused" });
+            }
+        }
+        Replica::Up(running)
+    }
+
+    fn suspend(&mut self, number: usize) {
+        self.replicas[number] = match std::mem::replace(&mut self.replicas[number], Replica::Down) {
+            Replica::Up(running) if running.joining.iter().all(JoinHandle::is_finished) => {
+                self.gateway.suspend(number);
+                Replica::Suspended(running)
+            }
+            other => other,
         };
     }
 
@@ -150,6 +186,7 @@ impl World {
         let mut changed = before.clone();
         changed.remove(name);
         changed.extend(after.map(|step| (name.to_owned(), step)));
+        self.end_outage().await;
         let answer = post(&gateway, uri, &body.to_string());
         let beside = async {
             let mut seen = Vec::new();
@@ -167,12 +204,19 @@ impl World {
         assert!(later.all(|weights| *weights == self.expected), "{before:?} and then {seen:?}");
     }
 
-    async fn check(&mut self) {
-        if self.replicas.iter().any(|it| matches!(it, Replica::Loading(_)))
-            && get(&self.gateway, "/health").await.0 != 200
-        {
-            self.finish_starts().await;
+    /// While none serves, requests would wait for the replicas that are starting or suspended.
+    async fn end_outage(&mut self) {
+        for number in 0..REPLICAS {
+            if matches!(self.replicas[number], Replica::Loading(_) | Replica::Suspended(_))
+                && get(&self.gateway, "/health").await.0 != 200
+            {
+                self.advance(number).await;
+            }
         }
+    }
+
+    async fn check(&mut self) {
+        self.end_outage().await;
         let answers = join_all((0..2 * REPLICAS).map(|_| complete(&self.gateway))).await;
         for weights in answers.into_iter().filter_map(weights_of) {
             self.count("answers");
@@ -200,7 +244,7 @@ async fn run(seed: u8, counts: BTreeMap<&'static str, u32>) -> BTreeMap<&'static
         let adapter = ADAPTERS[draw.random_range(0..ADAPTERS.len())];
         let name = if draw.random() { MODEL } else { adapter };
         let on_disk = Some(world.disk.read(name));
-        match draw.random_range(0..8) {
+        match draw.random_range(0..10) {
             0 => drop(world.disk.0.lock().unwrap().insert(name.into(), step)),
             1..=3 if name == MODEL => {
                 world
@@ -217,6 +261,7 @@ async fn run(seed: u8, counts: BTreeMap<&'static str, u32>) -> BTreeMap<&'static
                     .change("/v1/unload_lora_adapter", json!({"lora_name": name}), name, None)
                     .await
             }
+            4 | 5 => world.suspend(draw.random_range(0..REPLICAS)),
             _ => world.advance(draw.random_range(0..REPLICAS)).await,
         }
         world.check().await;
@@ -228,11 +273,11 @@ async fn run(seed: u8, counts: BTreeMap<&'static str, u32>) -> BTreeMap<&'static
 #[tokio::test(flavor = "multi_thread")]
 async fn every_answer_has_the_weights_that_were_last_asked_for() {
     let mut counts = BTreeMap::new();
-    for seed in 0..40 {
+    for seed in 0..60 {
         println!("seed {seed}");
         counts = run(seed, counts).await;
     }
-    for what in ["answers", "changed", "held", "joined", "late", "refused"] {
+    for what in ["answers", "changed", "held", "joined", "late", "refused", "resumed"] {
         assert!(counts.get(what) > Some(&10), "too few {what}: {counts:?}");
     }
 }
