@@ -30,7 +30,7 @@ ANSWERS = {
 
 
 def protocol() -> int:
-    source = Path(__file__).resolve().parents[2] / "node-agent/src/wire/messages.rs"
+    source = Path(__file__).resolve().parents[2] / "control/src/messages.rs"
     (number,) = re.findall(r"const PROTOCOL: u32 = (\d+)", source.read_text())
     return int(number)
 

@@ -5,7 +5,7 @@
 //! The other trackers send them to all of its descendants, so there the agent must not be one. It
 //! is tied to the task by a pipe, and ends everything when that closes.
 
-use crate::os::raw;
+use crate::host::os::raw;
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::Pid;

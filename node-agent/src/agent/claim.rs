@@ -3,11 +3,11 @@
 use super::Agent;
 use super::door::Door;
 use super::launch::write_file;
-use crate::lease::Lease;
-use crate::os::private_dir::{self, PrivateDir};
-use crate::os::{self, env};
-use crate::wire::{Claim, FromAgent};
+use crate::host::lease::Lease;
+use crate::host::os::private_dir::{self, PrivateDir};
+use crate::host::os::{self, env};
 use anyhow::{Context, Result, bail};
+use slurm_vllm_control::messages::{Claim, FromAgent};
 use slurm_vllm_plan::service::{python_path, token_path};
 use std::collections::BTreeMap;
 

@@ -1,15 +1,16 @@
 //! This node's copies of the script's files. It writes and deletes only in one private folder.
 
 use super::Outbox;
-use crate::lease::{Lease, Tenant};
-use crate::os::env;
-use crate::os::place::{self, Stamp};
-use crate::os::private_dir::{self, PrivateDir};
-use crate::wire::auth::Token;
-use crate::wire::{Entry, FileAnswer, FileRequest, FromAgent, Update};
+use crate::channel::auth::Token;
+use crate::host::lease::{Lease, Tenant};
+use crate::host::os::env;
+use crate::host::os::place;
+use crate::host::os::private_dir::{self, PrivateDir};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::statvfs::statvfs;
 use nix::unistd::{AccessFlags, access};
+use slurm_vllm_control::files::{Entry, FileAnswer, FileRequest, Update};
+use slurm_vllm_control::messages::FromAgent;
 use slurm_vllm_plan::values::show_duration;
 use slurm_vllm_warmup::share::{self, Seeder};
 use std::collections::BTreeMap;
@@ -225,7 +226,10 @@ impl Copies {
         let twin = |entry: &Entry| Some((env::path(&entry.origin), entry.twin?));
         let twins =
             Vec::from_iter(self.state().held.values().flat_map(BTreeMap::values).filter_map(twin));
-        match twins.iter().find(|(path, stamp)| Stamp::of(path).is_some_and(|now| now != *stamp)) {
+        match twins
+            .iter()
+            .find(|(path, stamp)| place::stamp_at(path).is_some_and(|now| now != *stamp))
+        {
             Some((path, _)) => bail!(
                 "{} has changed on this node since the service read it; keep it as it is while the service runs",
                 path.display()

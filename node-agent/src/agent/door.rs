@@ -1,10 +1,10 @@
 //! The agent's one listening port. The supervisor's token opens it, for a tunnel to a private
 //! server.
 
-use crate::os::env;
-use crate::wire::Errand;
-use crate::wire::auth::{PROOF_TIME, Secret};
+use crate::channel::auth::{PROOF_TIME, Secret};
+use crate::host::os::env;
 use anyhow::{Result, anyhow};
+use slurm_vllm_control::messages::Errand;
 use slurm_vllm_gateway::SocketFile;
 use slurm_vllm_plan::service::Listener;
 use std::collections::BTreeMap;

@@ -1,7 +1,7 @@
 //! An engine's environment: the script's, as it would have been in a step on this node.
 
-use crate::os::{self, env::Environment};
-use crate::wire::Setup;
+use crate::host::os::{self, env::Environment};
+use slurm_vllm_control::messages::Setup;
 use slurm_vllm_plan::tasks::GPU_VARIABLES;
 use std::collections::BTreeMap;
 

@@ -1,11 +1,12 @@
 //! The agent's side of one keeper: it passes on the order and the stops, and hears the end.
 
+use super::keeper::{self, Order};
 use super::oom;
-use crate::keeper::{self, Order};
-use crate::wire::{self, End};
+use crate::channel;
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use slurm_vllm_control::messages::End;
 use std::convert::Infallible;
 use std::os::fd::OwnedFd;
 use std::process::Stdio;
@@ -89,7 +90,7 @@ impl Requests {
     }
 
     async fn send(&mut self, message: &impl serde::Serialize) {
-        let _ = self.0.write_all(&wire::encode(message)).await;
+        let _ = self.0.write_all(&channel::encode(message)).await;
     }
 }
 
@@ -98,7 +99,7 @@ impl Answers {
     /// vLLM exits with 0 when its engine is killed, so only with `may_succeed` is that a success.
     pub async fn end(self, may_succeed: bool) -> (End, bool) {
         let mut reader = BufReader::new(self.0);
-        let mut answer = std::pin::pin!(wire::receive(&mut reader));
+        let mut answer = std::pin::pin!(channel::receive(&mut reader));
         let mut kills = [oom::kills(); 2];
         let answer = loop {
             match tokio::time::timeout(OOM_PERIOD, &mut answer).await {

@@ -1,17 +1,19 @@
 //! Starts a launch under a keeper, and follows it until nothing of it is left.
 
+use super::keeper::Order;
 use super::kept::{KEEPER_SLACK, Keeper};
-use super::output::{Pump, Redactor};
-use super::{Agent, log_name, orphan};
-use crate::keeper::Order;
-use crate::os::processes::{self, Tree};
-use crate::os::{self, env};
-use crate::wire::{End, FromAgent, LaunchId};
+use super::output::Pump;
+use super::{Agent, orphan};
+use crate::host::Redactor;
+use crate::host::os::processes::{self, Tree};
+use crate::host::os::{self, env};
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::stat::Mode;
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, mkfifo};
+use slurm_vllm_control::messages::{End, FromAgent, LaunchId};
+use slurm_vllm_control::record::log_name;
 use slurm_vllm_plan::service::{Launch, Role};
 use slurm_vllm_plan::text;
 use std::fs::File;

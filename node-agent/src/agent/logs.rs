@@ -1,7 +1,7 @@
 //! Writes log files on a thread of its own, so that a full or dead disk never stops a server.
 
 use super::Outbox;
-use crate::wire::FromAgent;
+use slurm_vllm_control::messages::FromAgent;
 use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::Write;
@@ -14,10 +14,6 @@ use tokio::sync::oneshot;
 /// Chunks are at most a pipe's worth, so this bounds the memory that a stuck disk can take.
 const QUEUE: usize = 1024;
 const FLUSH_TIME: Duration = Duration::from_secs(2);
-
-pub fn log_name(job: u32, service: &str, node: &str, label: &str) -> String {
-    format!("{job}.{service}.{node}.{label}.log")
-}
 
 enum Entry {
     Bytes(Arc<Path>, Vec<u8>),
@@ -63,7 +59,7 @@ impl Logs {
         let (lost, new) = (left_out.remove(path), bytes.len());
         if let Some(lost) = lost {
             let note = format!("{lost} bytes are missing here, as the disk did not keep up");
-            bytes.splice(..0, crate::labelled(&note).into_bytes());
+            bytes.splice(..0, crate::host::labelled(&note).into_bytes());
         }
         if self.queue.try_send(Entry::Bytes(path.clone(), bytes)).is_err() {
             left_out.insert(path.clone(), lost.unwrap_or(0) + new);
@@ -91,6 +87,7 @@ fn append(
         return file.write_all(bytes);
     }
     std::fs::create_dir_all(path.parent().unwrap_or(path))?;
-    let file = crate::os::open_with_mode(OpenOptions::new().append(true).create(true), path, mode)?;
+    let file =
+        crate::host::os::open_with_mode(OpenOptions::new().append(true).create(true), path, mode)?;
     files.entry(path.into()).or_insert(file).write_all(bytes)
 }

@@ -6,6 +6,7 @@ mod claim;
 mod copies;
 mod door;
 mod environment;
+pub mod keeper;
 mod kept;
 mod launch;
 mod logs;
@@ -17,18 +18,15 @@ mod survey;
 mod uplink;
 mod warm;
 
-pub use logs::log_name;
-pub use output::Redactor;
-pub use uplink::{LINK_TIMEOUT, PULSE, PULSE_EVERY};
-
-use crate::lease::Tenant;
-use crate::os::private_dir::PrivateDir;
-use crate::os::{self, env, raw};
-use crate::wire::auth::Secret;
-use crate::wire::{self, FromAgent, LaunchId, Setup, ToAgent};
+use crate::channel::auth::Secret;
+use crate::channel::{self, LINK_TIMEOUT};
+use crate::host::lease::Tenant;
+use crate::host::os::private_dir::PrivateDir;
+use crate::host::os::{self, env, raw};
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::Pid;
+use slurm_vllm_control::messages::{FromAgent, HEARTBEAT, LaunchId, Setup, ToAgent};
 use std::collections::HashMap;
 use std::collections::VecDeque;
 use std::io::{Read, Write};
@@ -42,7 +40,6 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use uplink::{News, Uplink};
 
-pub const HEARTBEAT: Duration = Duration::from_secs(1);
 /// Its name in `ps`. Without "vllm", it outlives a `pkill -9 -f vllm` and clears up after it.
 const NAME: &str = "slurm-agent";
 /// An agent that waited for Slurm's KILL would leave its files. Its step would also have too little
@@ -124,7 +121,7 @@ async fn serve(node: &str) -> Result<()> {
     let mut anchor = watch_anchor();
     let hardware = survey::Hardware::look();
     let secret = Secret::from_text(
-        env::get(wire::SECRET).context("an agent is started by `slurm-vllm serve` alone")?,
+        env::get(channel::SECRET).context("an agent is started by `slurm-vllm serve` alone")?,
     );
     let opened = tokio::select! {
         opened = Uplink::open(node, &secret) => opened?,

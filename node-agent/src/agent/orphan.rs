@@ -1,8 +1,8 @@
 //! Requeues or ends a job whose script was lost with its node. Under `--no-kill`, Slurm leaves such a job
 //! running on its other nodes, with nothing to do, until its time limit.
 
-use crate::os::env;
-use crate::slurm::{self, Job};
+use crate::host::os::env;
+use crate::host::slurm::{self, Job};
 use slurm_vllm_plan::slurm::hostlist;
 use std::io::Write;
 use std::time::Duration;
@@ -39,7 +39,7 @@ pub async fn cancel_once_script_is_lost(job: u32) {
             // The output's file system may be what failed, and must not hold the cancel up.
             let telling = spawn_blocking(move || {
                 let mut file = std::fs::OpenOptions::new().append(true).open(output)?;
-                file.write_all(crate::labelled(&words).as_bytes())
+                file.write_all(crate::host::labelled(&words).as_bytes())
             });
             let _ = tokio::time::timeout(FIRST_PAUSE, telling).await;
             let cancel = move || match may_requeue {

@@ -3,7 +3,8 @@
 use super::Outbox;
 use super::logs::Logs;
 use super::progress::Progress;
-use crate::wire::{FromAgent, LaunchId};
+use crate::host::Redactor;
+use slurm_vllm_control::messages::{FromAgent, LaunchId};
 use slurm_vllm_plan::text;
 use slurm_vllm_plan::vllm::log::{self, Meaning};
 use std::path::Path;
@@ -15,45 +16,6 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 const MAX_LINE: usize = 64 * 1024;
 const MAX_NOTICE: usize = 600;
 const NOTICES_A_SECOND: u32 = 200;
-/// A shorter key, such as "k" or "EMPTY", would also blank ordinary words.
-const SHORTEST_BARE_SECRET: usize = 8;
-
-#[derive(Clone)]
-pub struct Redactor(Arc<[(String, &'static str)]>);
-
-impl Redactor {
-    pub fn new(secrets: &[String]) -> Self {
-        let mut patterns = Vec::new();
-        for secret in secrets.iter().filter(|secret| !secret.is_empty()) {
-            match secret.len() >= SHORTEST_BARE_SECRET {
-                true => patterns.push((secret.clone(), "***")),
-                false => patterns.extend([
-                    (format!("'{secret}'"), "'***'"),
-                    (format!("\"{secret}\""), "\"***\""),
-                ]),
-            }
-        }
-        patterns.sort_by_key(|(pattern, _)| std::cmp::Reverse(pattern.len()));
-        Self(patterns.into())
-    }
-
-    pub fn text(&self, text: String) -> String {
-        self.0.iter().fold(text, |text, (secret, blank)| {
-            if text.contains(secret) { text.replace(secret, blank) } else { text }
-        })
-    }
-
-    pub fn words(&self, words: &[String]) -> Vec<String> {
-        let is_secret = |value: &str| self.text(format!("'{value}'")) == "'***'";
-        let blank = |word: &String| match word.split_once('=') {
-            _ if is_secret(word) => "***".into(),
-            Some((flag, value)) if is_secret(value) => format!("{flag}=***"),
-            _ => self.text(word.clone()),
-        };
-        words.iter().map(blank).collect()
-    }
-}
-
 #[derive(Clone)]
 pub struct Pump {
     pub id: LaunchId,
@@ -138,20 +100,4 @@ impl Pump {
 /// As much of a line as the supervisor is sent. The rest of a long one is a prompt or a setting.
 fn start_of(line: &str) -> &str {
     line.char_indices().nth(MAX_NOTICE).map_or(line, |(end, _)| &line[..end])
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Redactor;
-
-    #[test]
-    fn long_keys_go_everywhere_and_short_ones_only_as_values() {
-        let redactor = Redactor::new(&["sk-0123456789".into(), "k".into()]);
-        assert_eq!(
-            redactor.text("{'api_key': ['k', 'sk-0123456789']} rank ok".into()),
-            "{'api_key': ['***', '***']} rank ok"
-        );
-        let words = ["vllm", "--api-key", "k", "--api-key=k", "rank"].map(String::from);
-        assert_eq!(redactor.words(&words), ["vllm", "--api-key", "***", "--api-key=***", "rank"]);
-    }
 }

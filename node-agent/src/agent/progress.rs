@@ -1,9 +1,9 @@
 //! Sends the heartbeat, with the starting launches that have printed news or read something.
 
 use super::{HEARTBEAT, Outbox};
-use crate::os::processes::{self, Tree};
-use crate::wire::{FromAgent, LaunchId};
+use crate::host::os::processes::{self, Tree};
 use nix::unistd::Pid;
+use slurm_vllm_control::messages::{FromAgent, LaunchId};
 use slurm_vllm_plan::vllm::news::News;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

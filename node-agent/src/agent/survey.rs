@@ -1,8 +1,8 @@
 //! What this node has for the job.
 
-use crate::lease;
-use crate::os::{self, env};
-use crate::wire::{Device, Report};
+use crate::host::lease;
+use crate::host::os::{self, env};
+use slurm_vllm_control::messages::{Device, Report};
 use slurm_vllm_plan::service::gpus::Portion;
 use slurm_vllm_plan::{tasks, text};
 use std::collections::BTreeMap;
@@ -142,7 +142,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+        #![proptest_config(crate::host::seeded())]
         #[test]
         fn any_output_gives_at_most_a_device_a_line(gpus in "[0-9a-z, \n]{0,60}", processes in "[0-9a-z, \n]{0,60}") {
             prop_assert!(parse_devices(&gpus, &processes).len() <= gpus.lines().count());

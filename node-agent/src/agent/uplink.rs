@@ -1,10 +1,11 @@
 //! The agent's connection to its supervisor, and how long that has been silent.
 
 use super::{HEARTBEAT, Outbox};
-use crate::os::env;
-use crate::wire::auth::{PROOF_TIME, Secret};
-use crate::wire::{self, Hello, Setup, ToAgent};
+use crate::channel::auth::{PROOF_TIME, Secret};
+use crate::channel::{self, LINK_TIMEOUT, PULSE};
+use crate::host::os::env;
 use anyhow::{Context, Result, anyhow};
+use slurm_vllm_control::messages::{Hello, Setup, ToAgent};
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
@@ -14,12 +15,6 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::{Interval, MissedTickBehavior};
 
-/// What the supervisor writes between messages to show that it runs. JSON allows it there.
-pub const PULSE: u8 = b' ';
-pub const PULSE_EVERY: Duration = Duration::from_secs(2);
-/// The least time for which heartbeats may go unacknowledged before the supervisor's node counts
-/// as gone.
-pub const LINK_TIMEOUT: Duration = Duration::from_secs(20);
 const CONNECT_TIME: Duration = Duration::from_secs(5);
 
 #[derive(Debug, PartialEq)]
@@ -47,8 +42,8 @@ impl Uplink {
     /// Gives nothing if the supervisor no longer wants this agent.
     pub async fn open(node: &str, secret: &Secret) -> Result<Option<(Self, Setup, Outbox)>> {
         let (reader, mut writer) = connect(secret).await?.into_split();
-        let hello = Hello { protocol: wire::PROTOCOL, node: node.into() };
-        writer.write_all(&wire::encode(&hello)).await?;
+        let hello = Hello { protocol: slurm_vllm_control::messages::PROTOCOL, node: node.into() };
+        writer.write_all(&channel::encode(&hello)).await?;
         let mut reader = BufReader::new(reader);
         let Some(setup) = receive_setup(&mut reader, LINK_TIMEOUT).await? else {
             return Ok(None);
@@ -57,7 +52,7 @@ impl Uplink {
         let link_timeout = setup.link_timeout.min(Duration::from_millis(i32::MAX as u64));
         socket2::SockRef::from(writer.as_ref()).set_tcp_user_timeout(Some(link_timeout))?;
         let (outbox, outgoing) = mpsc::unbounded_channel();
-        let sending = tokio::spawn(wire::send_all(writer, outgoing));
+        let sending = tokio::spawn(channel::send_all(writer, outgoing));
         let (inbox, news) = mpsc::unbounded_channel();
         tokio::spawn(async move {
             loop {
@@ -120,7 +115,7 @@ async fn receive_setup(
     reader: &mut (impl AsyncBufRead + Unpin),
     patience: Duration,
 ) -> Result<Option<Setup>> {
-    let answer = tokio::time::timeout(patience, wire::receive(reader)).await;
+    let answer = tokio::time::timeout(patience, channel::receive(reader)).await;
     Ok(answer.context("the script's node stopped answering; check it and the network")??)
 }
 
@@ -129,12 +124,12 @@ async fn read(reader: &mut (impl AsyncBufRead + Unpin)) -> io::Result<News> {
         reader.consume(1);
         return Ok(News::Pulse);
     }
-    Ok(wire::receive(reader).await?.map_or(News::Closed, News::Order))
+    Ok(channel::receive(reader).await?.map_or(News::Closed, News::Order))
 }
 
 /// Tries the address from which Slurm saw `srun` come, then the supervisor's other ones.
 async fn connect(secret: &Secret) -> Result<TcpStream> {
-    let list = env::get(wire::SUPERVISOR).unwrap_or_default();
+    let list = env::get(channel::SUPERVISOR).unwrap_or_default();
     let listed: Vec<SocketAddr> =
         list.split(',').filter_map(|address| address.parse().ok()).collect();
     let seen: Option<IpAddr> =
@@ -176,7 +171,7 @@ mod tests {
 
     #[tokio::test]
     async fn pulses_come_between_orders_and_before_the_end() {
-        let stopping = wire::encode(&ToAgent::Stopping);
+        let stopping = channel::encode(&ToAgent::Stopping);
         let bytes = [&[PULSE][..], &stopping, &[PULSE]].concat();
         let mut reader = &bytes[..];
         for expected in [News::Pulse, News::Order(ToAgent::Stopping), News::Pulse, News::Closed] {

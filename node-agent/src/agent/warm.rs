@@ -1,8 +1,8 @@
 //! Shortens a start on this node. Nothing here can fail one.
 
 use super::survey::Hardware;
-use crate::os::env;
-use crate::wire::{LaunchId, Warm};
+use crate::host::os::env;
+use slurm_vllm_control::messages::{LaunchId, Warm};
 use slurm_vllm_plan::service::Launch;
 use slurm_vllm_warmup::cache::{self, Store};
 use slurm_vllm_warmup::{cpus, read_ahead};

@@ -1,7 +1,7 @@
 //! Reads what the script's processes are doing from the kernel, and not from their names.
 
-use crate::os::blocked::{self, Blocked};
-use crate::os::processes::{self, Stat};
+use crate::host::os::blocked::{self, Blocked};
+use crate::host::os::processes::{self, Stat};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use slurm_vllm_plan::ending::{self, Activity, Process};

@@ -1,9 +1,9 @@
 //! The variables that the wrapper sets for a batch script.
 
 use super::steps::Added;
-use crate::os::env::Environment;
-use crate::site::Site;
-use crate::slurm::Job;
+use crate::host::os::env::Environment;
+use crate::host::site::Site;
+use crate::host::slurm::Job;
 use anyhow::Result;
 use slurm_vllm_plan::names;
 use slurm_vllm_plan::options::Options;
@@ -18,7 +18,7 @@ pub fn set_variables(
     site: &Site,
     environment: &mut Environment,
 ) -> Result<Vec<Added>> {
-    let table = crate::table::make(job, options, site, None)?;
+    let table = crate::host::table::make(job, options, site, None)?;
     let variable = |name: &str| environment.get(name).cloned();
     let node = variable("SLURMD_NODENAME").unwrap_or_default();
     let task = Task {

@@ -2,10 +2,11 @@
 
 use super::activity::Observer;
 use super::knocks::Knocks;
-use crate::os::{self, sockets};
-use crate::record::{self, Record};
-use crate::say;
+use crate::host::os::{self, sockets};
+use crate::host::record;
+use crate::host::say;
 use nix::unistd::Pid;
+use slurm_vllm_control::record::Record;
 use slurm_vllm_plan::ending::{
     Address, DEFAULT_LIMIT, Decision, Look, Outcome, Policy, Reason, ServiceId,
 };

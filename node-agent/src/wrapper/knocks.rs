@@ -1,7 +1,7 @@
 //! Finds out whether a script still asks for a dead service, without giving it an answer.
 
-use crate::os::processes;
-use crate::os::{env, net, sockets};
+use crate::host::os::processes;
+use crate::host::os::{env, net, sockets};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Pid;

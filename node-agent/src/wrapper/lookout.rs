@@ -1,7 +1,7 @@
 //! Looks over the script's processes for GPUs that are paid for and wasted. No event tells an
 //! unprivileged process what its descendants run, so it looks every second.
 
-use crate::os::processes::{self, Tree};
+use crate::host::os::processes::{self, Tree};
 use nix::unistd::Pid;
 use slurm_vllm_plan::names;
 use slurm_vllm_plan::vllm::command::{self, ServerCommand};

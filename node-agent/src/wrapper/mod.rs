@@ -4,24 +4,22 @@
 mod activity;
 mod batch;
 mod ending;
-mod hooks;
 mod knocks;
 mod lookout;
-mod notes;
 mod signals;
 mod steps;
 mod supervisors;
 mod waiting;
 
-pub use hooks::Hooks;
-pub use notes::{Note, Notifier, Sink, fail_before_start, tell_job};
 pub use signals::run_witness;
 
-use crate::os::env::{self, Environment};
-use crate::os::{self, raw};
-use crate::site::Site;
-use crate::slurm::{self, Job};
-use crate::{record, say};
+use crate::host::hooks::Hooks;
+use crate::host::os::env::{self, Environment};
+use crate::host::os::{self, raw};
+use crate::host::record;
+use crate::host::say;
+use crate::host::site::Site;
+use crate::host::slurm::{self, Job};
 use anyhow::{Context, Result};
 use ending::Ending;
 use nix::unistd::Pid;
@@ -61,8 +59,10 @@ pub fn run_in_task(words: &[String]) -> Result<i32> {
     if is_outermost {
         let patience = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
         let job = slurm::retry(patience, say, || Job::show(&id.to_string()))?;
-        let folder =
-            options.log_dir.as_deref().map_or_else(|| job.default_log_dir(), crate::log_dir);
+        let folder = options
+            .log_dir
+            .as_deref()
+            .map_or_else(|| job.default_log_dir(), crate::host::record::log_dir);
         environment.insert(names::LOG_DIR.into(), text::from_os(folder));
         ending.time_limit = job.time_left().map(|left| record::now() + left.as_secs());
         if is_batch {
@@ -115,7 +115,7 @@ fn pass_on(exit: Exit, waiting: Waiting) -> Result<i32> {
 
 fn leave_lost_node_to_slurm(waiting: &mut Waiting, job: u32) {
     let Some(node) = waiting.lost_node.take() else { return };
-    let asking = std::thread::spawn(move || crate::requeue::await_verdict(job, &node, say));
+    let asking = std::thread::spawn(move || crate::host::requeue::await_verdict(job, &node, say));
     waiting.until_terminated(|| asking.is_finished());
 }
 
@@ -219,11 +219,4 @@ impl Script<'_> {
         }
         Ok(Pid::from_raw(command.spawn()?.id() as i32))
     }
-}
-
-/// The supervisor of what starts first, as the wrapper runs it.
-pub fn run_first(name: Option<String>) -> Result<i32> {
-    let mut options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?;
-    Site::load()?.complete(&mut options);
-    crate::supervisor::serve(crate::call::Call::from_options(&options, &[])?, options, name)
 }

@@ -4,7 +4,7 @@
 //! depending on the command and on the site's process tracker, and the signal does not say which.
 //! So two idle processes bear witness: one in the script's group, and one in the wrapper's.
 
-use crate::os::{processes, raw};
+use crate::host::os::{processes, raw};
 use anyhow::{Context, Result};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};

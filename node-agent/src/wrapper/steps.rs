@@ -2,9 +2,11 @@
 //! and of GPUs that were added and that nothing uses. Shared storage sends no events and may hang,
 //! so a thread looks again and again.
 
-use crate::os::env;
-use crate::record::{self, Record};
-use crate::{say, slurm};
+use crate::host::os::env;
+use crate::host::record;
+use crate::host::say;
+use crate::host::slurm;
+use slurm_vllm_control::record::Record;
 use slurm_vllm_plan::slurm::{hostlist, records};
 use slurm_vllm_plan::text::count;
 use std::path::PathBuf;
@@ -38,7 +40,7 @@ impl Steps {
                 let is_last =
                     stopped.recv_timeout(LOOK_EVERY) != Err(mpsc::RecvTimeoutError::Timeout);
                 let mut all: Vec<Record> = record::paths(job, &folder)
-                    .filter_map(|path| Record::read(&path).ok())
+                    .filter_map(|path| record::read(&path).ok())
                     .collect();
                 all.retain(|record| record.requeues == slurm::requeues());
                 all.sort_by_key(|record| record.started);

@@ -1,8 +1,8 @@
 //! The wrapper's end of its socket: one connection for each supervisor below it.
 
-use super::notes::Note;
-use crate::os::processes;
-use crate::say;
+use crate::channel::notes::Note;
+use crate::host::os::processes;
+use crate::host::say;
 use anyhow::Result;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};

@@ -1,16 +1,17 @@
 //! The wrapper's one loop: signals, its children's exits, and the supervisors' notes.
 
 use super::ending::Ending;
-use super::hooks::Hooks;
 use super::lookout::Lookout;
-use super::notes::{self, Note, Sink};
 use super::signals::{self, Relay};
 use super::steps::Steps;
 use super::supervisors::{Connection, Supervisors};
-use crate::os::processes::{self, Tree};
-use crate::os::raw;
-use crate::supervisor::SCRIPT_ENDED;
-use crate::{say, slurm};
+use crate::channel::notes::{self, Note, Sink};
+use crate::host::hooks::Hooks;
+use crate::host::os::processes::{self, Tree};
+use crate::host::os::raw;
+use crate::host::say;
+use crate::host::slurm;
+use crate::service::SCRIPT_ENDED;
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};

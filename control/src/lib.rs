@@ -1,0 +1,6 @@
+//! The control plane, with no effects: events go in, actions come out, and time is an argument.
+#![forbid(unsafe_code)]
+
+pub mod files;
+pub mod messages;
+pub mod record;

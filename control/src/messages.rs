@@ -1,0 +1,212 @@
+//! The messages, in the order of a service's life.
+
+use crate::files::{FileAnswer, FileRequest};
+use serde::{Deserialize, Serialize};
+use slurm_vllm_plan::network::Interface;
+use slurm_vllm_plan::service::gpus::Portion;
+use slurm_vllm_plan::service::{Launch, Listener};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+/// Raised whenever a message changes, since a package can be upgraded node by node.
+pub const PROTOCOL: u32 = 2;
+
+/// How often an agent shows that it runs.
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+
+pub type Environment = BTreeMap<String, String>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub protocol: u32,
+    pub node: String,
+}
+
+/// One launch of one run of a group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct LaunchId {
+    pub group: usize,
+    pub index: usize,
+    pub run: u32,
+}
+
+/// The first message to an agent.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Setup {
+    pub job: u32,
+    pub service: String,
+    /// The script's environment and directory at the call.
+    pub env: Environment,
+    pub cwd: String,
+    /// What `srun` was given for the agents, beside which an agent sees what its step added.
+    pub step_env: Environment,
+    /// The variables that the script has set, changed or removed, which a step must not undo.
+    pub own_variables: Vec<String>,
+    pub portion: Portion,
+    /// How long the link may be silent before the supervisor's node counts as gone.
+    pub link_timeout: Duration,
+    pub log_mode: u32,
+    pub scratch: String,
+    pub log_dir: String,
+    /// The user's folder for what later jobs reuse.
+    pub cache_dir: Option<String>,
+    pub ports: RangeInclusive<u16>,
+    /// Values to blank out of all output.
+    pub secrets: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToAgent {
+    /// Lets go of any claim, and asks for a [`Report`].
+    Survey,
+    Claim(Box<Claim>),
+    /// Checks that these agents' doors can be reached.
+    Reach(Vec<SocketAddr>),
+    Files {
+        request: FileRequest,
+        patience: Duration,
+    },
+    Warm(Box<Warm>),
+    /// Where the server of a group listens, for the tunnels to it.
+    Tunnel(usize, Listener),
+    Start {
+        id: LaunchId,
+        launch: Box<Launch>,
+        pin_cpus: bool,
+    },
+    /// What a launch with a gate waits for is up.
+    OpenGate(LaunchId),
+    /// The launch serves: its start need no longer be watched.
+    Serving(LaunchId),
+    Stop {
+        id: LaunchId,
+        grace: Duration,
+    },
+    /// The service is ending: the next one should wait for its leases.
+    Stopping,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum FromAgent {
+    Report(Box<Report>),
+    /// `spare` has an empty folder for each of [`Claim::folders`] that the node lacks.
+    Claimed {
+        ports: Vec<u16>,
+        door: Option<u16>,
+        spare: BTreeMap<String, String>,
+    },
+    Reached,
+    Files(Result<FileAnswer, String>),
+    /// `contested`: another service took something since the report, so a new plan may work.
+    Refused {
+        reason: String,
+        contested: bool,
+    },
+    /// A head's output, in whole lines.
+    Output {
+        id: LaunchId,
+        is_stderr: bool,
+        text: String,
+    },
+    /// A line of any launch that has a meaning.
+    Notice {
+        id: LaunchId,
+        line: String,
+    },
+    /// The launch's own process has ended; `last_line` is the last that it printed.
+    Exited {
+        id: LaunchId,
+        end: End,
+        last_line: String,
+        /// Whether it had been told to stop by then.
+        was_asked: bool,
+    },
+    /// Nothing of the launch is left.
+    Gone(LaunchId),
+    /// With the launches that have printed or read something since the last one.
+    Heartbeat(Vec<LaunchId>),
+    /// A line for the job's output.
+    Remark(String),
+    /// The agent got TERM, which by itself ends nothing.
+    Signalled,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum End {
+    Status(i32),
+    Signal(i32),
+    /// The kernel killed something on the node for lack of memory meanwhile.
+    OutOfMemory,
+    NotStarted(String),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub interfaces: Vec<Interface>,
+    pub gpus: Vec<String>,
+    /// The same GPUs by their node-wide numbers.
+    pub gpus_wide: Vec<String>,
+    /// Who holds which of them.
+    pub holders: BTreeMap<String, Vec<(String, Portion)>>,
+    /// The Slingshot networks of the agent's step. Steps that share none cannot reach each other.
+    pub step_networks: Option<String>,
+    /// What the vendor's tool says, where there is one.
+    pub devices: Option<Vec<Device>>,
+    pub cpus: u32,
+    pub shared_memory_mb: u64,
+    pub open_files: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Device {
+    pub index: String,
+    pub uuid: String,
+    pub memory_mb: u64,
+    /// The processes on it, as "pid 12 (python, 70000 MiB)".
+    pub users: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Claim {
+    pub gpus: Vec<String>,
+    pub ports: u16,
+    /// The script's own host and port, where vLLM will listen on them here.
+    pub endpoint: Option<(Option<String>, u16)>,
+    /// Whether the gateway or other agents will connect to this one.
+    pub needs_door: bool,
+    /// What makes up the script's Python environment, which has to be the same here.
+    pub software: Vec<String>,
+    /// The script's folders that a launch needs, though they may be empty.
+    pub folders: Vec<String>,
+}
+
+/// Weights to read while Python is still importing.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Warm {
+    pub files: Vec<(String, u64)>,
+    pub stages: std::ops::Range<u32>,
+    pub pp: u32,
+    pub memory_bytes: u64,
+    pub vllm_prefetches: bool,
+}
+
+/// What a connection to an agent's door is for. It follows the door's token.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Errand {
+    /// Join the API server of this group.
+    Tunnel(u32),
+}
+
+impl Errand {
+    pub fn encode(self) -> [u8; 5] {
+        let Self::Tunnel(group) = self;
+        let [a, b, c, d] = group.to_be_bytes();
+        [b'T', a, b, c, d]
+    }
+
+    pub fn decode([kind, number @ ..]: [u8; 5]) -> Option<Self> {
+        (kind == b'T').then(|| Self::Tunnel(u32::from_be_bytes(number)))
+    }
+}

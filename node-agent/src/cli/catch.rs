@@ -1,0 +1,79 @@
+//! Where the hooks send a command that may start a server: it is taken over, or sent back.
+
+use crate::host::os::env;
+use crate::invocation::call::{Call, with_hidden_server_shown};
+use crate::service;
+use anyhow::{Context, Result};
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::vllm::command::{self, ServerCommand};
+use slurm_vllm_plan::vllm::flags::Flags;
+use slurm_vllm_plan::{names, tasks, text};
+use std::os::unix::process::CommandExt;
+
+/// `executable` is the file that was running, and `words` its command line.
+pub fn run(executable: &str, words: &[String]) -> Result<i32> {
+    let first = words.first().context("there is no command")?;
+    let in_container = command::is_container_runtime(first);
+    let mut shown = with_hidden_server_shown(words);
+    let same_file = |program: std::path::PathBuf| {
+        program.canonicalize().ok() == env::path(executable).canonicalize().ok()
+    };
+    if !env::which(first, env::get("PATH").as_deref()).is_some_and(same_file) {
+        shown[0] = executable.into();
+    }
+    // `conda run vllm serve` and `ray job submit -- vllm serve` are Python too, but only start it.
+    let server = ServerCommand::recognise(&shown).filter(|server| match in_container {
+        true => command::container_parts(&server.runner).is_some(),
+        false => server.runner.is_empty(),
+    });
+    // The job's Ray must not start again; with no other option, a server runs on it as written.
+    let options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?;
+    let options = Options::default().over(&options)?;
+    let mut environment = env::current();
+    if let Some(server) = server.filter(|_| !options.is_empty()) {
+        let flags = Flags::parse(&server.args);
+        let call = match Call::new(server) {
+            Ok(call) => call,
+            Err(error) => {
+                service::fail_before_start(&format!("error: {error:#}"), None, &flags);
+                return Ok(1);
+            }
+        };
+        match call.flags.reason_to_pass() {
+            None => {
+                // So that `pkill -x vllm` and `killall vllm` find the service.
+                let _ = nix::sys::prctl::set_name(c"vllm");
+                return service::serve(call, options, None);
+            }
+            Some("help") => {}
+            Some(flag) => {
+                crate::channel::notes::tell_job(&format!(
+                    "this server has --{flag}, so it runs as written and the --vllm options only set variables"
+                ));
+                show_added_gpus(&mut environment);
+            }
+        }
+    }
+
+    if in_container {
+        // The hooks' files do not exist inside.
+        env::remove_hooks(&mut environment);
+    }
+    environment.insert(names::PASS.into(), format!("{}:{}", std::process::id(), words.len()));
+    let mut original =
+        env::command(&[&[executable.to_owned()], &words[1..]].concat(), &environment);
+    Err(original.arg0(text::to_os(first)).exec()).with_context(|| format!("cannot run {first}"))
+}
+
+/// The GPUs that sizing added are a server's, also one's that places itself and has no pin.
+fn show_added_gpus(environment: &mut env::Environment) {
+    let own = env::get(names::OWN_GPUS).and_then(|own| own.parse().ok());
+    let is_unpinned = tasks::visible_gpus(env::get).map(|gpus| gpus.len()) == own;
+    if let Some(all) =
+        env::get("SLURM_VLLM_GPUS").filter(|all| is_unpinned && Some(all.split(',').count()) > own)
+    {
+        for name in tasks::GPU_VARIABLES.into_iter().chain(["GPU_DEVICE_ORDINAL"]) {
+            environment.entry(name.into()).and_modify(|gpus| gpus.clone_from(&all));
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! `slurm-vllm plan`: what `serve` would run, with no Slurm needed.
+
+use super::{print, print_json};
+use crate::cli::arguments::{text_of, texts_of};
+use crate::host::Redactor;
+use crate::host::say;
+use crate::host::site::Site;
+use crate::host::slurm::{self, Job};
+use crate::invocation::call::Call;
+use crate::invocation::model;
+use anyhow::{Context, Result, anyhow, bail};
+use clap::ArgMatches;
+use serde_json::json;
+use slurm_vllm_model::Location;
+use slurm_vllm_plan::network::Interface;
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::service::{self, Experts, Inventory, Launch, Node, Plan, Software};
+use slurm_vllm_plan::slurm::records;
+use slurm_vllm_plan::text::quoted;
+use slurm_vllm_plan::vllm::version::Version;
+use std::net::Ipv4Addr;
+
+const MAX_NODES: usize = 16_384;
+const MAX_GPUS: u32 = 64;
+/// Assumed for a suggestion when no cluster is given.
+const USUAL_GPUS: u32 = 8;
+
+/// `2x8`, or `8,8,4`, or `2x8,4`.
+fn parse_cluster(text: &str) -> Result<Vec<u32>> {
+    let mut nodes = Vec::new();
+    for part in text.split([',', '+']) {
+        let (count, gpus) = part.split_once(['x', 'X', '×', '*']).unwrap_or(("1", part));
+        match (count.trim().parse::<usize>(), gpus.trim().parse()) {
+            (Ok(count @ 1..), Ok(gpus @ 1..=MAX_GPUS)) if count <= MAX_NODES - nodes.len() => {
+                nodes.extend(vec![gpus; count])
+            }
+            _ => bail!(
+                "--cluster cannot be {}: give NODESxGPUS such as 2x8, or each node's GPUs such as 8,8,4 (at most {MAX_NODES} nodes of {MAX_GPUS})",
+                quoted(text)
+            ),
+        }
+    }
+    Ok(nodes)
+}
+
+/// Names and GPU counts.
+fn cluster(matches: &ArgMatches) -> Result<Option<Vec<(String, u32)>>> {
+    if let Some(text) = text_of(matches, "cluster") {
+        return Ok(Some(
+            parse_cluster(&text)?
+                .into_iter()
+                .enumerate()
+                .map(|(at, gpus)| (format!("node{at}"), gpus))
+                .collect(),
+        ));
+    }
+    let Some(job) = slurm::own_job() else {
+        return Ok(None);
+    };
+    let holdings = Job::show(&job.to_string())?.holdings()?;
+    Ok(Some(
+        records::by_node(&holdings)?.into_iter().map(|(name, held)| (name, held.gpus)).collect(),
+    ))
+}
+
+/// Addresses, ports and CPU counts stand in for those that the agents would report.
+fn imagined(position: usize, (name, gpus): &(String, u32), prefix: &str) -> Node {
+    let address =
+        Ipv4Addr::from_bits(Ipv4Addr::new(10, 0, 0, 1).to_bits() + position as u32).into();
+    Node {
+        name: name.clone(),
+        address,
+        interface: "eth0".into(),
+        interfaces: vec![Interface { name: "eth0".into(), address }],
+        gpus: (0..*gpus).map(|gpu| format!("{prefix}{gpu}")).collect(),
+        job_gpus: *gpus,
+        cpus: gpus * 8,
+        memory_mb: u64::from(*gpus) << 16,
+        shared_memory_mb: u64::from(*gpus) << 15,
+        ports: Vec::new(),
+    }
+}
+
+fn software(call: &Call, matches: &ArgMatches) -> Result<Software> {
+    if let Some(text) = text_of(matches, "vllm-version") {
+        let version = Version::parse(&text).with_context(|| {
+            format!("--vllm-version cannot be {}: give one such as 0.11.2", quoted(&text))
+        })?;
+        return Ok(Software::assumed(Some(version), call.server.interpreter()));
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let installed = runtime
+        .block_on(crate::invocation::software::inspect(call, true))
+        .map(|found| found.software);
+    Ok(installed.unwrap_or_else(|_| Software::assumed(None, call.server.interpreter())))
+}
+
+pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
+    let site = Site::load()?;
+    site.complete(&mut options);
+    let call = Call::from_options(&options, &texts_of(matches, "words"))?;
+    let request = call.request(&options)?;
+    let memory = text_of(matches, "gpu-memory").map(|text| {
+        slurm_vllm_model::parse_memory(&text)
+            .map_err(|advice| anyhow!("--gpu-memory cannot be {}: {advice}", quoted(&text)))
+    });
+    let (memory, nodes) = (memory.transpose()?, cluster(matches)?);
+    let location = model::locate(&call);
+    if let Location::Missing(reason) = &location
+        && memory.is_none_or(|_| {
+            !call.host_path(call.flags.model().unwrap_or("")).join("config.json").exists()
+        })
+    {
+        bail!("{reason}");
+    }
+    let found = model::read(&call, &location);
+    let gpus_a_node = nodes.iter().flatten().map(|(_, gpus)| *gpus).max().unwrap_or(USUAL_GPUS);
+    let advice = found
+        .as_ref()
+        .zip(memory)
+        .and_then(|(found, memory)| slurm_vllm_model::advise(found, memory, gpus_a_node));
+    let advice_json = advice.as_ref().map(|advice| json!({ "tp": advice.tp, "pp": advice.pp, "gpus": advice.gpus, "weight_bytes": found.as_ref().and_then(|found| found.weight_bytes), "text": advice.text }));
+    let as_json = matches.get_flag("json");
+    match &advice {
+        Some(advice) if !as_json => print(&advice.text)?,
+        None if memory.is_some() => say(
+            "warning: no size can be suggested; that needs the model's config.json on this host",
+        ),
+        _ => {}
+    }
+    // With a GPU's memory and no size, the question was only which size to take.
+    let is_sized = options.names_a_size() || request.shape.width > 1;
+    let Some(mut nodes) = nodes.filter(|_| is_sized || advice.is_none()) else {
+        anyhow::ensure!(
+            advice.is_some(),
+            "this is not a job; describe the nodes with --cluster, such as --cluster 2x8"
+        );
+        if let (Some(found), true) = (&found, is_sized) {
+            model::check_unplanned(found, &request, memory)?
+                .iter()
+                .for_each(|warning| say(warning));
+        }
+        return if as_json {
+            print_json(&json!({ "advice": advice_json })).map(|()| 0)
+        } else {
+            Ok(0)
+        };
+    };
+
+    let first = nodes[0].0.clone();
+    if let Some(choice) = &request.options.nodes {
+        nodes = choice.choose(&nodes, |(name, _)| name)?;
+    }
+    // The job's other nodes are taken to have the same kind of GPUs as this one.
+    let on_slices = !matches.contains_id("cluster")
+        && call.variable("CUDA_VISIBLE_DEVICES").is_some_and(|gpus| gpus.starts_with("MIG-"));
+    let prefix = if on_slices { "MIG-" } else { "" };
+    let mut inventory = Inventory {
+        nodes: nodes
+            .iter()
+            .enumerate()
+            .map(|(position, node)| imagined(position, node, prefix))
+            .collect(),
+        script_node: (nodes[0].0 == first).then_some(0),
+        software: software(&call, matches)?,
+        env: call.env.clone(),
+        site_env: site.env.clone(),
+        site_layout: site.layout,
+        experts: Experts::None,
+        scratch: format!("{}/slurm-XXXXXXXXXXXX", site.tmp_dir().display()),
+        scratch_is_noexec: false,
+        moved: Default::default(),
+        own_caches: site.cache_dir.is_some(),
+        own_ray: false,
+        kept_from_ray_workers: Vec::new(),
+    };
+    let mut plan = if options.ray {
+        service::plan_ray(&request, &inventory)
+    } else {
+        let plan = |inventory: &mut Inventory| Ok(service::plan(&request, inventory)?);
+        model::plan(found.as_ref(), &request, &mut inventory, plan, |_| memory)?
+    };
+    if let Some(found) = &found {
+        let warnings = model::check(found, &request, &plan, inventory.software.vllm, memory)?;
+        plan.notes.extend(warnings);
+    }
+    let (summary, redactor) =
+        (crate::service::shape(&request, &plan), Redactor::new(&call.secrets()));
+    if as_json {
+        let groups = plan.groups.iter().map(|group| {
+            let launches: Vec<_> = group.launches.iter().map(|launch| launch_json(launch, &inventory, &redactor)).collect();
+            json!({ "name": group.name, "instances": group.instances.len(), "seed": group.seed, "launches": launches })
+        });
+        let groups: Vec<_> = groups.collect();
+        print_json(
+            &json!({ "summary": summary, "layout": plan.layout, "backend": plan.backend, "gateway": plan.needs_gateway(), "restarts": plan.restarts, "notes": plan.notes, "advice": advice_json, "groups": groups }),
+        )?;
+    } else {
+        print_text(&plan, &summary, &inventory, &redactor)?;
+    }
+    Ok(0)
+}
+
+fn shown_variables(launch: &Launch) -> impl Iterator<Item = (&str, Option<&str>)> {
+    launch.env.iter().map(|(name, value)| {
+        (
+            name.as_str(),
+            value.as_deref().map(|value| if service::is_secret(name) { "***" } else { value }),
+        )
+    })
+}
+
+fn launch_json(launch: &Launch, inventory: &Inventory, redactor: &Redactor) -> serde_json::Value {
+    json!({
+        "node": inventory.nodes[launch.node].name,
+        "label": launch.label,
+        "role": launch.role,
+        "stage": launch.stage,
+        "gpus": launch.gpus,
+        "argv": redactor.words(&launch.argv),
+        "env": shown_variables(launch).collect::<std::collections::BTreeMap<_, _>>(),
+    })
+}
+
+fn print_text(
+    plan: &Plan,
+    summary: &str,
+    inventory: &Inventory,
+    redactor: &Redactor,
+) -> Result<()> {
+    let gateway = if plan.needs_gateway() { ", behind the gateway" } else { "" };
+    print(&format!("{summary}{gateway}, for vLLM {}", inventory.software.vllm))?;
+    plan.notes.iter().try_for_each(|note| print(note))?;
+    for launch in plan.launches() {
+        let gpus = if launch.gpus.is_empty() {
+            String::new()
+        } else {
+            format!(" (GPUs {})", launch.gpus.join(","))
+        };
+        let set: Vec<String> = shown_variables(launch)
+            .filter_map(|(name, value)| Some(format!("{name}={}", shell_words::quote(value?))))
+            .collect();
+        print(&format!(
+            "\n{}: {}{gpus}\n  {}\n  {}",
+            inventory.nodes[launch.node].name,
+            launch.label,
+            set.join(" "),
+            shell_words::join(redactor.words(&launch.argv))
+        ))?;
+    }
+    print("\nAddresses, ports and CPU counts are examples; the nodes report the real ones.")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn clusters_are_read_in_each_spelling() {
+        assert_eq!(parse_cluster("2X8").unwrap(), [8, 8]);
+        assert_eq!(parse_cluster("2 x 8, 4").unwrap(), [8, 8, 4]);
+        assert!(parse_cluster("99999999999x8").is_err());
+    }
+
+    proptest! {
+        #![proptest_config(crate::host::seeded())]
+        #[test]
+        fn any_text_gives_a_bounded_cluster_or_an_error(text in "[0-9x, +]{0,12}") {
+            if let Ok(nodes) = parse_cluster(&text) {
+                prop_assert!((1..=MAX_NODES).contains(&nodes.len()) && !nodes.contains(&0));
+            }
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! Finds a job's services, from any host that sees their log folder.
+
+use crate::cli::arguments::text_of;
+use crate::host::os;
+use crate::host::record;
+use crate::host::slurm::{self, Job};
+use anyhow::{Context, Result, bail, ensure};
+use clap::ArgMatches;
+use slurm_vllm_control::record::{Condition, Record};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+/// Shared file systems send no events, so waiting on them is looking again.
+pub const LOOK_AGAIN: Duration = Duration::from_millis(200);
+/// The controller is asked much less often than the files are read.
+const ASK_SLURM_EVERY: Duration = Duration::from_secs(5);
+/// Generous, for clocks that differ and for attribute caches.
+const STALE_AFTER: u64 = 12 * slurm_vllm_control::record::REFRESH.as_secs();
+
+pub struct Found {
+    pub folder: PathBuf,
+    pub record: Record,
+}
+
+/// The services of one job, perhaps of one name.
+pub struct Services {
+    pub job: u32,
+    name: Option<String>,
+    /// `None` once Slurm has forgotten the job, or where there is no Slurm to ask.
+    shown: Option<Job>,
+    is_forgotten: bool,
+    asked: Instant,
+}
+
+impl Services {
+    /// The job that the arguments name, or each task of an array that has started.
+    pub fn from_arguments(matches: &ArgMatches) -> Result<Vec<Self>> {
+        let (own, name) = (slurm::own_job(), text_of(matches, "name"));
+        let id = matches.get_one::<String>("job").cloned().or(own.map(|job| job.to_string()));
+        let id = id.context("this is not a job; give a job id")?;
+        // `sbatch --parsable` may add the cluster's name.
+        let id = id.trim().split(';').next().unwrap_or("");
+        if id.is_empty() || !id.chars().all(|c| c.is_ascii_digit() || c == '_') {
+            bail!(
+                "{} is not a job id; give a number such as 1234, or 1234_5 for an array's element",
+                slurm_vllm_plan::text::quoted(id)
+            );
+        }
+        // An array's last task has the array's id for its own.
+        if let Some(own) = own.filter(|own| own.to_string() == id) {
+            return Ok(vec![Self::of(own, name)]);
+        }
+        let (shown, error) =
+            Job::show_all(id).map_or_else(|error| (Vec::new(), Some(error)), |shown| (shown, None));
+        let is_array = shown.len() > 1;
+        let started = shown.into_iter().filter(|job| !is_array || job.array_task().is_some());
+        let mut all: Vec<Self> =
+            started.map(|job| Self::shown(job.id, Ok(job), name.clone())).collect();
+        for job in record::indexed_tasks(id) {
+            if all.iter().all(|known| known.job != job) {
+                all.push(Self::of(job, name.clone()));
+            }
+        }
+        all.sort_by_key(|services| {
+            services.shown.as_ref().and_then(|job| job.field("ArrayTaskId")?.parse::<u32>().ok())
+        });
+        match (all.is_empty(), id.parse(), error) {
+            (false, ..) => Ok(all),
+            (_, Ok(job), Some(error)) => Ok(vec![Self::shown(job, Err(error), name)]),
+            (.., error) => Err(error.unwrap_or(anyhow::anyhow!("Slurm knows no job {id}"))),
+        }
+    }
+
+    /// As [`Self::from_arguments`], for a command that needs one job.
+    pub fn one(matches: &ArgMatches) -> Result<Self> {
+        let mut all = Self::from_arguments(matches)?;
+        let example = all.iter().find_map(|services| services.shown.as_ref()?.array_task());
+        ensure!(
+            all.len() == 1,
+            "that is an array of {} tasks; name one, such as {}",
+            all.len(),
+            example.unwrap_or("1234_5".into())
+        );
+        Ok(all.remove(0))
+    }
+
+    pub fn of(job: u32, name: Option<String>) -> Self {
+        Self::shown(job, Job::show(&job.to_string()), name)
+    }
+
+    fn shown(job: u32, shown: Result<Job>, name: Option<String>) -> Self {
+        let is_forgotten =
+            shown.as_ref().is_err_and(|error| error.to_string().contains("Invalid job id"));
+        Self { job, name, shown: shown.ok(), is_forgotten, asked: Instant::now() }
+    }
+
+    /// Whether a service is of an earlier run of a job that has been requeued.
+    pub fn is_outdated(&self, record: &Record) -> bool {
+        let requeues = self.shown.as_ref().and_then(|job| job.field("Restarts")?.parse().ok());
+        requeues.is_some_and(|requeues| record.requeues.unwrap_or(0) < requeues)
+    }
+
+    /// The job, while it runs.
+    pub fn running_job(&self) -> Option<&Job> {
+        self.shown.as_ref().filter(|job| job.field("JobState") == Some("RUNNING"))
+    }
+
+    pub fn job_is_over(&self) -> bool {
+        self.is_forgotten || self.shown.as_ref().is_some_and(Job::is_over)
+    }
+
+    /// The services as they are now, oldest first.
+    pub fn look(&mut self) -> Result<Vec<Found>> {
+        if self.asked.elapsed() > ASK_SLURM_EVERY {
+            *self = Self::of(self.job, self.name.take());
+        }
+        let mut found = Vec::new();
+        for folder in record::folders(self.job, self.shown.as_ref()) {
+            for path in record::paths(self.job, &folder) {
+                let mut record = record::read(&path)?;
+                if !record.state.is_over() && !self.is_alive(&record, &path) {
+                    // It may have ended in good order since it was read.
+                    record = record::read(&path)?;
+                    mark_lost(&mut record);
+                }
+                found.push(Found { folder: folder.clone(), record });
+            }
+        }
+        found.retain(|found| self.name.as_ref().is_none_or(|name| *name == found.record.name));
+        found.sort_by_key(|found| (found.record.started, found.record.name.clone()));
+        Ok(found)
+    }
+
+    pub fn why_none(&self) -> String {
+        let named = self.name.as_ref().map_or(String::new(), |name| format!(" named {name}"));
+        match self.shown.as_ref().and_then(|job| job.field("JobState")) {
+            Some("PENDING") => format!(
+                "job {} is still in the queue; `slurm-vllm url --wait {}` waits for it",
+                self.job, self.job
+            ),
+            Some("RUNNING") => format!(
+                "job {} has started no service{named} yet, or its log folder cannot be seen from here",
+                self.job
+            ),
+            _ => format!(
+                "found no service{named} of job {}; run this where its log folder can be seen",
+                self.job
+            ),
+        }
+    }
+
+    fn is_alive(&self, record: &Record, path: &Path) -> bool {
+        // A lease is named for its user.
+        let is_own = path.metadata().is_ok_and(|file| file.uid() == nix::unistd::getuid().as_raw());
+        if record.host == os::host_name() && is_own {
+            return crate::host::lease::is_held(&crate::service::name_lease(
+                record.job,
+                &record.name,
+            ));
+        }
+        !self.job_is_over()
+            && !self.is_outdated(record)
+            && record::now().saturating_sub(record.updated) < STALE_AFTER
+    }
+}
+
+/// The services of all these jobs, of which there has to be one.
+pub fn some_of(jobs: &mut [Services]) -> Result<Vec<Found>> {
+    let found: Vec<Vec<Found>> = jobs.iter_mut().map(Services::look).collect::<Result<_>>()?;
+    let found: Vec<Found> = found.into_iter().flatten().collect();
+    ensure!(!found.is_empty(), jobs[0].why_none());
+    Ok(found)
+}
+
+fn mark_lost(record: &mut Record) {
+    let states = record.ranks.iter_mut().map(|rank| &mut rank.state).chain([&mut record.state]);
+    states.filter(|state| !state.is_over()).for_each(|state| *state = Condition::Lost);
+}

@@ -1,0 +1,200 @@
+//! `slurm-vllm status`.
+
+use super::services::{Found, Services, some_of};
+use super::{free, print, print_json};
+use crate::cli::arguments::text_of;
+use crate::host::os;
+use crate::host::record;
+use crate::host::slurm;
+use anyhow::Result;
+use clap::ArgMatches;
+use slurm_vllm_control::record::{Condition, Record};
+use slurm_vllm_plan::values::show_duration;
+use std::io::IsTerminal;
+use std::time::Duration;
+
+const WATCH_EVERY: Duration = Duration::from_secs(1);
+
+pub fn run(matches: &ArgMatches) -> Result<i32> {
+    let one_job = matches.contains_id("job") || slurm::own_job().is_some();
+    let mut jobs = match one_job {
+        true => Services::from_arguments(matches)?,
+        false => own_jobs(text_of(matches, "name"))?,
+    };
+    let (watch, mut shown) = (matches.get_flag("watch"), None);
+    loop {
+        let found = match one_job && !watch {
+            true => some_of(&mut jobs)?,
+            false => jobs
+                .iter_mut()
+                .map(Services::look)
+                .collect::<Result<Vec<_>>>()?
+                .into_iter()
+                .flatten()
+                .collect(),
+        };
+        let records: Vec<Record> =
+            found.iter().map(|found| Record { updated: 0, ..found.record.clone() }).collect();
+        if shown.as_ref() != Some(&records) {
+            // With --name, or another user's records, GPUs that are in use would look free.
+            let job = jobs.first().filter(|_| {
+                one_job
+                    && jobs.len() == 1
+                    && !matches.contains_id("name")
+                    && found.iter().all(|found| found.record.tp > 0 || found.record.state.is_over())
+            });
+            let free = job
+                .and_then(Services::running_job)
+                .filter(|job| job.allocation_lines().next().is_some())
+                .map(|job| free::gpus(job, &found))
+                .transpose()?;
+            if matches.get_flag("json") {
+                let services: Vec<_> = found.iter().map(as_json).collect::<Result<_>>()?;
+                let document = serde_json::json!({ "services": services, "free": free });
+                if watch { print(&document.to_string())? } else { print_json(&document)? }
+            } else {
+                let clear =
+                    if watch && std::io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" };
+                let none = jobs
+                    .first()
+                    .filter(|_| one_job)
+                    .map_or("you have no running service".into(), Services::why_none);
+                let mut blocks: Vec<String> = found.iter().map(describe).collect();
+                let free: Vec<String> = free
+                    .iter()
+                    .flatten()
+                    .map(|left| format!("{} ({})", left.node, left.gpus.join(",")))
+                    .collect();
+                if !blocks.is_empty() && !free.is_empty() {
+                    blocks.push(format!("free GPUs: {}", free.join(", ")));
+                }
+                print(&format!(
+                    "{clear}{}",
+                    if blocks.is_empty() { none } else { blocks.join("\n\n") }
+                ))?;
+            }
+        }
+        let all_ended = !records.is_empty() && records.iter().all(|record| record.state.is_over());
+        if !watch || all_ended || jobs.iter().all(Services::job_is_over) {
+            return Ok(0);
+        }
+        shown = Some(records);
+        std::thread::sleep(WATCH_EVERY);
+    }
+}
+
+/// The user's running jobs that have had a service.
+fn own_jobs(name: Option<String>) -> Result<Vec<Services>> {
+    let listing = slurm::query(
+        "squeue",
+        &["--me", "--noheader", "--states=RUNNING,SUSPENDED", "--format=%A"],
+    )?
+    .answer()?;
+    let jobs = listing.split_whitespace().filter_map(|job| job.parse().ok());
+    Ok(jobs
+        .filter(|job| !record::folders(*job, None).is_empty())
+        .map(|job| Services::of(job, name.clone()))
+        .collect())
+}
+
+fn as_json(found: &Found) -> Result<serde_json::Value> {
+    let mut value = serde_json::to_value(&found.record)?;
+    value["log_dir"] = found.folder.to_string_lossy().into();
+    Ok(value)
+}
+
+fn describe(Found { folder, record }: &Found) -> String {
+    let ready =
+        record.seconds_to_ready.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let ready =
+        ready.map_or(String::new(), |ready| format!(", ready after {}", show_duration(ready)));
+    let mut lines = vec![format!(
+        "job {}, service {}: {}{ready}",
+        record.array_task.clone().unwrap_or(record.job.to_string()),
+        record.name,
+        record.state
+    )];
+    lines.extend(record.model.iter().map(|model| format!("model:  {model}")));
+    lines.extend(record.url.iter().map(|url| format!("url:    {url}")));
+    lines.push(format!("logs:   {}", folder.display()));
+    lines.extend(record.failure.clone());
+    if !record.ranks.is_empty() {
+        lines.extend(["".into(), rank_table(record)]);
+    }
+    if record.state == Condition::Serving && record.host != os::host_name() {
+        lines.extend(ways_in(record));
+    }
+    lines.join("\n")
+}
+
+fn rank_table(record: &Record) -> String {
+    let mut rows = vec![
+        ["RANK", "NODES", "GPUS", "STATE", "RESTARTS", "REQUESTS", "TOKENS/S"].map(String::from),
+    ];
+    for rank in &record.ranks {
+        let each = |of: fn(&slurm_vllm_control::record::Place) -> String| {
+            rank.nodes.iter().map(of).collect::<Vec<_>>().join("+")
+        };
+        rows.push([
+            rank.rank.to_string(),
+            each(|place| place.node.clone()),
+            each(|place| place.gpus.join(",")),
+            rank.progress.clone().unwrap_or(rank.state.to_string()),
+            rank.restarts.to_string(),
+            rank.requests.to_string(),
+            format!("{:.1}", rank.tokens_per_second),
+        ]);
+    }
+    let widths: Vec<usize> = (0..rows[0].len())
+        .map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0))
+        .collect();
+    let line = |row: &[String; 7]| {
+        row.iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect::<Vec<_>>()
+            .join("  ")
+    };
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n")
+}
+
+/// A request that works from this host, and a tunnel for the user's own computer.
+fn ways_in(record: &Record) -> Vec<String> {
+    let Some((scheme, rest)) = record.url.as_deref().and_then(|url| url.split_once("://")) else {
+        return Vec::new();
+    };
+    let authority = rest.trim_end_matches("/v1");
+    let port = authority.rsplit(':').next().unwrap_or("");
+    let quote = |word: &str| shell_words::quote(word).into_owned();
+    let key = match &record.key_file {
+        // From a file, the key stays out of curl's command line.
+        Some(file) => {
+            format!(" -H @<(printf 'Authorization: Bearer %s' \"$(cat {})\")", quote(file))
+        }
+        None if record.needs_key => " -H \"Authorization: Bearer $VLLM_API_KEY\"".into(),
+        None => String::new(),
+    };
+    let curl = format!(
+        "curl --noproxy '*'{}{key} {}",
+        if scheme == "https" { " -k" } else { "" },
+        quote(&format!("{scheme}://{rest}/models"))
+    );
+    let (login, user) =
+        (os::host_name(), os::env::get("USER").map_or(String::new(), |user| user + "@"));
+    let (curl, tunnel) = match authority.starts_with("127.") || authority.starts_with("[::1]") {
+        true => (
+            format!(
+                "srun --jobid={} --overlap -N1 -n1 -w {} {curl}",
+                record.job,
+                record.node.as_ref().unwrap_or(&record.host)
+            ),
+            format!("-J {user}{login} {user}{}", record.host),
+        ),
+        false => (curl, format!("{user}{login}")),
+    };
+    vec![
+        String::new(),
+        format!("try:    {curl}"),
+        format!("tunnel: ssh -N -L {port}:{authority} {tunnel}"),
+    ]
+}

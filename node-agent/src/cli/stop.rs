@@ -1,0 +1,74 @@
+//! `slurm-vllm stop`: signals each supervisor on its own host, and waits until it has let go.
+
+use super::services::{Found, Services, some_of};
+use super::{print, print_json};
+use crate::cli::arguments::text_of;
+use crate::host::lease;
+use crate::host::os;
+use crate::host::slurm;
+use crate::service::{DISMISS, name_lease};
+use anyhow::{Context, Result, bail, ensure};
+use clap::ArgMatches;
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+use std::os::unix::fs::MetadataExt;
+
+pub fn run(matches: &ArgMatches) -> Result<i32> {
+    if matches.get_flag("here") {
+        let job = matches.get_one::<String>("job").context("there is no job")?.parse()?;
+        return stop_here(job, &text_of(matches, "name").unwrap_or_default()).map(|()| 0);
+    }
+    let mut jobs = Services::from_arguments(matches)?;
+    let job = jobs.iter().map(|services| services.job).min().unwrap_or(0);
+    let live: Vec<_> =
+        some_of(&mut jobs)?.into_iter().filter(|found| !found.record.state.is_over()).collect();
+    for Found { folder, record } in &live {
+        let is_own = folder
+            .join(format!("{}.{}.json", record.job, record.name))
+            .metadata()
+            .is_ok_and(|file| file.uid() == nix::unistd::getuid().as_raw());
+        ensure!(is_own, "service {} is not yours to stop", record.name);
+        match &record.node {
+            _ if record.host == os::host_name() => stop_here(record.job, &record.name)?,
+            Some(node) => {
+                let stopped = slurm::run_on(
+                    record.job,
+                    node,
+                    &["stop", "--here", "--name", &record.name, &record.job.to_string()],
+                );
+                // The job may end with its service, and take the step that stopped it along.
+                let mut again = Services::of(record.job, Some(record.name.clone()));
+                if !again.look()?.iter().all(|found| found.record.state.is_over()) {
+                    stopped?;
+                }
+            }
+            None => {
+                bail!("service {} runs from {}; run this command there", record.name, record.host)
+            }
+        }
+    }
+    let names: Vec<&str> = live.iter().map(|found| found.record.name.as_str()).collect();
+    match matches.get_flag("json") {
+        true => print_json(&serde_json::json!({ "job": job, "stopped": names }))?,
+        false if names.is_empty() => print(&format!("job {job} has no running service"))?,
+        false => print(&format!("stopped {}", names.join(", ")))?,
+    }
+    Ok(0)
+}
+
+/// The lease gives the supervisor's process id, which no file could: an id may have been reused.
+fn stop_here(job: u32, name: &str) -> Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let lease = name_lease(job, name);
+        let Some(holder) = lease::lasting_holder(&lease).await else {
+            return Ok(());
+        };
+        let pid = holder.pid.filter(|pid| *pid > 0).context("the service is not yours to stop")?;
+        kill(Pid::from_raw(pid), DISMISS)?;
+        ensure!(
+            lease::until_free(&lease).await,
+            "service {name} does not stop; end its job with `scancel {job}`"
+        );
+        Ok(())
+    })
+}

@@ -1,0 +1,54 @@
+//! The hidden commands through which the plugin and the wrapper get a job's table.
+
+use crate::cli::arguments::text_of;
+use crate::host::os::env;
+use crate::host::site::Site;
+use crate::host::slurm::{self, Job};
+use crate::host::table::{make, own_address};
+use anyhow::{Context, Result};
+use clap::ArgMatches;
+use slurm_vllm_plan::network::Iface;
+use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
+use slurm_vllm_plan::slurm::records;
+use slurm_vllm_plan::{names, placement, tasks};
+
+/// srun's own variables do not describe its step yet, or describe the step that it runs in.
+fn step_hosts(job: u32) -> Result<String> {
+    let step = format!("{job}.{}", env::get("SLURM_STEP_ID").context("there is no step")?);
+    let record = slurm::query("scontrol", &["show", "step", &step])?.answer()?;
+    let hosts = records::field(&record, "NodeList");
+    Ok(hosts.with_context(|| format!("Slurm lists no nodes for step {step}"))?.into())
+}
+
+/// For the plugin in `srun`.
+pub fn print(matches: &ArgMatches) -> Result<i32> {
+    let mut options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?;
+    let site = Site::load()?;
+    site.complete(&mut options);
+    let id = matches.get_one::<u32>("job").context("there is no job")?;
+    let patience = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
+    // The plugin takes all that is printed on standard error for the refusal.
+    let job = slurm::retry(patience, |_| {}, || Job::show(&id.to_string()))?;
+    // Options typed on a step are for that step's nodes.
+    let typed = matches.get_flag("check");
+    let hosts = typed.then(|| slurm::retry(patience, |_| {}, || step_hosts(job.id))).transpose()?;
+    let table = make(&job, &options, &site, hosts.as_deref())?;
+    if typed && (options.names_a_size() || !options.ray) {
+        let gpus: Vec<u32> =
+            table.chosen_nodes(&options)?.into_iter().map(|(_, gpus)| gpus).collect();
+        let placed = placement::place(&tasks::shape(&options), &gpus, true);
+        placed.map_err(|refusal| {
+            anyhow::anyhow!(
+                "{refusal}; a step cannot grow its job, so give the options to sbatch or salloc"
+            )
+        })?;
+    }
+    println!("{table}");
+    Ok(0)
+}
+
+pub fn print_address(matches: &ArgMatches) -> Result<i32> {
+    let iface = text_of(matches, "iface").map(|text| Iface::parse(&text)).transpose()?;
+    println!("{}", own_address(iface.as_ref(), text_of(matches, "towards").as_deref())?);
+    Ok(0)
+}

@@ -1,0 +1,378 @@
+//! Runs Slurm's commands.
+
+use crate::host::os::{env, raw};
+use anyhow::{Context, Result, bail, ensure};
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::slurm::records::{self, Holding};
+use slurm_vllm_plan::values::{self, show_duration};
+use slurm_vllm_plan::{names, text};
+use std::io::Read;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+/// A Slurm command: on `PATH`, or where it was at submission if the script has changed that.
+pub fn program(name: &str) -> Result<PathBuf> {
+    let search =
+        [env::get("PATH"), env::get(names::SLURM_BIN), Some("/usr/bin:/usr/local/bin".into())];
+    let found = search.iter().flatten().find_map(|search| env::which(name, Some(search)));
+    found.with_context(|| {
+        format!("{name} is not on PATH; run this on a host that has Slurm's commands")
+    })
+}
+
+/// The name of the agents' steps.
+pub const AGENTS_STEP: &str = "engines";
+/// No event says that a controller is back, so it is asked again, ever less often.
+pub const FIRST_PAUSE: Duration = Duration::from_secs(1);
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+
+/// Whether a command's error says that the controller is down, busy or being restarted.
+pub fn is_passing(error: &str) -> bool {
+    let signs = [
+        "Unable to contact slurm controller",
+        "Socket timed out",
+        "Zero Bytes were transmitted",
+        "Connection refused",
+        "Connection reset",
+        "Connection timed out",
+        "Communication connection failure",
+        "Transport endpoint is not connected",
+        "temporarily unavailable",
+        "standby mode",
+        "Unexpected message received",
+        "Unexpected missing socket error",
+    ];
+    signs.iter().any(|sign| error.contains(sign))
+}
+
+/// Asks until the controller answers, for `patience` at most.
+pub fn retry<T>(patience: Duration, say: impl Fn(&str), ask: impl Fn() -> Result<T>) -> Result<T> {
+    let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
+    loop {
+        match ask() {
+            Err(error) if is_passing(&error.to_string()) && began.elapsed() >= patience => {
+                bail!(
+                    "{error}; Slurm's controller has been away for {}, and the timeout option says how long to wait",
+                    show_duration(began.elapsed())
+                )
+            }
+            Err(error) if is_passing(&error.to_string()) => {}
+            answer => return answer,
+        }
+        if pause == FIRST_PAUSE {
+            say("Slurm's controller does not answer; trying again");
+        }
+        std::thread::sleep(pause);
+        pause = (pause * 3 / 2).min(LONGEST_PAUSE);
+    }
+}
+
+/// A command that runs while the caller starts others.
+pub struct Query(String, Child);
+
+#[derive(Debug)]
+struct Crashed(String);
+
+impl std::fmt::Display for Crashed {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "`{}` was killed by a signal", self.0)
+    }
+}
+
+pub fn query(name: &str, args: &[&str]) -> Result<Query> {
+    let mut command = Command::new(program(name)?);
+    // These would change what is shown, or how.
+    for (variable, _) in env::current() {
+        if ["SCONTROL_", "SQUEUE_", "SINFO_"].iter().any(|prefix| variable.starts_with(prefix)) {
+            command.env_remove(variable);
+        }
+    }
+    command.args(args).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    raw::start_tied_to_caller(&mut command);
+    let shown = format!("{name} {}", args.join(" "));
+    let child = command.spawn().with_context(|| format!("cannot run `{shown}`"))?;
+    Ok(Query(shown, child))
+}
+
+impl Query {
+    /// What it printed, for a caller whose children another thread reaps.
+    pub fn output(mut self) -> String {
+        let mut bytes = Vec::new();
+        let _ = self.1.stdout.take().map(|mut output| output.read_to_end(&mut bytes));
+        text::from_bytes(&bytes)
+    }
+
+    pub fn answer(self) -> Result<String> {
+        self.answer_with(None)
+    }
+
+    /// An output that begins with `start` counts, even if the command also complained.
+    fn answer_with(self, start: Option<&str>) -> Result<String> {
+        let output = self.1.wait_with_output()?;
+        if output.status.code().is_none() {
+            bail!(Crashed(self.0));
+        }
+        let has_answered = start.is_some_and(|start| output.stdout.starts_with(start.as_bytes()));
+        if !output.status.success() && !has_answered {
+            let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
+            bail!("`{}` failed: {}", self.0, text::from_bytes(said.trim_ascii()));
+        }
+        Ok(text::from_bytes(&output.stdout))
+    }
+}
+
+/// The job that this process runs in.
+pub fn own_job() -> Option<u32> {
+    env::get("SLURM_JOB_ID")?.parse().ok()
+}
+
+/// The step that this process runs in, unless that is the batch script's or salloc's shell.
+pub fn own_step_id() -> Option<u32> {
+    const FIRST_SPECIAL: u32 = 0xffff_fff0;
+    env::get("SLURM_STEP_ID")?.parse().ok().filter(|step| *step < FIRST_SPECIAL)
+}
+
+/// Slurm's name for this node. A shell that salloc started on the login node has none.
+pub fn own_node() -> Option<String> {
+    env::get("SLURMD_NODENAME")
+}
+
+/// How often this job has been requeued.
+pub fn requeues() -> Option<u32> {
+    env::get("SLURM_RESTART_COUNT")?.parse().ok().filter(|count| *count > 0)
+}
+
+/// Fills in `%j`, `%A` and `%a`, as Slurm does in the name of a job's output.
+pub fn expand(pattern: &str) -> String {
+    let job = env::get("SLURM_JOB_ID");
+    let values = [
+        ("%j", job.clone()),
+        ("%A", env::get("SLURM_ARRAY_JOB_ID").or(job)),
+        ("%a", env::get("SLURM_ARRAY_TASK_ID")),
+    ];
+    values.into_iter().fold(pattern.into(), |text: String, (sign, value)| {
+        text.replace(sign, value.as_deref().unwrap_or(sign))
+    })
+}
+
+pub fn expand_model(options: &mut Options) -> Result<()> {
+    Ok(options.model.as_deref().map(expand).map_or(Ok(()), |model| options.set("model", &model))?)
+}
+
+/// What `scontrol show config` says.
+pub struct Config(String);
+
+impl Config {
+    pub fn ask() -> Result<Query> {
+        query("scontrol", &["show", "config"])
+    }
+
+    pub fn read(query: Query) -> Result<Self> {
+        query.answer().map(Self)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        let settings = self.0.lines().filter_map(|line| line.split_once('='));
+        settings.filter(|(name, _)| name.trim() == key).map(|(_, value)| value.trim()).next()
+    }
+
+    /// A time that is not 0, which turns most of them off.
+    pub fn seconds(&self, key: &str) -> Option<Duration> {
+        let seconds = self.get(key)?.split(' ').next()?.parse().ok()?;
+        (seconds > 0).then(|| Duration::from_secs(seconds))
+    }
+}
+
+/// When Slurm's KILL comes, if the TERM that has just come is the job's end and no mere warning.
+/// Nothing can clear up after that.
+pub fn time_of_kill(job: u32) -> Option<Instant> {
+    let (now, id) = (Instant::now(), job.to_string());
+    let record = query("scontrol", &["show", "job", &id]).ok()?.output();
+    let own = record.split("\n\n").find(|record| records::field(record, "JobId") == Some(&id))?;
+    records::field(own, "JobState").filter(|state| !["RUNNING", "SUSPENDED"].contains(state))?;
+    Some(now + Config(Config::ask().ok()?.output()).seconds("KillWait")?)
+}
+
+/// What `scontrol` says of one job.
+pub struct Job {
+    pub id: u32,
+    record: String,
+}
+
+impl Job {
+    /// `id` may also name an array's task, as `123_4`.
+    pub fn show(id: &str) -> Result<Self> {
+        let mut all = Self::show_all(id)?;
+        let exact = all.iter().position(|job| job.id.to_string() == id).unwrap_or(0);
+        ensure!(!all.is_empty(), "Slurm knows no job {id}");
+        Ok(all.swap_remove(exact))
+    }
+
+    /// An array's own id stands for all of its tasks, though one of them has that id too.
+    pub fn show_all(id: &str) -> Result<Vec<Self>> {
+        // Under PrivateData=nodes, `--details` answers and then fails; up to Slurm 23.11 it crashes.
+        let details = query("scontrol", &["--details", "show", "job", id])?;
+        let output = match details.answer_with(Some("JobId=")) {
+            Err(error) if error.is::<Crashed>() => {
+                query("scontrol", &["show", "job", id])?.answer()
+            }
+            answer => answer,
+        }?;
+        let job = |record: &str| {
+            Some(Self { id: records::field(record, "JobId")?.parse().ok()?, record: record.into() })
+        };
+        Ok(output.split("\n\n").filter_map(job).collect())
+    }
+
+    /// `123_4`, for a task of an array.
+    pub fn array_task(&self) -> Option<String> {
+        let task: u32 = self.field("ArrayTaskId")?.parse().ok()?;
+        Some(format!("{}_{task}", self.field("ArrayJobId")?))
+    }
+
+    pub fn may_requeue(&self) -> bool {
+        self.field("Requeue") == Some("1")
+            && self.field("BatchFlag").is_some_and(|flag| flag != "0")
+    }
+
+    pub fn time_left(&self) -> Option<Duration> {
+        let time = |key| values::duration(self.field(key)?).ok();
+        Some(time("TimeLimit")?.saturating_sub(time("RunTime").unwrap_or_default()))
+    }
+
+    /// What it has on each node that is not a whole GPU, as `nic:1`.
+    pub fn other_gres(&self) -> Vec<String> {
+        records::other_gres(&self.record)
+    }
+
+    pub fn field(&self, key: &str) -> Option<&str> {
+        records::field(&self.record, key)
+    }
+
+    pub fn holdings(&self) -> Result<Vec<Holding>> {
+        Ok(records::holdings(&self.record)?)
+    }
+
+    /// The lines that say what the job holds on which nodes.
+    pub fn allocation_lines(&self) -> impl Iterator<Item = &str> {
+        self.record.lines().filter(|line| records::field(line, "CPU_IDs").is_some())
+    }
+
+    pub fn is_over(&self) -> bool {
+        let live = ["PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED"];
+        !self.field("JobState").is_some_and(|state| live.contains(&state))
+    }
+
+    /// `slurm-JOB.vllm`, named as the job's output is and beside that, or in its working directory.
+    pub fn default_log_dir(&self) -> PathBuf {
+        let path = |key| records::line_field(&self.record, key).map(env::path);
+        let work = path("WorkDir").unwrap_or_default();
+        // Slurm leaves some of the patterns in a path unexpanded here.
+        let beside = path("StdOut").and_then(|output| Some(work.join(output.parent()?)));
+        let usable = beside.filter(|folder| !folder.starts_with("/dev") && folder.is_dir());
+        usable
+            .unwrap_or(work)
+            .join(format!("slurm-{}.vllm", self.array_task().unwrap_or(self.id.to_string())))
+    }
+}
+
+/// The names under which Slurm reaches `node`, best first.
+pub fn node_addresses(node: &str) -> Result<Vec<String>> {
+    let record = query("scontrol", &["--oneliner", "show", "node", node])?.answer()?;
+    let known =
+        ["NodeAddr", "NodeHostName"].into_iter().filter_map(|key| records::field(&record, key));
+    Ok(known.chain([node]).map(String::from).collect())
+}
+
+/// The year and month of Slurm's release.
+pub fn release() -> Result<(u32, u32)> {
+    let output = query("srun", &["--version"])?.answer()?;
+    let mut numbers =
+        output.split(|c: char| !c.is_ascii_digit()).filter_map(|number| number.parse().ok());
+    numbers.next().zip(numbers.next()).context("`srun --version` printed no version")
+}
+
+/// The environment for a step of ours, which must inherit none of the job's own settings for steps.
+pub fn step_environment() -> env::Environment {
+    const INHERITED: &[&str] = &[
+        "NTASKS",
+        "NPROCS",
+        "CPUS_PER_",
+        "TRES_",
+        "GPUS",
+        "GPU_",
+        "GRES",
+        "STEP_GRES",
+        "MEM_PER_",
+        "MEM_BIND",
+        "CPU_BIND",
+        "DISTRIBUTION",
+        "HINT",
+        "THREADS_PER_CORE",
+        "EXACT",
+        "EXCLUSIVE",
+        "OVERCOMMIT",
+        "LABELIO",
+        "STDINMODE",
+        "STDOUTMODE",
+        "STDERRMODE",
+        "NNODES",
+        "JOB_NUM_NODES",
+        "TASKS_PER_NODE",
+        "TASK_PROLOG",
+        "TASK_EPILOG",
+        "PROLOG",
+        "EPILOG",
+        "TIMELIMIT",
+        "SIGNAL",
+        "BCAST",
+        "HOSTFILE",
+        "IMMEDIATE",
+        "RESV_PORTS",
+        "SPANK__SLURM_SPANK_OPTION_",
+    ];
+    let mut environment = env::current();
+    env::remove_hooks(&mut environment);
+    environment.retain(|name, _| {
+        let of_slurm = name
+            .strip_prefix("SLURM_")
+            .is_some_and(|rest| INHERITED.iter().any(|start| rest.starts_with(start)));
+        let for_steps =
+            ["SRUN_", "PYXIS_", "_SLURM_SPANK_OPTION_"].iter().any(|start| name.starts_with(start));
+        let for_this_node = ["TMPDIR", "BASH_ENV", "ENV", "LD_PRELOAD"].contains(&name.as_str())
+            || slurm_vllm_plan::tasks::GPU_VARIABLES.contains(&name.as_str());
+        !(of_slurm || for_steps || for_this_node || names::belongs_to_one_job(name))
+    });
+    // A site's OOMKillStep would end every node's engines for one's lack of memory.
+    environment.insert("SLURM_OOM_KILL_STEP".into(), "0".into());
+    environment
+}
+
+/// `srun` for a step of ours.
+pub fn own_step(job: u32) -> Result<Command> {
+    let mut command = env::command(&[text::from_os(program("srun")?)], &step_environment());
+    command.arg(format!("--jobid={job}"));
+    command.args(["--overlap", "--ntasks-per-node=1", "--mem=0", "--cpu-bind=none", "--mpi=none"]);
+    command.args(["--export=ALL", "--input=none", "--chdir=/"]).stdin(Stdio::null());
+    Ok(command)
+}
+
+/// `srun` for a small step of ours on one node of a job.
+pub fn step_on(job: u32, node: &str) -> Result<Command> {
+    let mut step = own_step(job)?;
+    step.args(["--nodes=1", "--ntasks=1", "--gres=none", "--quiet", "--nodelist", node]);
+    Ok(step)
+}
+
+/// Runs this program on one node of a job, and returns what it prints.
+pub fn run_on(job: u32, node: &str, args: &[&str]) -> Result<String> {
+    let mut step = step_on(job, node)?;
+    let output = step.arg(crate::host::os::own_path()?).args(args).output()?;
+    if !output.status.success() {
+        let said = text::from_bytes(&output.stderr);
+        let ours = said.lines().find_map(|line| line.strip_prefix("slurm-vllm: error: "));
+        bail!("{}", ours.unwrap_or(said.trim()));
+    }
+    Ok(text::from_bytes(output.stdout.trim_ascii()))
+}

@@ -1,0 +1,81 @@
+//! Makes the table in which each task looks up its variables.
+
+use crate::host::os::{self, env};
+use crate::host::site::Site;
+use crate::host::slurm::{self, Job};
+use anyhow::{Context, Result};
+use slurm_vllm_plan::network::{self, Iface};
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::placement;
+use slurm_vllm_plan::slurm::{hostlist, records};
+use slurm_vllm_plan::tasks::{self, Table};
+use std::net::IpAddr;
+
+/// `hosts` narrows the job's nodes to those of one step.
+pub fn make(job: &Job, options: &Options, site: &Site, hosts: Option<&str>) -> Result<Table> {
+    let holdings = job.holdings()?;
+    let mut nodes: Vec<(String, u32)> =
+        holdings.iter().map(|holding| (holding.hosts.clone(), holding.gpus)).collect();
+    if let Some(hosts) = hosts.filter(|hosts| Some(*hosts) != job.field("NodeList")) {
+        let hosts = hostlist::expand(hosts)?;
+        nodes = records::by_node(&holdings)?
+            .into_iter()
+            .filter(|(name, _)| hosts.contains(name))
+            .map(|(name, held)| (name, held.gpus))
+            .collect();
+    }
+    // Jobs that share a node have different ids, and every step of a job gets the same ports.
+    let range = site.ports();
+    let ray_port = range.start() + (job.id % (range.len() as u32 / 2)) as u16 * 2;
+    let mut table = Table {
+        job: job.id,
+        head: std::net::Ipv4Addr::LOCALHOST.into(),
+        ray_port,
+        rpc_port: ray_port + 1,
+        nodes,
+    };
+    let chosen = table.chosen_nodes(options)?;
+    // Slurm may leave the first node with too few GPUs for rank 0.
+    let gpus: Vec<u32> = chosen.iter().map(|(_, gpus)| *gpus).collect();
+    let placed = placement::place(&tasks::shape(options), &gpus, true);
+    let first = placed.map_or(0, |instances| instances[0][0].node);
+    let head = &chosen.get(first).context("the step has no nodes")?.0;
+    let peer = chosen.iter().map(|(name, _)| name.as_str()).find(|name| name != head);
+    table.head = address_of(job.id, head, peer, options.iface.as_ref())?;
+    Ok(table)
+}
+
+/// The address of `node` that `peer` reaches. A name can resolve to loopback, or not at all.
+fn address_of(job: u32, node: &str, peer: Option<&str>, iface: Option<&Iface>) -> Result<IpAddr> {
+    if env::get("SLURMD_NODENAME").as_deref() == Some(node) {
+        return own_address(iface, peer);
+    }
+    if let (None, Some(address)) = (iface, resolve_node(node)) {
+        return Ok(address);
+    }
+    let flags = [
+        iface.map(|iface| format!("--iface={iface}")),
+        peer.map(|peer| format!("--towards={peer}")),
+    ];
+    let args: Vec<&str> =
+        ["address"].into_iter().chain(flags.iter().flatten().map(String::as_str)).collect();
+    Ok(slurm::run_on(job, node, &args)?.parse()?)
+}
+
+fn resolve_node(node: &str) -> Option<IpAddr> {
+    slurm::node_addresses(node)
+        .ok()?
+        .iter()
+        .find_map(|name| os::net::resolve(name).into_iter().next())
+}
+
+pub fn own_address(iface: Option<&Iface>, peer: Option<&str>) -> Result<IpAddr> {
+    let interfaces = os::net::interfaces();
+    let has_choice = interfaces.iter().filter(|interface| interface.is_routable()).nth(1).is_some();
+    let in_use = match peer {
+        _ if !has_choice => None,
+        Some(peer) => resolve_node(peer).and_then(os::net::address_towards),
+        None => os::net::resolve(&os::host_name()).into_iter().next(),
+    };
+    Ok(network::choose(&os::host_name(), &interfaces, iface, in_use)?.address)
+}

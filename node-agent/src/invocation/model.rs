@@ -1,0 +1,149 @@
+//! Checks a request against its model, wherever that can be known.
+
+use crate::invocation::call::Call;
+use anyhow::{Result, bail};
+use slurm_vllm_model::{Finding, Location, Model, OddBlocks, Query, Use, check_cut, needs_cut};
+use slurm_vllm_plan::service::{Experts, Inventory, Plan, Request};
+use slurm_vllm_plan::text;
+use slurm_vllm_plan::values::{Instances, Layout, MAX_COUNT};
+use slurm_vllm_plan::vllm::version::{Build, Feature};
+
+pub fn locate(call: &Call) -> Location {
+    let Some(model) = call.flags.model() else {
+        return Location::Unknown;
+    };
+    let on_host = call.host_path(model);
+    // A container has files and a hub cache of its own.
+    if call.server.in_container() && !on_host.exists() {
+        return Location::Unknown;
+    }
+    let model = if call.server.in_container() { text::from_os(on_host) } else { model.to_owned() };
+    let (revision, download_dir) = (call.flags.value("revision"), call.flags.value("download-dir"));
+    match slurm_vllm_model::locate(&Query {
+        model: &model,
+        revision,
+        download_dir,
+        cwd: &call.cwd,
+        env: &call.env,
+    }) {
+        // With these, the folder need hold neither a configuration nor weights.
+        Location::Missing(_)
+            if call.flags.has("hf-config-path")
+                || call.flags.value("load-format") == Some("dummy") =>
+        {
+            Location::Unknown
+        }
+        location => location,
+    }
+}
+
+/// Whether a model is named as a path rather than as a repository on the hub.
+pub fn is_path(model: &str) -> bool {
+    model.starts_with(['/', '.', '~']) || model.matches('/').count() > 1
+}
+
+pub fn read(call: &Call, location: &Location) -> Option<Model> {
+    match location {
+        Location::Folder(folder) => Model::read(call.flags.model()?, folder).ok(),
+        _ => None,
+    }
+}
+
+/// Plans for the model. `gpu_memory` gives the memory of a plan's smallest GPU, if that is known.
+pub fn plan(
+    model: Option<&Model>,
+    request: &Request,
+    inventory: &mut Inventory,
+    mut plan: impl FnMut(&mut Inventory) -> Result<Plan>,
+    gpu_memory: impl Fn(&Plan) -> Option<u64>,
+) -> Result<Plan> {
+    let model = model.filter(|model| model.has_experts);
+    inventory.experts = if model.is_some() { Experts::Whole } else { Experts::None };
+    let whole = plan(inventory)?;
+    let usage = usage(request, whole.groups.len() as u32, gpu_memory(&whole));
+    // Memory is an estimate, so it never leads to a cut that is sure to fail.
+    let can_be_cut = |model| {
+        !matches!(
+            cut(model, request, &usage, Some(inventory.software.vllm)),
+            Some(Finding::Refuse(_))
+        )
+    };
+    if !model.is_some_and(|model| needs_cut(model, &usage) && can_be_cut(model)) {
+        return Ok(whole);
+    }
+    inventory.experts = Experts::TooLarge;
+    plan(inventory)
+}
+
+/// Fails on what is certain, and returns warnings for the rest.
+pub fn check(
+    model: &Model,
+    request: &Request,
+    plan: &Plan,
+    vllm: Build,
+    gpu_memory_bytes: Option<u64>,
+) -> Result<Vec<String>> {
+    let usage = usage(request, plan.groups[0].instances.len() as u32, gpu_memory_bytes);
+    let findings = slurm_vllm_model::check(model, &usage);
+    warnings(findings.into_iter().chain(cut(model, request, &usage, Some(vllm))))
+}
+
+/// The same before the nodes and the release are known, with the benefit of every doubt.
+pub fn check_unplanned(
+    model: &Model,
+    request: &Request,
+    gpu_memory_bytes: Option<u64>,
+) -> Result<Vec<String>> {
+    let (largest_group, is_sure) = match (request.options.layout, request.shape.instances) {
+        (Some(Layout::Replicas), _) => (1, true),
+        (layout, Instances::Exactly(number)) => (number, layout.is_some()),
+        (_, Instances::Auto) => (MAX_COUNT / request.shape.width.max(1), false),
+    };
+    let usage = usage(request, largest_group, gpu_memory_bytes);
+    let cut = cut(model, request, &usage, None).filter(|_| is_sure);
+    warnings(slurm_vllm_model::check(model, &usage).into_iter().chain(cut))
+}
+
+fn cut(model: &Model, request: &Request, usage: &Use, vllm: Option<Build>) -> Option<Finding> {
+    let odd_blocks = if vllm.is_some_and(|vllm| vllm.surely_lacks(Feature::FinerExpertBlocks)) {
+        OddBlocks::Fails
+    } else if request
+        .flags
+        .all()
+        .iter()
+        .any(|(name, _)| name == "moe-backend" || name.starts_with("kernel-config"))
+    {
+        OddBlocks::MayPad
+    } else {
+        OddBlocks::Refines
+    };
+    let pcp = request.shape.width / request.shape.tp.saturating_mul(request.pp).max(1);
+    check_cut(model, usage, pcp, odd_blocks)
+}
+
+/// `group` is how many instances share the model's experts.
+fn usage(request: &Request, group: u32, gpu_memory_bytes: Option<u64>) -> Use {
+    let flags = &request.flags;
+    Use {
+        tp: request.shape.tp,
+        pp: request.pp,
+        instances: group,
+        ep: request.ep,
+        gpu_memory_bytes,
+        dtype: flags.value("dtype").map(String::from),
+        quantization: flags.value("quantization").map(String::from),
+        offloads: flags.offloads_weights(),
+        overridden: flags.all().iter().any(|(name, _)| {
+            ["hf-config-path", "hf-overrides", "config-format"].contains(&name.as_str())
+                || name.starts_with("model-")
+        }),
+    }
+}
+
+fn warnings(findings: impl Iterator<Item = Finding>) -> Result<Vec<String>> {
+    let warning = |finding| match finding {
+        Finding::Refuse(reason) => bail!(reason),
+        Finding::Warn(reason) => Ok(format!("warning: {reason}")),
+    };
+    findings.map(warning).collect()
+}

@@ -1,0 +1,350 @@
+//! What a service is, settled before any node is asked.
+
+use super::arrange::Homework;
+use super::console::Console;
+use super::step::{Host, StepShape};
+use super::territory::Territory;
+use super::{Events, own_ray};
+use crate::channel::LINK_TIMEOUT;
+use crate::channel::auth::{Secret, Token};
+use crate::channel::notes::{Note, Notifier};
+use crate::host::lease::{self, Lease, Tenant};
+use crate::host::os::{self, env, private_dir, processes};
+use crate::host::record;
+use crate::host::site::Site;
+use crate::host::slurm::{self, Config, Job};
+use crate::invocation::call::Call;
+use anyhow::{Context, Result, bail, ensure};
+use slurm_vllm_control::messages::Setup;
+use slurm_vllm_control::record::{Condition, Record};
+use slurm_vllm_plan::ending::{Address, Outcome};
+use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
+use slurm_vllm_plan::service::Request;
+use slurm_vllm_plan::service::gpus::Portion;
+use slurm_vllm_plan::vllm::flags::Flags;
+use slurm_vllm_plan::vllm::version::Feature;
+use slurm_vllm_plan::{names, text};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use tokio::task::spawn_blocking;
+
+/// After how long a silent node is given up, unless `silence-timeout` says otherwise.
+const SILENCE: Duration = Duration::from_secs(12);
+/// For a last state file, on storage or a controller that may hang.
+const RECORD_TIME: Duration = Duration::from_secs(3);
+const MAX_NAME: usize = 48;
+
+pub fn name_lease(job: u32, name: &str) -> String {
+    lease::job_name(job, &format!("service/{name}"))
+}
+
+pub struct Service {
+    pub job: u32,
+    pub name: String,
+    pub call: Call,
+    pub request: Request,
+    pub site: Site,
+    pub log_dir: PathBuf,
+    pub scratch: String,
+    pub territory: Territory,
+    pub step_shape: StepShape,
+    /// This user's folder for what later jobs can reuse.
+    cache_dir: Option<PathBuf>,
+    pub patience: Duration,
+    pub began: Instant,
+    pub secret: Secret,
+    pub managed_key: Option<String>,
+    pub tenant: Tenant,
+    pub console: Console,
+    pub events: Events,
+    _name: Lease,
+}
+
+impl Service {
+    /// Also returns the nodes to start agents on, this process's own first. Whatever may hang runs
+    /// on another thread, so that the caller can still hear signals.
+    pub async fn new(
+        call: Call,
+        options: Options,
+        name: Option<String>,
+        console: Console,
+        events: Events,
+    ) -> Result<(Self, Vec<Host>)> {
+        let began = Instant::now();
+        let id = slurm::own_job().context("this is not a Slurm job; run it under sbatch or salloc, or see what it would do with `slurm-vllm plan`")?;
+        let (name, tenant, lease) = take_name(id, name, &call.flags, options.ray).await?;
+        let settle = move || {
+            let (mut call, mut options, site) = (call, options, Site::load()?);
+            site.complete(&mut options);
+            let managed_key = options.model.is_some().then(|| {
+                let own = call.keys().into_iter().find(|key| !key.is_empty());
+                own.unwrap_or_else(|| format!("sk-{}", os::hex(&os::random::<24>())))
+            });
+            if managed_key.is_some() {
+                // The gateway checks it, and some releases would write it to disk.
+                call.env.retain(|name, _| !name.ends_with("VLLM_API_KEY"));
+            }
+            let mut request = call.request(&options)?;
+            request.options.iface = request.options.iface.take().or(options.iface.clone());
+
+            let patience = request.options.timeout.unwrap_or(DEFAULT_TIMEOUT);
+            let (config, job) = slurm::retry(
+                patience,
+                |line| console.say(line),
+                || {
+                    let (config, job) = (Config::ask()?, Job::show(&id.to_string()));
+                    Ok((Config::read(config)?, job?))
+                },
+            )?;
+            let (territory, hosts) = Territory::find(&job, &request, &call)?;
+            let service = Self {
+                job: id,
+                name,
+                log_dir: log_dir(&options, || Ok(job.default_log_dir()))?,
+                scratch: text::from_os(private_dir::fresh_name(
+                    private_dir::parents(site.tmp_dir())[0],
+                )),
+                step_shape: StepShape::of(&job, &config)?,
+                cache_dir: cache_dir(&site, &call),
+                secret: Secret::generate(),
+                _name: lease,
+                call,
+                request,
+                site,
+                territory,
+                patience,
+                began,
+                managed_key,
+                tenant,
+                console,
+                events,
+            };
+            service.write_key();
+            Ok((service, hosts))
+        };
+        spawn_blocking(settle).await?
+    }
+
+    fn write_key(&self) {
+        let Some(key) = &self.managed_key else { return };
+        if let Err(error) =
+            os::replace_file(&self.key_file(), key.as_bytes(), Some(record::PRIVATE))
+        {
+            self.console.say(&format!(
+                "warning: cannot write the key to {}: {error}; only the script will have it",
+                self.key_file().display()
+            ));
+        }
+    }
+
+    pub fn silence_limit(&self) -> Duration {
+        self.request.options.silence_timeout.unwrap_or(SILENCE)
+    }
+
+    fn log_mode(&self) -> u32 {
+        self.request.options.log_mode.unwrap_or(record::PRIVATE)
+    }
+
+    fn key_file(&self) -> PathBuf {
+        self.log_dir.join(format!("{}.{}.key", self.job, self.name))
+    }
+
+    pub fn secrets(&self) -> Vec<String> {
+        let ray_token = os::hex(&self.secret.token("ray", &[]));
+        self.call.secrets().into_iter().chain(self.managed_key.clone()).chain([ray_token]).collect()
+    }
+
+    pub fn door_token(&self, node: &str) -> Token {
+        self.secret.token("door", &[node.as_bytes()])
+    }
+
+    pub fn setup(&self) -> Setup {
+        let mut environment = self.call.env.clone();
+        environment.insert(own_ray::LAUNCH_MARK.into(), self.name.clone());
+        Setup {
+            job: self.job,
+            service: self.name.clone(),
+            env: environment,
+            step_env: slurm::step_environment(),
+            own_variables: own_variables(&self.call),
+            portion: Portion::of(&self.request),
+            link_timeout: LINK_TIMEOUT + self.silence_limit().saturating_sub(SILENCE),
+            log_mode: self.log_mode(),
+            cwd: text::from_os(&self.call.cwd),
+            scratch: self.scratch.clone(),
+            log_dir: text::from_os(&self.log_dir),
+            cache_dir: self.cache_dir.as_ref().map(text::from_os),
+            ports: self.site.ports(),
+            secrets: self.secrets(),
+        }
+    }
+
+    /// The variables that engines get unless the script has set them.
+    pub fn engine_variables(&self, homework: &Homework, offline: bool) -> BTreeMap<String, String> {
+        let mut variables = self.site.env.clone();
+        variables.extend(offline.then(|| ("HF_HUB_OFFLINE".into(), "1".into())));
+        variables.extend(
+            homework.refuses_statistics.then(|| ("VLLM_NO_USAGE_STATS".into(), "1".into())),
+        );
+        // A server on a private socket needs no key, and some releases would write it to disk.
+        if !homework.installation.software.vllm.has(Feature::UnixSocket) {
+            variables.extend(self.managed_key.clone().map(|key| ("VLLM_API_KEY".into(), key)));
+        }
+        if let Some(cache) = self.cache_dir.as_ref().filter(|_| homework.needs_bytecode) {
+            variables.insert("PYTHONPYCACHEPREFIX".into(), text::from_os(cache.join("bytecode")));
+        }
+        variables
+    }
+
+    pub fn first_record(&self) -> Record {
+        Record {
+            needs_key: self.managed_key.is_some() || !self.call.keys().is_empty(),
+            key_file: self.managed_key.as_ref().map(|_| text::from_os(self.key_file())),
+            tp: self.request.shape.tp,
+            pp: self.request.pp,
+            ..new_record(self.job, self.name.clone(), &self.call.flags)
+        }
+    }
+
+    pub fn write_record(&self, record: &mut Record) {
+        record.updated = record::now();
+        self.console.record(self.log_dir.clone(), self.log_mode(), record.clone());
+    }
+}
+
+fn new_record(job: u32, name: String, flags: &Flags) -> Record {
+    let task = slurm::expand("%A_%a");
+    Record {
+        format: slurm_vllm_control::record::FORMAT,
+        job,
+        name,
+        model: flags.value("served-model-name").or(flags.model()).map(String::from),
+        node: slurm::own_node(),
+        host: os::host_name(),
+        started: record::now(),
+        updated: record::now(),
+        array_task: (!task.contains('%')).then_some(task),
+        requeues: slurm::requeues(),
+        step: slurm::own_step_id(),
+        port: flags.number("port").ok().map(|port| port.unwrap_or(super::DEFAULT_PORT)),
+        ..Record::default()
+    }
+}
+
+/// Reports a server for which no supervisor could start, to all who may be waiting for it.
+pub fn fail_before_start(report: &str, name: Option<String>, flags: &Flags) {
+    crate::host::say(report);
+    if let Some(mut notifier) = Notifier::connect() {
+        let port = flags.number("port").ok().map(|port| port.unwrap_or(super::DEFAULT_PORT));
+        notifier.announce(port.map_or(Address::Unknown, Address::Port), false);
+        notifier.send(&Note::failure(report));
+        notifier.send(&Note::Ended { outcome: Outcome::Failed, lost_node: None });
+    }
+    record_early_failure(report, Outcome::Failed, name, flags);
+}
+
+/// Leaves a state file for a service that never came to be, so that `url --wait` stops waiting.
+pub fn record_early_failure(report: &str, outcome: Outcome, name: Option<String>, flags: &Flags) {
+    let Some(job) = slurm::own_job() else { return };
+    let mut name = name.filter(|name| is_a_name(name)).unwrap_or_else(|| name_stem(flags, false));
+    if lease::is_held(&name_lease(job, &name)) {
+        name += "-failed";
+    }
+    let record = Record {
+        state: Condition::Failed,
+        failure: Some(report.into()),
+        outcome: Some(outcome),
+        ..new_record(job, name, flags)
+    };
+    let (written, writing) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let options =
+            Options::decode(&env::get(names::OPTIONS).unwrap_or_default()).unwrap_or_default();
+        if let Ok(folder) = log_dir(&options, || Ok(Job::show(&job.to_string())?.default_log_dir()))
+        {
+            let _ = record::write(&record, &folder, options.log_mode.unwrap_or(record::PRIVATE));
+            record::add_to_index(&record, &folder);
+        }
+        written.send(())
+    });
+    let _ = writing.recv_timeout(RECORD_TIME);
+}
+
+/// The job's own folder, unless this service was given another.
+fn log_dir(options: &Options, by_default: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
+    let job = Options::decode(&env::get(names::OPTIONS).unwrap_or_default());
+    let inherited =
+        env::get(names::LOG_DIR).filter(|_| job.is_ok_and(|job| job.log_dir == options.log_dir));
+    let chosen = inherited
+        .map(|folder| env::path(&folder))
+        .or(options.log_dir.as_deref().map(crate::host::record::log_dir));
+    chosen.map_or_else(by_default, Ok)
+}
+
+/// Code runs from there, and another user could have made the site's folder first.
+fn cache_dir(site: &Site, call: &Call) -> Option<PathBuf> {
+    let by_site = site.cache_dir.as_ref().map(|root| root.join(nix::unistd::getuid().to_string()));
+    let under = |name, tail| call.variable(name).map(|root| env::path(root).join(tail));
+    let own = || {
+        let folder =
+            under("XDG_CACHE_HOME", "slurm-vllm").or_else(|| under("HOME", ".cache/slurm-vllm"))?;
+        let _ = std::fs::create_dir_all(&folder).and_then(|()| {
+            std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o700))
+        });
+        Some(folder)
+    };
+    by_site.filter(|folder| private_dir::make(folder).is_ok()).or_else(own)
+}
+
+/// The variables that the script has set, changed or removed since Slurm started it.
+fn own_variables(call: &Call) -> Vec<String> {
+    let at_start = processes::environment(processes::task());
+    let names = at_start.keys().chain(call.env.keys());
+    names.filter(|name| at_start.get(*name) != call.env.get(*name)).cloned().collect()
+}
+
+fn is_plain(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "._-".contains(c)
+}
+
+fn is_a_name(name: &str) -> bool {
+    (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_plain)
+}
+
+fn name_stem(flags: &Flags, is_ray: bool) -> String {
+    let model = flags.value("served-model-name").or(flags.model());
+    let model = model.map_or(if is_ray { "ray" } else { "vllm" }, text::base_name);
+    model.chars().map(|c| if is_plain(c) { c } else { '-' }).take(MAX_NAME).collect()
+}
+
+/// A name given, or else the model's, numbered if a running service has it.
+async fn take_name(
+    job: u32,
+    given: Option<String>,
+    flags: &Flags,
+    is_ray: bool,
+) -> Result<(String, Tenant, Lease)> {
+    if let Some(name) = &given {
+        ensure!(
+            is_a_name(name),
+            "--name cannot be {}: give up to {MAX_NAME} letters, digits, dots and dashes",
+            text::quoted(name)
+        );
+    }
+    let stem = name_stem(flags, is_ray);
+    for number in 1..1000 {
+        let name = given.clone().unwrap_or(if number == 1 {
+            stem.clone()
+        } else {
+            format!("{stem}-{number}")
+        });
+        let tenant = Tenant::of_service(job, &name);
+        match tenant.take(&name_lease(job, &name)).await {
+            Ok(lease) => return Ok((name, tenant, lease)),
+            Err(_) if given.is_some() => break,
+            Err(_) => {}
+        }
+    }
+    bail!("this job already runs a service named {}; choose another --name", given.unwrap_or(stem))
+}

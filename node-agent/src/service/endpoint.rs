@@ -1,0 +1,208 @@
+//! Where clients reach the service, and how the supervisor reaches each group's server.
+
+use super::arrange::Arranged;
+use super::versions::Originals;
+use super::{Service, watch};
+use crate::host::lease::{self, Lease, Tenant};
+use crate::host::os::{self, env, processes, sockets};
+use crate::invocation::call::Call;
+use anyhow::Result;
+use nix::unistd::Pid;
+use slurm_vllm_control::messages::Errand;
+use slurm_vllm_gateway::probe::Target;
+use slurm_vllm_gateway::{
+    ClientCerts, Config, Connector, Gateway, Keys, Limits, Listen, SocketFile, Tls, Upstream,
+};
+use slurm_vllm_plan::ending::Address;
+use slurm_vllm_plan::network::{self, host_in_url};
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::service::{Endpoint, Group, Listener};
+use slurm_vllm_plan::text;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+/// vLLM's own.
+pub const DEFAULT_PORT: u16 = 8000;
+/// A holder that takes longer to answer is stopping.
+const HOLDER_TIME: Duration = Duration::from_secs(1);
+
+pub struct Front {
+    pub gateway: Option<Gateway>,
+    pub url: String,
+    pub port: Option<u16>,
+    _lease: Option<Lease>,
+}
+
+pub async fn open(service: &Service, arranged: &Arranged) -> Result<Front> {
+    let (request, flags) = (&service.request, &service.request.flags);
+    if let Listener::Ray(address) = &arranged.plan.groups[0].listener {
+        return Ok(Front { gateway: None, url: address.clone(), port: None, _lease: None });
+    }
+    let own_address = match service.territory.script_node {
+        Some(node) => arranged.inventory.nodes[node].address,
+        None => {
+            let in_use = os::net::address_towards(arranged.inventory.nodes[0].address);
+            network::choose("this host", &os::net::interfaces(), None, in_use)?.address
+        }
+    };
+    let behind_gateway = arranged.plan.needs_gateway();
+    let (mut endpoint, mut lease) = (request.endpoint.clone(), None);
+    if let (Endpoint::Tcp { host, port }, true) = (&mut endpoint, behind_gateway) {
+        if request.managed && own_address.is_ipv6() {
+            host.get_or_insert("::".into());
+        }
+        if request.managed && request.options.port.is_none() && !flags.has("port") {
+            let (free, held) = service.tenant.take_ports(service.site.ports(), 1)?.remove(0);
+            (*port, lease) = (free, Some(held));
+        } else {
+            *port = request.options.port.unwrap_or(*port);
+            lease = Some(service.tenant.take_endpoint(host.as_deref(), *port).await?);
+        }
+    }
+    let tls = tls(service)?;
+    let port = if let Endpoint::Tcp { port, .. } = endpoint { Some(port) } else { None };
+    let (listen, url) = match endpoint {
+        Endpoint::Unix(path) => {
+            let path = service.call.host_path(&path);
+            (Listen::Unix(path.clone()), format!("unix:{}", path.display()))
+        }
+        Endpoint::Tcp { host, port } => {
+            let bound = os::net::listening_address(host.as_deref(), port)?.ip();
+            let shown = match bound {
+                IpAddr::V4(any) if any.is_unspecified() && own_address.is_ipv6() => {
+                    Ipv4Addr::LOCALHOST.into()
+                }
+                any if any.is_unspecified() => own_address,
+                address => address,
+            };
+            let scheme = if tls.is_some() { "https" } else { "http" };
+            (Listen::Tcp { host, port }, format!("{scheme}://{}:{port}/v1", host_in_url(shown)))
+        }
+    };
+    if !behind_gateway {
+        return Ok(Front { gateway: None, url, port, _lease: None });
+    }
+    for flag in ["ssl-ciphers", "enable-ssl-refresh"].into_iter().filter(|flag| flags.has(flag)) {
+        service.console.say(&format!("warning: the gateway does not implement --{flag}"));
+    }
+    let keys = match (&service.managed_key, service.call.keys()) {
+        (Some(key), _) => Keys::EveryRoute(key.clone()),
+        (None, keys) if keys.is_empty() => Keys::Open,
+        (None, keys) => Keys::LikeVllm(keys),
+    };
+    let limits = Limits { failing_time: watch::stall_limit(service) / 10, ..Limits::default() };
+    let files = Arc::new(Originals { call: service.call.clone(), copies: arranged.copies.clone() });
+    let gateway = Gateway::bind_with(Config { listen, tls, keys, limits }, files).await?;
+    (0..arranged.plan.groups.len()).for_each(|group| gateway.expect(group));
+    Ok(Front { gateway: Some(gateway), url, port, _lease: lease })
+}
+
+fn tls(service: &Service) -> Result<Option<Tls>> {
+    let flags = &service.request.flags;
+    let path = |name| flags.value(name).map(|path| service.call.host_path(path));
+    let client_certs = match flags.number::<u8>("ssl-cert-reqs")? {
+        None | Some(0) => ClientCerts::None,
+        Some(1) => ClientCerts::Optional,
+        Some(_) => ClientCerts::Required,
+    };
+    Ok(path("ssl-certfile").map(|cert_file| Tls {
+        cert_file,
+        key_file: path("ssl-keyfile"),
+        ca_file: path("ssl-ca-certs"),
+        client_certs,
+    }))
+}
+
+/// How to reach a group's API server; `None` for Ray alone.
+pub fn target(
+    service: &Service,
+    arranged: &Arranged,
+    index: usize,
+    group: &Group,
+) -> Result<Option<Target>> {
+    let head = group.instances[0][0].0;
+    let upstream = match (&group.listener, &service.request.endpoint) {
+        (Listener::Ray(_), _) => return Ok(None),
+        (Listener::Endpoint, Endpoint::Unix(path)) => {
+            Upstream::Unix(SocketFile::new(service.call.host_path(path)))
+        }
+        (Listener::Endpoint, Endpoint::Tcp { host, port }) => {
+            let address = match os::net::listening_address(host.as_deref(), *port)?.ip() {
+                IpAddr::V4(any) if any.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
+                any if any.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
+                address => address,
+            };
+            let connect = if service.request.flags.has("ssl-certfile") {
+                Upstream::Tls
+            } else {
+                Upstream::Tcp
+            };
+            connect(SocketAddr::new(address, *port))
+        }
+        (Listener::Unix(path), _) if Some(head) == service.territory.script_node => {
+            Upstream::Unix(SocketFile::new(env::path(path)))
+        }
+        (Listener::Loopback(port), _) if Some(head) == service.territory.script_node => {
+            Upstream::Tcp((Ipv4Addr::LOCALHOST, *port).into())
+        }
+        _ => {
+            let token = service.door_token(&arranged.inventory.nodes[head].name);
+            let address = arranged.doors[&head];
+            let preamble = [&token[..], &Errand::Tunnel(index as u32).encode()].concat();
+            Upstream::Connector(Connector::new(move || tunnel(address, preamble.clone())))
+        }
+    };
+    Ok(Some(Target {
+        upstream,
+        key: service.managed_key.clone().or(service.call.keys().into_iter().next()),
+    }))
+}
+
+/// The agent answers the preamble with one byte, or closes if the server is not listening.
+async fn tunnel(address: SocketAddr, preamble: Vec<u8>) -> std::io::Result<TcpStream> {
+    let mut stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    stream.write_all(&preamble).await?;
+    stream.read_u8().await?;
+    Ok(stream)
+}
+
+/// Where the script's clients will connect.
+pub fn address(call: &Call, options: &Options) -> Address {
+    let port = call.flags.number("port").ok().map(|port| options.port.or(port));
+    match (call.flags.value("uds"), port) {
+        _ if options.ray => Address::Unknown,
+        (Some(path), _) => Address::Socket(text::from_os(call.host_path(path))),
+        (_, Some(Some(port))) => Address::Port(port),
+        (_, Some(None)) if options.model.is_none() => Address::Port(DEFAULT_PORT),
+        _ => Address::Unknown,
+    }
+}
+
+/// Fails if a server that the script would take for this one has its port, or is about to listen
+/// on it. `own` is this service, once it has started. Until then, what the job itself runs on the
+/// port does not count: the script may have told that to stop a moment ago.
+pub async fn check_port(host: Option<&str>, port: u16, own: Option<&Tenant>) -> Result<()> {
+    let job = env::get("SLURM_JOB_ID");
+    let is_this_jobs =
+        |pid: Option<Pid>| pid.is_some_and(|pid| processes::variable(pid, "SLURM_JOB_ID") == job);
+    let Ok(holder) = timeout(HOLDER_TIME, lease::lasting_holder(&lease::port_name(port))).await
+    else {
+        return Ok(());
+    };
+    let is_taken = match &holder {
+        Some(holder) => {
+            own.map_or_else(|| !is_this_jobs(holder.pid.map(Pid::from_raw)), |own| !own.is(holder))
+        }
+        None => {
+            let bound = os::net::listening_address(host, port).and_then(os::net::check_free);
+            bound.is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse)
+                && !is_this_jobs(sockets::listening_on(port))
+        }
+    };
+    if is_taken { Err(lease::port_is_taken(port, holder.as_ref())) } else { Ok(()) }
+}

@@ -1,0 +1,341 @@
+//! The life of one group: its launches start stage by stage, serve, and end together.
+
+use super::failure::{Clues, Diagnosis, Trigger};
+use super::restarts::Restarts;
+use super::state::Action;
+use super::usage::Usage;
+use slurm_vllm_control::messages::{End, LaunchId, ToAgent};
+use slurm_vllm_plan::service::{Group, Launch, Role};
+use slurm_vllm_plan::vllm::log::{Stage, Weight};
+use std::time::Duration;
+
+/// For ranks that follow a failure or a stopped head: time to print their last words.
+const GRACE: Duration = Duration::from_secs(2);
+/// Beyond its grace, for a process that even `KILL` does not end.
+const STOP_SLACK: Duration = Duration::from_secs(8);
+/// For the launch that failed first to end by itself. `ray start` looks at its daemons once a second.
+const INQUEST: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Phase {
+    Starting,
+    Serving,
+    /// With what it failed of, and when, unless it was asked to stop.
+    Stopping {
+        failure: Option<(Trigger, Duration)>,
+        deadline: Duration,
+        /// Until then nothing is stopped, since all that has ended so far only lost a peer.
+        inquest: Option<Duration>,
+    },
+    /// It has failed and nothing of it runs. It starts again at this time.
+    Restarting(Duration),
+    Stopped,
+    Failed,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub enum Step {
+    #[default]
+    Pending,
+    /// It has started ahead of its stage, and cannot pass its gate.
+    Gated,
+    Running,
+    /// It has done what the next stage waits for.
+    Up,
+    /// It has been told to stop, or has exited.
+    Ending,
+    /// It gave up waiting for a slow head, and starts again once it is gone.
+    Retrying,
+    Gone,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Member {
+    pub step: Step,
+    pub stage: Stage,
+    pub gave_up_on_head: bool,
+    /// A rank that is started again prints and reads as before, which is no progress.
+    pub is_repeating: bool,
+    /// A Ray worker gets one more try, once its head is up.
+    pub was_deferred: bool,
+}
+
+pub struct GroupState {
+    pub index: usize,
+    pub plan: Group,
+    pub phase: Phase,
+    pub run: u32,
+    pub members: Vec<Member>,
+    pub has_served: bool,
+    pub may_restart: bool,
+    pub restarts: Restarts,
+    pub is_sleeping: bool,
+    /// Whether the gateway keeps it waiting, which is no lack of progress.
+    pub is_held: bool,
+    /// Whether it failed just after an agent had been sent TERM.
+    pub was_signalled: bool,
+    pub progress_at: Duration,
+    pub clues: Clues,
+    /// The lines that say its server listens, kept back until the gateway does.
+    pub held_lines: Vec<String>,
+    pub usage: Vec<Usage>,
+    /// The runs that have served, and whose counters were not read at their end.
+    pub uncounted_runs: u32,
+    /// The requests that a gateway has sent to it.
+    pub sent: Option<u64>,
+    pub pin_cpus: bool,
+}
+
+impl GroupState {
+    pub fn new(index: usize, plan: Group, pin_cpus: bool) -> Self {
+        Self {
+            index,
+            phase: Phase::Starting,
+            run: 0,
+            members: vec![Member::default(); plan.launches.len()],
+            has_served: false,
+            may_restart: true,
+            restarts: Restarts::default(),
+            is_sleeping: false,
+            is_held: false,
+            was_signalled: false,
+            progress_at: Duration::ZERO,
+            clues: Clues::default(),
+            held_lines: Vec::new(),
+            usage: vec![Usage::default(); plan.instances.len()],
+            uncounted_runs: 0,
+            sent: None,
+            pin_cpus,
+            plan,
+        }
+    }
+
+    fn id(&self, index: usize) -> LaunchId {
+        LaunchId { group: self.index, index, run: self.run }
+    }
+
+    pub fn head(&self) -> Option<usize> {
+        self.plan.launches.iter().position(|launch| launch.role == Role::Head)
+    }
+
+    /// The launch whose log has the lines of a rank. Ray passes those of its actors to the head.
+    pub fn launch_of(&self, rank: usize) -> Option<usize> {
+        let (node, _) = self.plan.instances.get(rank)?.first()?;
+        let runs_it = |launch: &Launch| {
+            launch.node == *node && matches!(launch.role, Role::Head | Role::Headless)
+        };
+        self.plan.launches.iter().position(runs_it).or(self.head())
+    }
+
+    /// The gateway's count of a replica's requests, where vLLM's own has gaps.
+    pub fn sent_instead(&self) -> Option<u64> {
+        let has_gaps = self.uncounted_runs > u32::from(self.phase == Phase::Serving);
+        self.sent.filter(|_| has_gaps && self.usage.len() == 1)
+    }
+
+    pub fn is_live(&self) -> bool {
+        matches!(self.phase, Phase::Starting | Phase::Serving | Phase::Restarting(_))
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Stopped | Phase::Failed)
+    }
+
+    pub fn start_member(&mut self, index: usize, actions: &mut Vec<Action>) {
+        let launch = Box::new(self.plan.launches[index].clone());
+        self.members[index].step = if launch.gate.is_some() { Step::Gated } else { Step::Running };
+        actions.push(Action::Send(
+            launch.node,
+            ToAgent::Start { id: self.id(index), launch, pin_cpus: self.pin_cpus },
+        ));
+    }
+
+    /// Starts the next stage if all before it is up. True once nothing is left to wait for, which
+    /// only happens to a Ray cluster with no server.
+    pub fn advance(&mut self, actions: &mut Vec<Action>) -> bool {
+        if self.phase != Phase::Starting
+            || self
+                .members
+                .iter()
+                .any(|member| matches!(member.step, Step::Running | Step::Retrying))
+        {
+            return false;
+        }
+        let waiting: Vec<usize> = (0..self.members.len())
+            .filter(|index| matches!(self.members[*index].step, Step::Pending | Step::Gated))
+            .collect();
+        let Some(next) = waiting.iter().map(|index| self.plan.launches[*index].stage).min() else {
+            return true;
+        };
+        for index in waiting {
+            let Launch { node, role, stage, ref gate, .. } = self.plan.launches[index];
+            if self.members[index].step == Step::Pending && (stage == next || gate.is_some()) {
+                self.start_member(index, actions);
+            }
+            if stage == next && self.members[index].step == Step::Gated {
+                self.members[index].step = Step::Running;
+                actions.push(Action::Send(node, ToAgent::OpenGate(self.id(index))));
+            }
+            if stage == next && role == Role::Head {
+                actions.push(Action::Watch { group: self.index, run: self.run });
+            }
+        }
+        false
+    }
+
+    pub fn serve(&mut self, now: Duration, actions: &mut Vec<Action>) {
+        (self.phase, self.has_served) = (Phase::Serving, true);
+        self.uncounted_runs += 1;
+        self.restarts.began_serving(now);
+        self.clues.forget_port_races();
+        actions.extend(
+            self.plan
+                .launches
+                .iter()
+                .enumerate()
+                .map(|(index, launch)| Action::Send(launch.node, ToAgent::Serving(self.id(index)))),
+        );
+    }
+
+    fn stop_members(
+        &mut self,
+        which: impl Fn(usize) -> bool,
+        grace: Duration,
+        actions: &mut Vec<Action>,
+    ) {
+        for index in (0..self.members.len()).filter(|index| which(*index)) {
+            match self.members[index].step {
+                Step::Pending | Step::Gone => self.members[index].step = Step::Gone,
+                Step::Ending => {}
+                Step::Gated | Step::Running | Step::Up | Step::Retrying => {
+                    self.members[index].step = Step::Ending;
+                    actions.push(Action::Send(
+                        self.plan.launches[index].node,
+                        ToAgent::Stop { id: self.id(index), grace },
+                    ));
+                }
+            }
+        }
+    }
+
+    pub fn fail(&mut self, trigger: Trigger, now: Duration, actions: &mut Vec<Action>) {
+        let lost_a_peer = self.only_lost_a_peer(&trigger, now);
+        if self.is_live() {
+            self.restarts.stopped_serving(now);
+            self.phase = Phase::Stopping {
+                failure: Some((trigger, now)),
+                deadline: now + INQUEST + GRACE + STOP_SLACK,
+                inquest: Some(now + INQUEST),
+            };
+            actions.push(Action::Withdraw(self.index));
+        } else if let Phase::Stopping { failure: Some((blamed, _)), inquest: Some(_), .. } =
+            &mut self.phase
+            && !lost_a_peer
+        {
+            *blamed = trigger;
+        }
+        if !lost_a_peer {
+            self.end_inquest(actions);
+        }
+    }
+
+    /// Makes a failure of a stop, since a launch had died before it was asked to.
+    pub fn had_failed(&mut self, trigger: Trigger, now: Duration) {
+        if let Phase::Stopping { failure, .. } = &mut self.phase {
+            failure.get_or_insert((trigger, now));
+        }
+    }
+
+    /// Whether a launch gave up because of another, which a stop of ours would then hide.
+    fn only_lost_a_peer(&self, trigger: &Trigger, now: Duration) -> bool {
+        let Trigger::Exit { launch, end: End::Status(_), .. } = trigger else { return false };
+        match self.clues.weight(*launch, now) {
+            Some(Weight::Link) => true,
+            // On Ray, the workers and engines that a head speaks of belong to other launches.
+            Some(Weight::Wrapper) => {
+                Some(*launch) == self.head()
+                    && self.plan.launches.iter().any(|launch| launch.role == Role::Ray)
+            }
+            _ => false,
+        }
+    }
+
+    fn end_inquest(&mut self, actions: &mut Vec<Action>) {
+        if let Phase::Stopping { inquest, .. } = &mut self.phase
+            && inquest.take().is_some()
+        {
+            self.stop_members(|_| true, GRACE, actions);
+        }
+    }
+
+    /// A serving head goes first, and may drain for `head_grace` while its ranks still work.
+    pub fn stop(&mut self, head_grace: Duration, now: Duration, actions: &mut Vec<Action>) {
+        if !self.is_live() {
+            return self.end_inquest(actions);
+        }
+        let head = self.head().filter(|_| self.phase == Phase::Serving);
+        let deadline = now + head_grace + GRACE + STOP_SLACK;
+        self.phase = Phase::Stopping { failure: None, deadline, inquest: None };
+        actions.push(Action::Unwatch(self.index));
+        match head {
+            Some(head) => self.stop_members(|index| index == head, head_grace, actions),
+            None => self.stop_members(|_| true, GRACE, actions),
+        }
+    }
+
+    /// Notes that a launch has ended while the group stops; the rest follow its head.
+    pub fn ended(&mut self, index: usize, step: Step, actions: &mut Vec<Action>) {
+        self.members[index].step = step;
+        if matches!(self.phase, Phase::Stopping { inquest: None, .. }) && Some(index) == self.head()
+        {
+            self.stop_members(|_| true, GRACE, actions);
+        }
+    }
+
+    /// Ends a stop that is complete or overdue, with the diagnosis if it was a failure.
+    pub fn settle(&mut self, now: Duration, actions: &mut Vec<Action>) -> Option<Diagnosis> {
+        let any_runs = self
+            .members
+            .iter()
+            .any(|member| matches!(member.step, Step::Gated | Step::Running | Step::Up));
+        if matches!(self.phase, Phase::Stopping { inquest: Some(end), .. } if now >= end || !any_runs)
+        {
+            self.end_inquest(actions);
+        }
+        let Phase::Stopping { failure, deadline, .. } = &self.phase else {
+            return None;
+        };
+        let all_gone = self.members.iter().all(|member| member.step == Step::Gone);
+        if !all_gone && now < *deadline {
+            return None;
+        }
+        // What cannot be killed still holds its GPUs.
+        self.may_restart &= all_gone;
+        let diagnosis = failure.as_ref().map(|(trigger, at)| self.clues.diagnose(trigger, *at));
+        self.phase = if diagnosis.is_some() { Phase::Failed } else { Phase::Stopped };
+        diagnosis
+    }
+
+    /// Forgets the run that has failed. The next one starts at `then`.
+    pub fn restart_at(&mut self, then: Duration) {
+        self.run += 1;
+        (self.is_sleeping, self.is_held, self.was_signalled) = (false, false, false);
+        (self.phase, self.clues) = (Phase::Restarting(then), Clues::default());
+        self.members.fill(Member::default());
+        self.held_lines.clear();
+    }
+
+    pub fn restart_if_due(&mut self, now: Duration, actions: &mut Vec<Action>) {
+        if matches!(self.phase, Phase::Restarting(then) if now >= then) {
+            (self.phase, self.progress_at) = (Phase::Starting, now);
+            self.advance(actions);
+        }
+    }
+
+    /// The launch that a start is waiting for, and how far it has come.
+    pub fn slowest(&self) -> Option<(usize, Stage)> {
+        let running =
+            self.members.iter().enumerate().filter(|(_, member)| member.step == Step::Running);
+        running.map(|(index, member)| (index, member.stage)).min_by_key(|(_, stage)| *stage)
+    }
+}

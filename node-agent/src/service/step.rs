@@ -1,0 +1,239 @@
+//! The Slurm steps that start one agent on each node.
+
+use super::{Event, Events, Service};
+use crate::channel;
+use crate::host::os::{self, raw};
+use crate::host::slurm::{self, Config, Job};
+use anyhow::Result;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use slurm_vllm_plan::slurm::records;
+use slurm_vllm_plan::{names, text};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::process::Stdio;
+use std::time::Duration;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::Command;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+/// Constant lines, so that srun's own has no "vllm" in it: `pkill -f vllm` would match, and a
+/// signal to srun kills every agent before it can clear up.
+const START_AGENT: &str = "exec \"$SLURM_VLLM_PROGRAM\" agent";
+const START_ANCHOR: &str = "exec \"$SLURM_VLLM_PROGRAM\" anchor";
+const END_TIME: Duration = Duration::from_secs(2);
+
+/// A node of the job, with the job's share of it.
+#[derive(Debug, Clone)]
+pub struct Host {
+    pub name: String,
+    pub gpus: u32,
+    pub memory_mb: u64,
+}
+
+/// What the job and the site mean for a step of ours.
+#[derive(Debug, Clone, Default)]
+pub struct StepShape {
+    /// The fewest GPUs that the job has on any node.
+    pub fewest_gpus: u32,
+    /// A step that names its GPUs gets nothing else of the job's, unless it names that too.
+    other_gres: Vec<String>,
+    /// Whether Slurm signals all of a step's descendants; see `agent/anchor.rs`.
+    needs_anchor: bool,
+}
+
+impl StepShape {
+    pub fn of(job: &Job, config: &Config) -> Result<Self> {
+        Ok(Self {
+            fewest_gpus: job.holdings()?.iter().map(|holding| holding.gpus).min().unwrap_or(0),
+            other_gres: job.other_gres(),
+            needs_anchor: config
+                .get("ProctrackType")
+                .is_some_and(|tracker| tracker.ends_with("linuxproc") || tracker.ends_with("pgid")),
+        })
+    }
+
+    /// The nodes and the GRES flags of each step. A step copies the job's request and not its
+    /// allocation, so the count is named. Before 23.11, `--gres` is refused above the job's smallest
+    /// count, and `--gpus` gives the right number to one node only.
+    fn divide(
+        &self,
+        hosts: &[Host],
+        release: impl Fn() -> Result<(u32, u32)>,
+    ) -> Result<Vec<(Vec<String>, Vec<String>)>> {
+        let mut by_count: BTreeMap<u32, Vec<String>> = BTreeMap::new();
+        for host in hosts {
+            by_count.entry(host.gpus).or_default().push(host.name.clone());
+        }
+        let one_by_one =
+            hosts.iter().any(|host| host.gpus > self.fewest_gpus) && release()? < (23, 11);
+        let gres = |gpus: Option<u32>| {
+            let gpus =
+                gpus.filter(|gpus| *gpus > 0 && !records::is_part_of_a_gpu(&self.other_gres));
+            let entries: Vec<String> = gpus
+                .map(|gpus| format!("gpu:{gpus}"))
+                .into_iter()
+                .chain(self.other_gres.clone())
+                .collect();
+            (!entries.is_empty()).then(|| format!("--gres={}", entries.join(",")))
+        };
+        let mut steps = Vec::new();
+        for (gpus, names) in by_count {
+            if one_by_one && gpus > self.fewest_gpus {
+                let flags: Vec<String> =
+                    [format!("--gpus={gpus}")].into_iter().chain(gres(None)).collect();
+                steps.extend(names.into_iter().map(|name| (vec![name], flags.clone())));
+            } else {
+                steps.push((names, vec![gres(Some(gpus)).unwrap_or("--gres=none".into())]));
+            }
+        }
+        Ok(steps)
+    }
+}
+
+/// Each step's `srun`, while one runs, and the task that follows it.
+pub struct Steps(Vec<(watch::Receiver<Option<Pid>>, JoinHandle<()>)>);
+
+impl Steps {
+    pub fn start(service: &Service, hosts: &[Host], supervisor: &[SocketAddr]) -> Result<Self> {
+        let (addresses, shape): (Vec<String>, _) =
+            (supervisor.iter().map(SocketAddr::to_string).collect(), &service.step_shape);
+        let mut steps = Vec::new();
+        for (nodes, gres) in shape.divide(hosts, slurm::release)? {
+            let mut srun = slurm::own_step(service.job)?;
+            srun.args([
+                format!("--nodes={}", nodes.len()),
+                format!("--ntasks={}", nodes.len()),
+                format!("--nodelist={}", nodes.join(",")),
+                format!("--job-name={}", slurm::AGENTS_STEP),
+            ]);
+            srun.args(gres).args([
+                "--kill-on-bad-exit=0",
+                "--wait=0",
+                "--no-kill",
+                "/bin/sh",
+                "-c",
+            ]);
+            srun.arg(if shape.needs_anchor { START_ANCHOR } else { START_AGENT });
+            srun.env(names::PROGRAM, os::own_path()?)
+                .env(channel::SECRET, service.secret.expose())
+                .env(channel::SUPERVISOR, addresses.join(","));
+            // It must hold none of the script's pipes, nor get its terminal's or its group's signals.
+            raw::start_in_new_session(srun.stdout(Stdio::null()).stderr(Stdio::piped()));
+            let (pid, watched) = watch::channel(None);
+            steps.push((
+                watched,
+                tokio::spawn(follow(srun.into(), nodes, pid, service.events.clone())),
+            ));
+        }
+        Ok(Self(steps))
+    }
+
+    /// Waits for the steps, whose agents have been dismissed; one that lingers is cancelled.
+    pub async fn finish(mut self, patience: Duration) {
+        let rounds = [
+            (Duration::ZERO, Signal::SIGCONT),
+            (patience, Signal::SIGTERM),
+            (END_TIME, Signal::SIGKILL),
+        ];
+        for (wait, signal) in rounds {
+            let deadline = tokio::time::Instant::now() + wait;
+            for (pid, following) in
+                self.0.iter_mut().filter(|(_, following)| !following.is_finished())
+            {
+                let Some(pid) = *pid.borrow() else {
+                    following.abort();
+                    continue;
+                };
+                if tokio::time::timeout_at(deadline, following).await.is_err() {
+                    let _ = kill(pid, signal);
+                }
+            }
+        }
+    }
+}
+
+/// Runs `srun`, and again for as long as it cannot reach the controller. The start's own time-out
+/// ends that.
+async fn follow(
+    mut srun: Command,
+    nodes: Vec<String>,
+    pid: watch::Sender<Option<Pid>>,
+    events: Events,
+) {
+    let mut pause = slurm::FIRST_PAUSE;
+    loop {
+        let mut child = match srun.spawn() {
+            Ok(child) => child,
+            Err(error) => {
+                break drop(events.send(Event::StepSaid(format!("cannot run srun: {error}"))));
+            }
+        };
+        pid.send_replace(child.id().map(|id| Pid::from_raw(id as i32)));
+        let mut never_began = false;
+        if let Some(errors) = child.stderr.take() {
+            let mut lines = BufReader::new(errors).split(b'\n');
+            while let Ok(Some(line)) = lines.next_segment().await {
+                let line = text::from_bytes(&line);
+                let is_at_start = ["Unable to confirm allocation", "Unable to create step"]
+                    .iter()
+                    .any(|what| line.contains(what));
+                // Our step asks for no memory. A restarted controller says this until the nodes
+                // have registered.
+                let is_too_soon = line.contains("Memory required by task is not available");
+                never_began |= is_at_start && (slurm::is_passing(&line) || is_too_soon);
+                let _ = events.send(Event::StepSaid(line));
+            }
+        }
+        let _ = child.wait().await;
+        pid.send_replace(None);
+        if !never_began {
+            break;
+        }
+        tokio::time::sleep(pause).await;
+        pause = (pause * 3 / 2).min(slurm::LONGEST_PAUSE);
+    }
+    let _ = events.send(Event::StepEnded(nodes));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn steps(counts: &[u32], other_gres: &[&str], release: (u32, u32)) -> Vec<String> {
+        let host =
+            |(at, gpus): (usize, &u32)| Host { name: format!("n{at}"), gpus: *gpus, memory_mb: 0 };
+        let hosts: Vec<Host> = counts.iter().enumerate().map(host).collect();
+        let other_gres = other_gres.iter().map(|entry| entry.to_string()).collect();
+        let shape = StepShape {
+            fewest_gpus: *counts.iter().min().unwrap(),
+            other_gres,
+            needs_anchor: false,
+        };
+        let steps = shape.divide(&hosts, || Ok(release)).unwrap();
+        steps
+            .into_iter()
+            .map(|(nodes, flags)| format!("{} {}", nodes.join(","), flags.join(" ")))
+            .collect()
+    }
+
+    #[test]
+    fn nodes_with_the_same_count_share_a_step_where_slurm_allows() {
+        assert_eq!(steps(&[4, 4], &[], (22, 5)), ["n0,n1 --gres=gpu:4"]);
+        assert_eq!(steps(&[5, 1, 5], &[], (24, 11)), ["n1 --gres=gpu:1", "n0,n2 --gres=gpu:5"]);
+        assert_eq!(
+            steps(&[5, 1, 5], &[], (22, 5)),
+            ["n1 --gres=gpu:1", "n0 --gpus=5", "n2 --gpus=5"]
+        );
+    }
+
+    #[test]
+    fn a_step_keeps_the_jobs_other_resources() {
+        assert_eq!(
+            steps(&[2, 1], &["nic:1"], (22, 5)),
+            ["n1 --gres=gpu:1,nic:1", "n0 --gpus=2 --gres=nic:1"]
+        );
+        assert_eq!(steps(&[1], &["shard:4"], (22, 5)), ["n0 --gres=shard:4"]);
+    }
+}
