@@ -1,7 +1,7 @@
 //! A service's state file, which `status`, `url`, `logs` and `stop` read from any host.
 
+use crate::ending::Outcome;
 use serde::{Deserialize, Serialize};
-use slurm_vllm_plan::ending::Outcome;
 use slurm_vllm_plan::values::{Backend, Layout};
 use std::time::Duration;
 

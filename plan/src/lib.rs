@@ -1,7 +1,6 @@
 //! Everything slurm-vllm decides, as pure functions over plain data.
 #![forbid(unsafe_code)]
 
-pub mod ending;
 pub mod names;
 pub mod network;
 pub mod options;

@@ -67,7 +67,7 @@ pub const TABLE: &[Spec] = &[
         |text| timeout = Some(values::limit(text)?)),
     spec!("stall-timeout", Some("DURATION|off"), "give up on a server that has work and makes no token for this long (default: vLLM's own limit, 5m)",
         |text| stall_timeout = Some(values::limit(text)?)),
-    spec!("silence-timeout", Some("DURATION|off"), "give up on a node that has been silent for this long (default: 12s)",
+    spec!("silence-timeout", Some("DURATION|off"), "give up on a node that has been silent for this long; requests leave it after 12s (default: Slurm's SlurmdTimeout)",
         |text| silence_timeout = Some(values::limit(text)?)),
     spec!("script-timeout", Some("DURATION|off"), "end a script that has waited for a dead service for this long (default: 1m)",
         |text| script_timeout = Some(values::limit(text)?)),

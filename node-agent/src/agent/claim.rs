@@ -51,17 +51,17 @@ impl Agent {
                 .free_leases
                 .get(gpu)
                 .with_context(|| format!("too many services share GPU {gpu}; stop one"))?;
-            let lease = self.tenant.take(name).await;
+            let lease = self.owner.take(name).await;
             leases.push(
                 lease
                     .map_err(|holder| Contested(format!("GPU {gpu} is held by {}", holder.who)))?,
             );
         }
         if let Some((host, port)) = &claim.endpoint {
-            leases.push(self.tenant.take_endpoint(host.as_deref(), *port).await?);
+            leases.push(self.owner.take_endpoint(host.as_deref(), *port).await?);
         }
         let (ports, port_leases): (Vec<u16>, Vec<Lease>) = self
-            .tenant
+            .owner
             .take_ports(self.setup.ports.clone(), claim.ports.into())?
             .into_iter()
             .unzip();
@@ -80,7 +80,7 @@ impl Agent {
 
         let mut door = None;
         if claim.needs_door {
-            let (listener, port, lease) = self.tenant.listen(self.setup.ports.clone())?;
+            let (listener, port, lease) = self.owner.listen(self.setup.ports.clone())?;
             held.leases.push(lease);
             held._door =
                 Some(Door::open(listener, self.secret.clone(), &self.node, self.tunnels.clone()));

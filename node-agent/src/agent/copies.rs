@@ -2,7 +2,7 @@
 
 use super::Outbox;
 use crate::channel::auth::Token;
-use crate::host::lease::{Lease, Tenant};
+use crate::host::lease::{Lease, Owner};
 use crate::host::os::env;
 use crate::host::os::place;
 use crate::host::os::private_dir::{self, PrivateDir};
@@ -28,7 +28,7 @@ const KEPT_FREE: u64 = 10;
 const ARRIVING: &str = ".arriving";
 
 pub struct Copies {
-    tenant: Tenant,
+    owner: Owner,
     ports: RangeInclusive<u16>,
     token: Token,
     /// No lock is held while storage is asked, since that may hang.
@@ -51,8 +51,8 @@ struct Pending {
 }
 
 impl Copies {
-    pub fn new(tenant: Tenant, ports: RangeInclusive<u16>, token: Token) -> Arc<Self> {
-        Arc::new(Self { tenant, ports, token, state: Mutex::default(), bytes_compared: 0.into() })
+    pub fn new(owner: Owner, ports: RangeInclusive<u16>, token: Token) -> Arc<Self> {
+        Arc::new(Self { owner, ports, token, state: Mutex::default(), bytes_compared: 0.into() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -170,7 +170,7 @@ impl Copies {
         );
         let (mut listener, mut port, mut lease) = (None, None, None);
         if update.own_index.is_some() {
-            let opened = self.tenant.listen(self.ports.clone())?;
+            let opened = self.owner.listen(self.ports.clone())?;
             (listener, port, lease) = (Some(opened.0.into_std()?), Some(opened.1), Some(opened.2));
         }
         let job = share::Job {

@@ -20,7 +20,7 @@ mod warm;
 
 use crate::channel::auth::Secret;
 use crate::channel::{self, LINK_TIMEOUT};
-use crate::host::lease::Tenant;
+use crate::host::lease::Owner;
 use crate::host::os::private_dir::PrivateDir;
 use crate::host::os::{self, env, raw};
 use anyhow::{Context, Result};
@@ -58,7 +58,7 @@ struct Agent {
     node: String,
     setup: Setup,
     secret: Secret,
-    tenant: Tenant,
+    owner: Owner,
     outbox: Outbox,
     hardware: survey::Hardware,
     logs: logs::Logs,
@@ -131,15 +131,11 @@ async fn serve(node: &str) -> Result<()> {
         return Ok(());
     };
     let job = setup.job;
-    let tenant = Tenant::of_service(setup.job, &setup.service).taking(setup.portion);
+    let owner = Owner::of_service(setup.job, &setup.service).taking(setup.portion);
     let mut agent = Agent {
         node: node.into(),
-        copies: copies::Copies::new(
-            tenant.clone(),
-            setup.ports.clone(),
-            secret.token("share", &[]),
-        ),
-        tenant,
+        copies: copies::Copies::new(owner.clone(), setup.ports.clone(), secret.token("share", &[])),
+        owner,
         spare_folders: Vec::new(),
         logs: logs::Logs::start(outbox.clone(), setup.log_mode),
         progress: progress::Progress::start(outbox.clone()),
@@ -235,7 +231,7 @@ impl Agent {
 
     /// Ends every launch, and lets go of the node's files, ports and GPUs.
     async fn clear_up(mut self, grace: Duration, child_exits: &mut unix::Signal) {
-        self.tenant.announce_stop();
+        self.owner.announce_stop();
         let _ = timeout(LAST_WAIT, async {
             self.running.values().for_each(|running| running.stop(grace));
             while self.has_children() {
@@ -297,7 +293,7 @@ impl Agent {
             ToAgent::Stop { id, grace } => {
                 self.running.get(&id).into_iter().for_each(|running| running.stop(grace))
             }
-            ToAgent::Stopping => self.tenant.announce_stop(),
+            ToAgent::Stopping => self.owner.announce_stop(),
         }
     }
 }

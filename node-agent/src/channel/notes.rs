@@ -3,7 +3,7 @@
 use crate::channel;
 use crate::host::os::env;
 use serde::{Deserialize, Serialize};
-use slurm_vllm_plan::ending::{Address, Outcome};
+use slurm_vllm_control::ending::{Address, Outcome};
 use slurm_vllm_plan::names;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;

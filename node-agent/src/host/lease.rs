@@ -49,7 +49,7 @@ pub struct Holder {
 
 /// Who takes leases.
 #[derive(Clone)]
-pub struct Tenant {
+pub struct Owner {
     who: Arc<str>,
     portion: Option<Portion>,
     stopping: Arc<AtomicBool>,
@@ -71,7 +71,7 @@ impl Lease {
     }
 }
 
-impl Tenant {
+impl Owner {
     pub fn new(who: &str) -> Self {
         Self { who: who.into(), portion: None, stopping: Arc::default() }
     }

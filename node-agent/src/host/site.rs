@@ -11,6 +11,7 @@ use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 pub const DEFAULT_PATH: &str = "/etc/slurm-vllm/site.toml";
 const FORMAT: i64 = 1;
@@ -21,7 +22,7 @@ const DEFAULT_PORTS: [RangeInclusive<u16>; 3] = [20_000..=29_999, 61_000..=65_53
 /// Ray's sockets lie three folders below it, and a socket's path is limited to 107 bytes.
 const MAX_TMP: usize = 14;
 /// A setting added at the end of a file may land in `[env]`, where it would pass for a variable.
-const KEYS: [&str; 10] = [
+const KEYS: [&str; 11] = [
     "format",
     "sizing",
     "max_added_nodes",
@@ -32,6 +33,7 @@ const KEYS: [&str; 10] = [
     "cache_dir",
     "command",
     "layout",
+    "silence_timeout",
 ];
 
 #[derive(Debug, Default, Deserialize)]
@@ -58,6 +60,8 @@ pub struct Site {
     command: Option<Vec<String>>,
     #[serde(deserialize_with = "layout")]
     pub layout: Option<Layout>,
+    #[serde(deserialize_with = "limit")]
+    silence_timeout: Option<Duration>,
     #[serde(deserialize_with = "variables")]
     pub env: BTreeMap<String, String>,
     pub partitions: BTreeMap<String, PartitionSettings>,
@@ -131,6 +135,7 @@ impl Site {
     pub fn complete(&self, options: &mut Options) {
         options.iface = options.iface.take().or(self.iface.clone());
         options.command = options.command.take().or(self.command.clone());
+        options.silence_timeout = options.silence_timeout.or(self.silence_timeout);
     }
 }
 
@@ -190,6 +195,10 @@ fn iface<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Iface>, D::Error> 
 
 fn layout<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Layout>, D::Error> {
     checked(from, values::layout)
+}
+
+fn limit<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
+    checked(from, values::limit)
 }
 
 fn memory<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
@@ -312,6 +321,22 @@ mod tests {
         assert_eq!([&site.env["NCCL_IB_HCA"], &site.env["NCCL_CROSS_NIC"]], ["mlx5", "1"]);
         let h100 = &site.partitions["h100"];
         assert_eq!((h100.gpus.map(u32::from), h100.gpu_memory), (Some(4), Some(80 << 30)));
+    }
+
+    #[test]
+    fn the_silence_timeout_holds_unless_the_user_gives_one() {
+        let completed = |setting: &str, given: &str| {
+            let site = Site::parse(&format!("format = 1\n{setting}")).unwrap();
+            let mut options = Options::decode(given).unwrap();
+            site.complete(&mut options);
+            options.silence_timeout
+        };
+        let (minutes, off) = ("silence_timeout = '2m'", "silence_timeout = 'Off'");
+        assert_eq!(completed("", ""), None);
+        assert_eq!(completed(minutes, ""), Some(Duration::from_secs(120)));
+        assert_eq!(completed(off, ""), Some(values::NEVER));
+        assert_eq!(completed(off, "silence-timeout=5s"), Some(Duration::from_secs(5)));
+        assert!(error("format = 1\nsilence_timeout = 'soon'").starts_with("line 2: 'soon'"));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use super::copies::{self, Copies};
 use super::inventory::{self, Seen};
 use super::links::Links;
 use super::{Service, files, own_ray, weights};
-use crate::host::lease::{self, Tenant};
+use crate::host::lease::{self, Owner};
 use crate::host::os::{env, private_dir};
 use crate::invocation::software::Installation;
 use anyhow::{Result, bail};
@@ -154,7 +154,7 @@ async fn take_in_turn(
     homework: &Homework,
     inventory: &mut Inventory,
 ) -> Result<Taken> {
-    let queue = Tenant::new("another service that is starting");
+    let queue = Owner::new("another service that is starting");
     queue.announce_stop();
     let name = lease::job_name(service.job, "planning");
     let _turn = links.meanwhile(async { Ok(queue.take(&name).await) }).await?;

@@ -3,8 +3,8 @@
 
 use crate::channel::notes::{Note, Notifier, Sink};
 use crate::host::record;
+use slurm_vllm_control::ending::{Address, Outcome};
 use slurm_vllm_control::record::Record;
-use slurm_vllm_plan::ending::{Address, Outcome};
 use slurm_vllm_plan::text::{self, count};
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};

@@ -8,16 +8,16 @@ use super::{Events, own_ray};
 use crate::channel::LINK_TIMEOUT;
 use crate::channel::auth::{Secret, Token};
 use crate::channel::notes::{Note, Notifier};
-use crate::host::lease::{self, Lease, Tenant};
+use crate::host::lease::{self, Lease, Owner};
 use crate::host::os::{self, env, private_dir, processes};
 use crate::host::record;
 use crate::host::site::Site;
 use crate::host::slurm::{self, Config, Job};
 use crate::invocation::call::Call;
 use anyhow::{Context, Result, bail, ensure};
+use slurm_vllm_control::ending::{Address, Outcome};
 use slurm_vllm_control::messages::Setup;
 use slurm_vllm_control::record::{Condition, Record};
-use slurm_vllm_plan::ending::{Address, Outcome};
 use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
 use slurm_vllm_plan::service::Request;
 use slurm_vllm_plan::service::gpus::Portion;
@@ -55,7 +55,7 @@ pub struct Service {
     pub began: Instant,
     pub secret: Secret,
     pub managed_key: Option<String>,
-    pub tenant: Tenant,
+    pub owner: Owner,
     pub console: Console,
     pub events: Events,
     _name: Lease,
@@ -73,7 +73,7 @@ impl Service {
     ) -> Result<(Self, Vec<Host>)> {
         let began = Instant::now();
         let id = slurm::own_job().context("this is not a Slurm job; run it under sbatch or salloc, or see what it would do with `slurm-vllm plan`")?;
-        let (name, tenant, lease) = take_name(id, name, &call.flags, options.ray).await?;
+        let (name, owner, lease) = take_name(id, name, &call.flags, options.ray).await?;
         let settle = move || {
             let (mut call, mut options, site) = (call, options, Site::load()?);
             site.complete(&mut options);
@@ -116,7 +116,7 @@ impl Service {
                 patience,
                 began,
                 managed_key,
-                tenant,
+                owner,
                 console,
                 events,
             };
@@ -324,7 +324,7 @@ async fn take_name(
     given: Option<String>,
     flags: &Flags,
     is_ray: bool,
-) -> Result<(String, Tenant, Lease)> {
+) -> Result<(String, Owner, Lease)> {
     if let Some(name) = &given {
         ensure!(
             is_a_name(name),
@@ -339,9 +339,9 @@ async fn take_name(
         } else {
             format!("{stem}-{number}")
         });
-        let tenant = Tenant::of_service(job, &name);
-        match tenant.take(&name_lease(job, &name)).await {
-            Ok(lease) => return Ok((name, tenant, lease)),
+        let owner = Owner::of_service(job, &name);
+        match owner.take(&name_lease(job, &name)).await {
+            Ok(lease) => return Ok((name, owner, lease)),
             Err(_) if given.is_some() => break,
             Err(_) => {}
         }

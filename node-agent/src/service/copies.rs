@@ -69,7 +69,7 @@ pub async fn make(
             },
             call: service.call.clone(),
             console: service.console.clone(),
-            tenant: service.tenant.clone(),
+            owner: service.owner.clone(),
             ports: service.site.ports(),
             token: service.secret.token("share", &[]),
             stem: format!("slurm-copies-{}", os::hex(&Sha256::digest(owner)[..6])),

@@ -3,17 +3,17 @@
 use super::arrange::Arranged;
 use super::versions::Originals;
 use super::{Service, watch};
-use crate::host::lease::{self, Lease, Tenant};
+use crate::host::lease::{self, Lease, Owner};
 use crate::host::os::{self, env, processes, sockets};
 use crate::invocation::call::Call;
 use anyhow::Result;
 use nix::unistd::Pid;
+use slurm_vllm_control::ending::Address;
 use slurm_vllm_control::messages::Errand;
 use slurm_vllm_gateway::probe::Target;
 use slurm_vllm_gateway::{
     ClientCerts, Config, Connector, Gateway, Keys, Limits, Listen, SocketFile, Tls, Upstream,
 };
-use slurm_vllm_plan::ending::Address;
 use slurm_vllm_plan::network::{self, host_in_url};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::service::{Endpoint, Group, Listener};
@@ -56,11 +56,11 @@ pub async fn open(service: &Service, arranged: &Arranged) -> Result<Front> {
             host.get_or_insert("::".into());
         }
         if request.managed && request.options.port.is_none() && !flags.has("port") {
-            let (free, held) = service.tenant.take_ports(service.site.ports(), 1)?.remove(0);
+            let (free, held) = service.owner.take_ports(service.site.ports(), 1)?.remove(0);
             (*port, lease) = (free, Some(held));
         } else {
             *port = request.options.port.unwrap_or(*port);
-            lease = Some(service.tenant.take_endpoint(host.as_deref(), *port).await?);
+            lease = Some(service.owner.take_endpoint(host.as_deref(), *port).await?);
         }
     }
     let tls = tls(service)?;
@@ -186,7 +186,7 @@ pub fn address(call: &Call, options: &Options) -> Address {
 /// Fails if a server that the script would take for this one has its port, or is about to listen
 /// on it. `own` is this service, once it has started. Until then, what the job itself runs on the
 /// port does not count: the script may have told that to stop a moment ago.
-pub async fn check_port(host: Option<&str>, port: u16, own: Option<&Tenant>) -> Result<()> {
+pub async fn check_port(host: Option<&str>, port: u16, own: Option<&Owner>) -> Result<()> {
     let job = env::get("SLURM_JOB_ID");
     let is_this_jobs =
         |pid: Option<Pid>| pid.is_some_and(|pid| processes::variable(pid, "SLURM_JOB_ID") == job);

@@ -41,9 +41,9 @@ use endpoint::DEFAULT_PORT;
 use inventory::CrossesSteps;
 use links::{Link, Links};
 use nix::sys::signal::Signal;
+use slurm_vllm_control::ending::{Address, Outcome};
 use slurm_vllm_control::messages::FromAgent;
 use slurm_vllm_control::record::{Condition, Record};
-use slurm_vllm_plan::ending::{Address, Outcome};
 use slurm_vllm_plan::options::Options;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -146,7 +146,7 @@ async fn run(service: &Service, hosts: Vec<step::Host>, inbox: Inbox) -> i32 {
     let mut links = Links::new(hosts, service.silence_limit(), inbox);
     let mut steps = None;
     let result = start_and_serve(service, &mut links, &mut steps, &mut record).await;
-    service.tenant.announce_stop();
+    service.owner.announce_stop();
     let status = result.unwrap_or_else(|error| match error.downcast_ref::<Stop>() {
         Some(stop) => {
             (record.state, record.outcome) = (Condition::Stopped, Some(stop.outcome()));
@@ -165,7 +165,7 @@ async fn run(service: &Service, hosts: Vec<step::Host>, inbox: Inbox) -> i32 {
         record.seconds_to_ready,
         record.port,
         service.request.options.starts_first(),
-    ) && endpoint::check_port(service.call.flags.value("host"), port, Some(&service.tenant))
+    ) && endpoint::check_port(service.call.flags.value("host"), port, Some(&service.owner))
         .await
         .is_err()
     {
@@ -202,7 +202,7 @@ async fn start_and_serve(
     steps: &mut Option<Steps>,
     record: &mut Record,
 ) -> Result<i32> {
-    let (listener, port, _lease) = service.tenant.listen(service.site.ports())?;
+    let (listener, port, _lease) = service.owner.listen(service.site.ports())?;
     if os::net::ephemeral_ports().contains(&port) {
         service.console.say(&format!(
             "warning: all of the ports {:?} lie in this node's ephemeral range, so any connection may take one from vLLM; ask an administrator to set `ports` in the site settings",

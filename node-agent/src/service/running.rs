@@ -165,7 +165,7 @@ impl Running<'_> {
     }
 
     fn announce_stop(&self) {
-        self.service.tenant.announce_stop();
+        self.service.owner.announce_stop();
         self.links.send_to_all(&ToAgent::Stopping);
     }
 

@@ -4,7 +4,7 @@ use super::{Event, Events};
 use crate::host::os::raw;
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use slurm_vllm_plan::ending::Outcome;
+use slurm_vllm_control::ending::Outcome;
 use std::task::Poll;
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};

@@ -8,7 +8,7 @@ use super::files::{self, Kind, Source};
 use super::holders::{ByNode, Holders, Places, is_same};
 use super::listing::{self, Listed};
 use crate::channel::auth::Token;
-use crate::host::lease::Tenant;
+use crate::host::lease::Owner;
 use crate::host::os::place;
 use crate::invocation::call::Call;
 use anyhow::{Context, Result, bail, ensure};
@@ -29,7 +29,7 @@ pub struct Transfers {
     pub holders: Holders,
     pub call: Call,
     pub console: Console,
-    pub tenant: Tenant,
+    pub owner: Owner,
     pub ports: RangeInclusive<u16>,
     pub token: Token,
     /// The start of the root's name, which ends with a slot.
@@ -294,7 +294,7 @@ impl Transfers {
                 "copying {path} ({files}, {megabytes} MB) to {}",
                 self.names(lacking.iter())
             ));
-            let (listener, port, lease) = self.tenant.listen(self.ports.clone())?;
+            let (listener, port, lease) = self.owner.listen(self.ports.clone())?;
             serving = Some((
                 Seeder::start(self.job(survey, nodes.len()), Some(listener.into_std()?))?,
                 lease,

@@ -4,7 +4,7 @@ use crate::host::os::blocked::{self, Blocked};
 use crate::host::os::processes::{self, Stat};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
-use slurm_vllm_plan::ending::{self, Activity, Process};
+use slurm_vllm_control::ending::{self, Activity, Process};
 use slurm_vllm_plan::text::base_name;
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use std::collections::HashMap;

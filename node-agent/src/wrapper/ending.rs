@@ -1,4 +1,4 @@
-//! Gathers the facts for the policy in `plan::ending`, and puts its decisions into words.
+//! Gathers the facts for the policy in `control::ending`, and puts its decisions into words.
 
 use super::activity::Observer;
 use super::knocks::Knocks;
@@ -6,10 +6,10 @@ use crate::host::os::{self, sockets};
 use crate::host::record;
 use crate::host::say;
 use nix::unistd::Pid;
-use slurm_vllm_control::record::Record;
-use slurm_vllm_plan::ending::{
+use slurm_vllm_control::ending::{
     Address, DEFAULT_LIMIT, Decision, Look, Outcome, Policy, Reason, ServiceId,
 };
+use slurm_vllm_control::record::Record;
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::values::NEVER;
 use std::collections::HashMap;

@@ -5,7 +5,7 @@ use crate::host::os::{env, net, sockets};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Pid;
-use slurm_vllm_plan::ending::{Address, Knock};
+use slurm_vllm_control::ending::{Address, Knock};
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};

@@ -23,7 +23,7 @@ use crate::host::slurm::{self, Job};
 use anyhow::{Context, Result};
 use ending::Ending;
 use nix::unistd::Pid;
-use slurm_vllm_plan::ending::Exit;
+use slurm_vllm_control::ending::Exit;
 use slurm_vllm_plan::network::bypass_proxy;
 use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
 use slurm_vllm_plan::{names, text};

@@ -17,7 +17,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
-use slurm_vllm_plan::ending::{Address, Exit, Outcome, ServiceId};
+use slurm_vllm_control::ending::{Address, Exit, Outcome, ServiceId};
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use std::collections::HashMap;
 use std::os::fd::AsFd;

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::Pid;
-use slurm_vllm_plan::ending::Exit;
+use slurm_vllm_control::ending::Exit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;

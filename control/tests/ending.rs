@@ -3,8 +3,8 @@
 mod seeded;
 
 use proptest::prelude::*;
-use slurm_vllm_plan::ending::Activity::{self, Busy, Daemon, FollowingLog, Paused, Relaying};
-use slurm_vllm_plan::ending::{
+use slurm_vllm_control::ending::Activity::{self, Busy, Daemon, FollowingLog, Paused, Relaying};
+use slurm_vllm_control::ending::{
     Address, DEFAULT_LIMIT, Decision, Exit, Knock, Look, Outcome, Policy, Process, Reason,
     is_last_command,
 };
