@@ -18,7 +18,9 @@ from report import Settings, in_turn, table, verdict
 
 from harness import Cluster, Nodes, Spec
 
-SIZES = (4, 16, 64)
+# For each number of nodes, the most that a start may take, as a multiple of bare srun's.
+BOUNDS = {4: 1.3, 16: 1.3, 64: 1.1}
+SIZES = tuple(BOUNDS)
 SERVE = "vllm serve M --port 8000"
 # Of the time so far, so that the client's knocks neither hide a delay nor slow a long start.
 KNOCK_SHARE = 0.005
@@ -101,10 +103,16 @@ def time_to_first_token(settings: Settings) -> None:
                 for name, samples in in_turn(settings.rounds or 7, measures).items():
                     times[name].append(statistics.median(samples))
     table(
-        ["Nodes", *times, "Ratio (at most 1.5×)"],
+        ["Nodes", *times, "Ratio", "At most"],
         (
-            [nodes, f"{a:.2f} s", f"{b:.2f} s", f"{a / b:.2f}× {verdict(a <= 1.5 * b)}"]
-            for nodes, a, b in zip(SIZES, *times.values(), strict=True)
+            [
+                nodes,
+                f"{a:.2f} s",
+                f"{b:.2f} s",
+                f"{a / b:.2f}×",
+                f"{most}× {verdict(a / b <= most)}",
+            ]
+            for (nodes, most), a, b in zip(BOUNDS.items(), *times.values(), strict=True)
         ),
     )
     ours, bare = (each[-1] / each[0] for each in times.values())
