@@ -1,1 +1,1 @@
-"""Tests of the sandbox and the stand-in, on which all the other tests rest."""
+"""Tests of the sandbox, the stand-in and the check of the layers."""
