@@ -82,8 +82,7 @@ impl Agent {
         if claim.needs_door {
             let (listener, port, lease) = self.owner.listen(self.setup.ports.clone())?;
             held.leases.push(lease);
-            held._door =
-                Some(Door::open(listener, self.secret.clone(), &self.node, self.tunnels.clone()));
+            held._door = Some(Door::open(listener, self.secret.clone(), self.tunnels.clone()));
             door = Some(port);
         }
         self.held = Some(held);

@@ -51,13 +51,12 @@ impl Drop for Door {
 
 struct Inside {
     secret: Secret,
-    node: String,
     tunnels: Tunnels,
 }
 
 impl Door {
-    pub fn open(listener: TcpListener, secret: Secret, node: &str, tunnels: Tunnels) -> Self {
-        let inside = Arc::new(Inside { secret, node: node.into(), tunnels });
+    pub fn open(listener: TcpListener, secret: Secret, tunnels: Tunnels) -> Self {
+        let inside = Arc::new(Inside { secret, tunnels });
         Self(tokio::spawn(async move {
             let mut visits = JoinSet::new();
             loop {
@@ -76,7 +75,7 @@ impl Inside {
         visitor.set_nodelay(true)?;
         let mut errand = [0; 5];
         tokio::time::timeout(PROOF_TIME, async {
-            self.secret.expect(&mut visitor, "door", &[self.node.as_bytes()]).await?;
+            self.secret.expect(&mut visitor, "door", &[]).await?;
             visitor.read_exact(&mut errand).await
         })
         .await??;

@@ -15,6 +15,20 @@ pub type Token = [u8; 32];
 #[derive(Clone)]
 pub struct Secret(String);
 
+/// What a process needs to make and accept a service's connections.
+#[derive(Clone)]
+pub struct Keys(pub(super) Secret);
+
+impl Keys {
+    pub fn new(secret: &Secret) -> Self {
+        Self(secret.clone())
+    }
+
+    pub fn share_token(&self) -> Token {
+        self.0.token("share", &[])
+    }
+}
+
 impl Secret {
     pub fn generate() -> Self {
         Self(os::hex(&os::random::<32>()))

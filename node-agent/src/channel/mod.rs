@@ -1,7 +1,11 @@
 //! What the supervisor and its agents say to each other: a handshake, then lines of JSON.
 
+pub mod agents;
 pub mod auth;
 pub mod notes;
+pub mod tunnel;
+
+pub use auth::{Keys, Secret};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

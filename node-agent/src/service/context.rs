@@ -6,8 +6,8 @@ use super::step::{Host, StepShape};
 use super::territory::Territory;
 use super::{Events, own_ray};
 use crate::channel::LINK_TIMEOUT;
-use crate::channel::auth::{Secret, Token};
 use crate::channel::notes::{Note, Notifier};
+use crate::channel::{Keys, Secret};
 use crate::host::lease::{self, Lease, Owner};
 use crate::host::os::{self, env, private_dir, processes};
 use crate::host::record;
@@ -54,6 +54,7 @@ pub struct Service {
     pub patience: Duration,
     pub began: Instant,
     pub secret: Secret,
+    pub keys: Keys,
     pub managed_key: Option<String>,
     pub owner: Owner,
     pub console: Console,
@@ -98,6 +99,7 @@ impl Service {
                 },
             )?;
             let (territory, hosts) = Territory::find(&job, &request, &call)?;
+            let secret = Secret::generate();
             let service = Self {
                 job: id,
                 name,
@@ -107,7 +109,8 @@ impl Service {
                 )),
                 step_shape: StepShape::of(&job, &config)?,
                 cache_dir: cache_dir(&site, &call),
-                secret: Secret::generate(),
+                keys: Keys::new(&secret),
+                secret,
                 _name: lease,
                 call,
                 request,
@@ -153,10 +156,6 @@ impl Service {
     pub fn secrets(&self) -> Vec<String> {
         let ray_token = os::hex(&self.secret.token("ray", &[]));
         self.call.secrets().into_iter().chain(self.managed_key.clone()).chain([ray_token]).collect()
-    }
-
-    pub fn door_token(&self, node: &str) -> Token {
-        self.secret.token("door", &[node.as_bytes()])
     }
 
     pub fn setup(&self) -> Setup {

@@ -71,7 +71,7 @@ pub async fn make(
             console: service.console.clone(),
             owner: service.owner.clone(),
             ports: service.site.ports(),
-            token: service.secret.token("share", &[]),
+            keys: service.keys.clone(),
             stem: format!("slurm-copies-{}", os::hex(&Sha256::digest(owner)[..6])),
             root: None,
             twins: BTreeMap::new(),

@@ -3,16 +3,16 @@
 use super::arrange::Arranged;
 use super::versions::Originals;
 use super::{Service, watch};
+use crate::channel::tunnel;
 use crate::host::lease::{self, Lease, Owner};
 use crate::host::os::{self, env, processes, sockets};
 use crate::invocation::call::Call;
 use anyhow::Result;
 use nix::unistd::Pid;
 use slurm_vllm_control::ending::Address;
-use slurm_vllm_control::messages::Errand;
 use slurm_vllm_gateway::probe::Target;
 use slurm_vllm_gateway::{
-    ClientCerts, Config, Connector, Gateway, Keys, Limits, Listen, SocketFile, Tls, Upstream,
+    ClientCerts, Config, Gateway, Keys, Limits, Listen, SocketFile, Tls, Upstream,
 };
 use slurm_vllm_plan::network::{self, host_in_url};
 use slurm_vllm_plan::options::Options;
@@ -21,8 +21,6 @@ use slurm_vllm_plan::text;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 /// vLLM's own.
@@ -149,26 +147,12 @@ pub fn target(
         (Listener::Loopback(port), _) if Some(head) == service.territory.script_node => {
             Upstream::Tcp((Ipv4Addr::LOCALHOST, *port).into())
         }
-        _ => {
-            let token = service.door_token(&arranged.inventory.nodes[head].name);
-            let address = arranged.doors[&head];
-            let preamble = [&token[..], &Errand::Tunnel(index as u32).encode()].concat();
-            Upstream::Connector(Connector::new(move || tunnel(address, preamble.clone())))
-        }
+        _ => Upstream::Connector(tunnel::connector(&service.keys, arranged.doors[&head], index)),
     };
     Ok(Some(Target {
         upstream,
         key: service.managed_key.clone().or(service.call.keys().into_iter().next()),
     }))
-}
-
-/// The agent answers the preamble with one byte, or closes if the server is not listening.
-async fn tunnel(address: SocketAddr, preamble: Vec<u8>) -> std::io::Result<TcpStream> {
-    let mut stream = TcpStream::connect(address).await?;
-    stream.set_nodelay(true)?;
-    stream.write_all(&preamble).await?;
-    stream.read_u8().await?;
-    Ok(stream)
 }
 
 /// Where the script's clients will connect.

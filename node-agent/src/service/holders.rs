@@ -1,6 +1,6 @@
 //! The nodes that hold copies, and the asking of their agents.
 
-use super::links::FileLine;
+use crate::channel::agents::FileLine;
 use anyhow::{Result, anyhow};
 use slurm_vllm_control::files::Place;
 use slurm_vllm_control::files::{FileAnswer, FileRequest};

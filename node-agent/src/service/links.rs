@@ -3,58 +3,21 @@
 use super::console::Console;
 use super::step::Host;
 use super::{Event, Events};
-use crate::channel;
-use crate::channel::auth::{PROOF_TIME, Secret};
-use crate::channel::{PULSE, PULSE_EVERY};
-use anyhow::{Result, anyhow, bail};
-use slurm_vllm_control::files::{FileAnswer, FileRequest};
-use slurm_vllm_control::messages::{FromAgent, Hello, Setup, ToAgent};
+use crate::channel::Keys;
+use crate::channel::agents::{self, Heard, Link};
+use anyhow::{Result, bail};
+use slurm_vllm_control::messages::{FromAgent, Setup, ToAgent};
 use slurm_vllm_plan::values::show_duration;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::tcp::OwnedWriteHalf;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Mutex, mpsc};
+use tokio::net::TcpListener;
+use tokio::sync::mpsc;
 use tokio::time::{Interval, MissedTickBehavior};
 
 pub const TICK: Duration = Duration::from_millis(250);
 /// When to say which nodes a start is waiting for.
 const REMARK_AFTER: Duration = Duration::from_secs(10);
-
-/// An agent's connection.
-#[derive(Debug)]
-pub struct Link {
-    pub orders: mpsc::UnboundedSender<ToAgent>,
-    /// The addresses of its two ends.
-    pub agent_address: IpAddr,
-    pub our_address: IpAddr,
-    pub files: FileLine,
-    /// Once it is dropped, nobody waits on `files` any more.
-    _answers: mpsc::UnboundedSender<Result<FileAnswer, String>>,
-}
-
-/// Asks an agent about files from any task, and does not keep its connection open.
-#[derive(Debug, Clone)]
-pub struct FileLine {
-    orders: mpsc::WeakUnboundedSender<ToAgent>,
-    answers: Arc<Mutex<mpsc::UnboundedReceiver<Result<FileAnswer, String>>>>,
-}
-
-impl FileLine {
-    /// `None` if the agent is lost. Not safe to cancel.
-    pub async fn ask(
-        &self,
-        request: FileRequest,
-        patience: Duration,
-    ) -> Option<Result<FileAnswer, String>> {
-        let mut answers = self.answers.lock().await;
-        self.orders.upgrade()?.send(ToAgent::Files { request, patience }).ok()?;
-        answers.recv().await
-    }
-}
 
 pub struct Links {
     pub hosts: Vec<Host>,
@@ -76,84 +39,22 @@ pub struct Links {
 /// Accepts agents for as long as the service lives.
 pub async fn accept(
     listener: TcpListener,
-    secret: Secret,
+    keys: Keys,
     hosts: Vec<Host>,
     setup: Arc<Setup>,
     events: Events,
 ) {
     let positions: Arc<HashMap<String, usize>> =
         Arc::new(hosts.into_iter().map(|host| host.name).zip(0..).collect());
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(attend(
-                stream,
-                secret.clone(),
-                positions.clone(),
-                setup.clone(),
-                events.clone(),
-            ))),
-            // No event says when a descriptor is free again.
-            Err(_) => tokio::time::sleep(TICK).await,
-        }
-    }
-}
-
-async fn attend(
-    mut stream: TcpStream,
-    secret: Secret,
-    positions: Arc<HashMap<String, usize>>,
-    setup: Arc<Setup>,
-    events: Events,
-) -> Result<()> {
-    stream.set_nodelay(true)?;
-    tokio::time::timeout(PROOF_TIME, secret.greet_agent(&mut stream)).await??;
-    let (agent_address, our_address) =
-        (stream.peer_addr()?.ip().to_canonical(), stream.local_addr()?.ip().to_canonical());
-    let (reader, mut writer) = stream.into_split();
-    let mut reader = BufReader::new(reader);
-    let hello: Hello = channel::receive(&mut reader).await?.ok_or(anyhow!("no greeting"))?;
-    let node = *positions.get(&hello.node).ok_or(anyhow!("an unknown node"))?;
-    if hello.protocol != slurm_vllm_control::messages::PROTOCOL {
-        let _ = events.send(Event::Lost(
-            node,
-            "it has another release of slurm-vllm; install the same on every node".into(),
-        ));
-        return Ok(());
-    }
-    writer.write_all(&channel::encode(&*setup)).await?;
-    let (orders, outgoing) = mpsc::unbounded_channel();
-    tokio::spawn(send_orders(writer, outgoing));
-    let (answers, answered) = mpsc::unbounded_channel();
-    let files = FileLine { orders: orders.downgrade(), answers: Arc::new(Mutex::new(answered)) };
-    let to_asker = answers.downgrade();
-    let link = Link { orders, agent_address, our_address, files, _answers: answers };
-    let _ = events.send(Event::Joined(node, link));
-    let reason = loop {
-        match channel::receive(&mut reader).await {
-            Ok(Some(FromAgent::Files(answer))) => {
-                drop(to_asker.upgrade().map(|asker| asker.send(answer)))
-            }
-            Ok(Some(message)) => drop(events.send(Event::Agent(node, message))),
-            Ok(None) => break "its agent has ended".into(),
-            Err(error) => break format!("the connection to its agent broke: {error}"),
-        }
+    let tell = move |name: &str, heard| {
+        let Some(&node) = positions.get(name) else { return };
+        let _ = events.send(match heard {
+            Heard::Joined(link) => Event::Joined(node, link),
+            Heard::Message(message) => Event::Agent(node, message),
+            Heard::Ended(why) => Event::Lost(node, why),
+        });
     };
-    let _ = events.send(Event::Lost(node, reason));
-    Ok(())
-}
-
-/// Writes orders until their sender is dropped, and a pulse whenever there has been none.
-async fn send_orders(
-    mut writer: OwnedWriteHalf,
-    mut orders: mpsc::UnboundedReceiver<ToAgent>,
-) -> std::io::Result<()> {
-    loop {
-        match tokio::time::timeout(PULSE_EVERY, orders.recv()).await {
-            Ok(Some(order)) => writer.write_all(&channel::encode(&order)).await?,
-            Ok(None) => return writer.shutdown().await,
-            Err(_) => writer.write_all(&[PULSE]).await?,
-        }
-    }
+    agents::accept(listener, keys, setup, tell).await
 }
 
 impl Links {
@@ -188,7 +89,7 @@ impl Links {
 
     pub fn send(&self, node: usize, order: ToAgent) {
         if let Some(link) = self.get(node) {
-            let _ = link.orders.send(order);
+            link.send(order);
         }
     }
 

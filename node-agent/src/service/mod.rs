@@ -31,6 +31,7 @@ pub use context::{fail_before_start, name_lease};
 pub use report::shape;
 pub use stop::{DISMISS, SCRIPT_ENDED};
 
+use crate::channel::agents::Link;
 use crate::host::Redactor;
 use crate::host::os::{self, raw};
 use crate::invocation::call::Call;
@@ -39,7 +40,7 @@ use console::Console;
 use context::{Service, record_early_failure};
 use endpoint::DEFAULT_PORT;
 use inventory::CrossesSteps;
-use links::{Link, Links};
+use links::Links;
 use nix::sys::signal::Signal;
 use slurm_vllm_control::ending::{Address, Outcome};
 use slurm_vllm_control::messages::FromAgent;
@@ -215,14 +216,8 @@ async fn start_and_serve(
     let addresses: Vec<SocketAddr> =
         interfaces.iter().map(|interface| SocketAddr::new(interface.address, port)).collect();
     *steps = Some(Steps::start(service, &links.hosts, &addresses)?);
-    let (secret, setup) = (service.secret.clone(), Arc::new(service.setup()));
-    tokio::spawn(links::accept(
-        listener,
-        secret,
-        links.hosts.clone(),
-        setup,
-        service.events.clone(),
-    ));
+    let (keys, setup) = (service.keys.clone(), Arc::new(service.setup()));
+    tokio::spawn(links::accept(listener, keys, links.hosts.clone(), setup, service.events.clone()));
 
     let nodes = 0..links.hosts.len();
     let joining = links.gather(nodes.clone(), service.patience, &service.console, |_| Some(()));

@@ -7,7 +7,7 @@ use super::console::Console;
 use super::files::{self, Kind, Source};
 use super::holders::{ByNode, Holders, Places, is_same};
 use super::listing::{self, Listed};
-use crate::channel::auth::Token;
+use crate::channel::Keys;
 use crate::host::lease::Owner;
 use crate::host::os::place;
 use crate::invocation::call::Call;
@@ -31,7 +31,7 @@ pub struct Transfers {
     pub console: Console,
     pub owner: Owner,
     pub ports: RangeInclusive<u16>,
-    pub token: Token,
+    pub keys: Keys,
     /// The start of the root's name, which ends with a slot.
     pub stem: String,
     /// The folder of all copies, once there is one.
@@ -332,7 +332,7 @@ impl Transfers {
             own_index: Some(0),
             reader_count: 1,
             node_count,
-            token: self.token,
+            token: self.keys.share_token(),
             patience: share::PATIENCE,
         }
     }
