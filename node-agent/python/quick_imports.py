@@ -2,7 +2,7 @@
 
 Each of vLLM's processes imports some 6,000 modules, one process after the other, and the collector
 only walks over them again and again. Nothing here runs outside an import. Whatever Python an engine
-starts runs this too, so it keeps to Python 2.7's syntax.
+starts runs this too, so it keeps to Python 2.7's syntax. SLURM_VLLM_PAUSE_GC=0 turns it off.
 """
 
 import gc
@@ -73,5 +73,6 @@ def _remove_own_bytecode():  # type: () -> None
 
 
 if hasattr(gc, "freeze"):
-    sys.meta_path.insert(0, _Finder())
+    if os.environ.get("SLURM_VLLM_PAUSE_GC") != "0":
+        sys.meta_path.insert(0, _Finder())
     _remove_own_bytecode()

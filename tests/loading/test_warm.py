@@ -109,6 +109,22 @@ def test_the_collector_rests_only_while_a_real_vllm_is_imported(cluster):
     finish(job)
 
 
+@pytest.mark.parametrize(("value", "collects"), [("0", True), ("1", False)])
+@pytest.mark.parametrize("options", [DP, (*ON_RAY, "--vllm-tp=2")], ids=["dp", "ray"])
+def test_the_script_can_keep_the_collector_running_on_every_node(cluster, options, value, collects):
+    cluster.write("probe/vllm/__init__.py", "import gc; print(gc.isenabled())")
+    cluster.write("probe/run.py", "import vllm")
+    before = f"{with_torch(cluster)} SLURM_VLLM_PAUSE_GC={value}"
+    job = serve(cluster, *options, before=before)
+    # Ray's workers inherit from `ray start`.
+    started = [*cluster.records(), *cluster.records("ray")]
+    assert {each["host"] for each in started} == {"n1", "n2"}
+    for each in started:
+        probe = cluster.run("python3", "probe/run.py", host=each["host"], env=each["env"])
+        assert probe.stdout == f"{collects}\n"
+    finish(job)
+
+
 def waits_at_a_gate(job):
     with suppress(FileNotFoundError):
         servers = job.processes(r"^\S*python\S* \S*vllm serve")
