@@ -18,6 +18,8 @@ from .cells import LAYOUTS, NODES, SCRIPT_NODE
 # Slurm's defaults. It takes minutes to miss a node, so whatever happens sooner is the product's.
 SPEC = Spec((Nodes(2, gpus=1, cpus=2),), conf=("SlurmdTimeout=300", "KillWait=30"))
 TIMEOUT = 8
+# The campaign never mends a fault, so it does not wait minutes for a node to come back.
+SILENCE_TIMEOUT = 12
 # USR1 stands for the end of the script's own work.
 OWN_SERVER = """
     trap 'finished=yes' USR1
@@ -45,6 +47,7 @@ class Service:
     def __init__(self, cluster: Cluster, layout: str, timeout: int = TIMEOUT) -> None:
         self.cluster = cluster
         options = [*LAYOUTS[layout].split(), f"--vllm-timeout={timeout}s", "--no-requeue"]
+        options.append(f"--vllm-silence-timeout={SILENCE_TIMEOUT}s")
         self.job = cluster.submit(MANAGED if layout == "managed" else OWN_SERVER, *options)
         self.answers: list[tuple[float, list[str]]] = []  # when asked, and where it was made
         self._closed = threading.Event()
