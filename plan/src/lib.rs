@@ -1,12 +1,14 @@
 //! Everything slurm-vllm decides, as pure functions over plain data.
 #![forbid(unsafe_code)]
 
+pub mod layout;
 pub mod names;
 pub mod network;
 pub mod options;
 pub mod placement;
 pub mod script_shape;
 pub mod service;
+pub mod shape;
 pub mod sizing;
 pub mod slurm;
 pub mod tasks;
@@ -16,14 +18,31 @@ pub mod vllm;
 
 /// Why a request cannot be met, in words that name the cause and the fix.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Refusal(pub String);
+#[error("{message}")]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    pub message: String,
+}
+
+/// What a caller may act on. The message is only for people.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RefusalKind {
+    /// More free GPUs would have let the instances fit.
+    NoRoom,
+    Other,
+}
+
+impl Refusal {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { kind: RefusalKind::Other, message: message.into() }
+    }
+}
 
 pub type Result<T> = std::result::Result<T, Refusal>;
 
 macro_rules! refuse {
     ($($message:tt)*) => {
-        return Err($crate::Refusal(format!($($message)*)))
+        return Err($crate::Refusal::new(format!($($message)*)))
     };
 }
 pub(crate) use refuse;

@@ -68,6 +68,11 @@ pub fn belongs_to_one_job(name: &str) -> bool {
     private.contains(&name) || crate::tasks::VARIABLES.contains(&name) || is_option_carrier(name)
 }
 
+/// Whether a variable's value must stay out of command lines and of what is printed.
+pub fn is_secret(name: &str) -> bool {
+    ["KEY", "TOKEN", "SECRET", "PASSWORD"].iter().any(|word| name.ends_with(word))
+}
+
 /// The variable in which Slurm carries an option, and its copy.
 pub fn option_carriers(option: &str) -> [String; 2] {
     let first = format!("_SLURM_SPANK_OPTION_vllm_vllm_{}", option.replace('-', "_"));

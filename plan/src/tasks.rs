@@ -2,10 +2,10 @@
 
 use crate::network::host_in_url;
 use crate::options::Options;
-use crate::placement::{self, Instance, Shape};
+use crate::placement::{self, Instance};
+use crate::shape::{Shape, Sizes};
 use crate::slurm::hostlist;
 use crate::text::quoted;
-use crate::values::Instances;
 use crate::{Refusal, Result, refuse};
 use std::fmt;
 use std::net::IpAddr;
@@ -92,7 +92,7 @@ impl FromStr for Table {
                 nodes: words.map(row).collect::<Option<_>>()?,
             })
         };
-        parse().ok_or_else(|| Refusal(format!("{} is not a table of nodes", quoted(text))))
+        parse().ok_or_else(|| Refusal::new(format!("{} is not a table of nodes", quoted(text))))
     }
 }
 
@@ -108,12 +108,7 @@ pub struct Task {
 }
 
 pub fn shape(options: &Options) -> Shape {
-    let tp = options.tp.unwrap_or(1);
-    Shape {
-        tp,
-        width: tp.saturating_mul(options.pp.unwrap_or(1)),
-        instances: options.instances.unwrap_or(Instances::Exactly(1)),
-    }
+    Sizes::of_options(options).shape
 }
 
 impl Table {

@@ -2,6 +2,7 @@
 
 use crate::{Result, refuse};
 use serde::{Deserialize, Serialize};
+use std::fmt;
 use std::time::Duration;
 
 /// No size or count may be larger.
@@ -12,6 +13,15 @@ pub enum Instances {
     Exactly(u32),
     /// As many as fit.
     Auto,
+}
+
+impl fmt::Display for Instances {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Exactly(number) => write!(f, "{number}"),
+            Self::Auto => f.write_str("auto"),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -54,7 +54,9 @@ fn what_is_no_map_or_too_large_is_refused_by_name() {
     for text in
         ["", "# port: 1\n", "- port", "--port 8000", "port: [1", &"- ".repeat(9999), &aliases]
     {
-        assert!(Config::parse("s.yaml", text).unwrap_err().0.starts_with("cannot read s.yaml"));
+        assert!(
+            Config::parse("s.yaml", text).unwrap_err().message.starts_with("cannot read s.yaml")
+        );
     }
 }
 

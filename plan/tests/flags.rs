@@ -62,7 +62,10 @@ fn a_command_that_places_itself_passes() {
 fn numbers_are_read_as_python_reads_them_or_refused_by_name() {
     assert_eq!(parse("m --port ' 8_000'").number("port"), Ok(Some(8000_u16)));
     for line in ["m --port", "m --port ''", "m --port 70000", "m --port 80.5", "m --port -tp 2"] {
-        assert!(parse(line).number::<u16>("port").unwrap_err().0.contains("--port"), "{line}");
+        assert!(
+            parse(line).number::<u16>("port").unwrap_err().message.contains("--port"),
+            "{line}"
+        );
     }
 }
 

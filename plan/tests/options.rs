@@ -31,8 +31,8 @@ proptest! {
         for (name, value) in settings {
             let before = options.clone();
             if let Err(refusal) = options.set(name, &value) {
-                prop_assert!(refusal.0.starts_with(&format!("--vllm-{name}")), "{refusal}");
-                prop_assert!(refusal.0.len() < 1000 && !refusal.0.contains('\n'), "{refusal}");
+                prop_assert!(refusal.message.starts_with(&format!("--vllm-{name}")), "{refusal}");
+                prop_assert!(refusal.message.len() < 1000 && !refusal.message.contains('\n'), "{refusal}");
                 prop_assert_eq!(&options, &before);
             }
         }

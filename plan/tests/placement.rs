@@ -3,7 +3,8 @@
 mod seeded;
 
 use proptest::prelude::*;
-use slurm_vllm_plan::placement::{Shape, place};
+use slurm_vllm_plan::placement::place;
+use slurm_vllm_plan::shape::Shape;
 use slurm_vllm_plan::values::Instances;
 use std::collections::HashSet;
 
@@ -66,6 +67,6 @@ fn a_tensor_parallel_group_stays_inside_a_node_where_it_can() {
 #[test]
 fn only_ray_gets_unequal_shares() {
     let refusal = place(&shape(8, 1, Some(1)), &[5, 3], false).unwrap_err();
-    assert!(refusal.0.contains("2 nodes with 8 GPUs free (5 + 3), which can hold 0"));
+    assert!(refusal.message.contains("2 nodes with 8 GPUs free (5 + 3), which can hold 0"));
     assert_eq!(place(&shape(8, 1, Some(1)), &[5, 3], true).unwrap()[0].len(), 2);
 }

@@ -55,7 +55,7 @@ fn plan_on(inventory: &Inventory, options: &str, command: &str) -> Result<Plan, 
     let server = ServerCommand::recognise(&shell_words::split(command).unwrap()).unwrap();
     let flags = Flags::parse(&server.args);
     let request = Request::new(server, flags, &Options::decode(options).unwrap()).unwrap();
-    service::plan(&request, inventory).map_err(|refusal| refusal.0)
+    service::plan(&request, inventory).map_err(|refusal| refusal.message)
 }
 
 fn plan(gpus: &[u32], release: &str, options: &str) -> Result<Plan, String> {

@@ -204,8 +204,8 @@ proptest! {
         prop_assume!(!grants(&format!("{script} {typed}"), &machines).is_empty());
         let ours = format!("tp={tp} instances={instances}");
         if let Err(refusal) = size(&ours, &script, &typed, &machines) {
-            let Some((_, advice)) = refusal.0.split_once("these options would: ") else {
-                prop_assert!(refusal.0.contains("ask for fewer instances"), "{refusal}");
+            let Some((_, advice)) = refusal.message.split_once("these options would: ") else {
+                prop_assert!(refusal.message.contains("ask for fewer instances"), "{refusal}");
                 for gpus in 1..=8 {
                     let even = vec![gpus; machines.iter().filter(|has| has.0 >= gpus).count()];
                     prop_assert!(instances_held(&even, tp) < instances, "{refusal}");
@@ -213,7 +213,7 @@ proptest! {
                 return Ok(());
             };
             typed = advice.into();
-            if refusal.0.contains("in place of them all") {
+            if refusal.message.contains("in place of them all") {
                 script.clear();
             }
         }
@@ -244,7 +244,7 @@ proptest! {
         };
         let said = match size(&ours, &written(false), &written(true), &STANDARD) {
             Ok(sized) => sized.summary.unwrap_or_default(),
-            Err(refusal) => refusal.0,
+            Err(refusal) => refusal.message,
         };
         prop_assert!(said.len() < 1000 && !said.contains('\n'));
     }
@@ -298,7 +298,7 @@ fn a_site_can_limit_growth() {
     let check_only = Policy { check_only: true, ..Policy::default() };
     let one_more = Policy { max_added_nodes: Some(1), ..Policy::default() };
     for policy in [check_only, one_more] {
-        assert!(sized(policy, "").unwrap_err().0.contains("add --nodes=3 --gres=gpu:8"));
+        assert!(sized(policy, "").unwrap_err().message.contains("add --nodes=3 --gres=gpu:8"));
         assert!(sized(policy, "--nodes=3 --gres=gpu:8").is_ok());
     }
 }
@@ -488,7 +488,7 @@ fn parts_of_a_gpu_grow_by_nodes_alone() {
         let flags = size("instances=3", lines, "", &STANDARD).unwrap().flags.join(" ");
         assert!(flags.starts_with("--nodes=3") && !flags.contains("gpu"), "{flags}");
     }
-    let refusal = size("instances=5", "--gres=shard:2,nic:1", "", &STANDARD).unwrap_err().0;
+    let refusal = size("instances=5", "--gres=shard:2,nic:1", "", &STANDARD).unwrap_err().message;
     assert!(refusal.contains("in place of them all") && refusal.contains("--gres=gpu:5,nic:1"));
 }
 

@@ -97,7 +97,7 @@ fn a_jobs_holdings_are_read_by_node() {
     let nodes = records::by_node(&holdings).unwrap();
     let gpus: Vec<_> = nodes.iter().map(|(name, held)| (name.as_str(), held.gpus)).collect();
     assert_eq!(gpus, [("n1", 4), ("n2", 4), ("n4", 0)]);
-    assert!(records::holdings("JobId=7 JobState=PENDING").unwrap_err().0.contains("PENDING"));
+    assert!(records::holdings("JobId=7 JobState=PENDING").unwrap_err().message.contains("PENDING"));
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn without_its_details_a_job_holds_what_it_asked_for_on_each_node() {
     assert_eq!(each("NumNodes=1 TresPerJob=gres:gpu:5").unwrap(), 5);
     assert_eq!(each("NumNodes=2 TresPerNode=gres:shard:4").unwrap(), 1);
     assert_eq!(each("NumNodes=2").unwrap(), 0);
-    assert!(each("NumNodes=2 TresPerJob=gres:gpu:5").unwrap_err().0.contains("--gres=gpu:N"));
+    assert!(each("NumNodes=2 TresPerJob=gres:gpu:5").unwrap_err().message.contains("--gres=gpu:N"));
 }
 
 #[test]

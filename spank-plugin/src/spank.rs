@@ -152,7 +152,7 @@ unsafe extern "C" fn option_given(option: c_int, value: *const c_char, remote: c
         let refusal = if remote == 0 && in_client() { given::options().err() } else { None };
         // Returning an error would have Slurm print the value again, whole.
         if let Some(refusal) = refusal {
-            log_error(&refusal.0);
+            log_error(&refusal.message);
             end_process(1);
         }
         0

@@ -205,7 +205,9 @@ fn shown_variables(launch: &Launch) -> impl Iterator<Item = (&str, Option<&str>)
     launch.env.iter().map(|(name, value)| {
         (
             name.as_str(),
-            value.as_deref().map(|value| if service::is_secret(name) { "***" } else { value }),
+            value
+                .as_deref()
+                .map(|value| if slurm_vllm_plan::names::is_secret(name) { "***" } else { value }),
         )
     })
 }

@@ -1,10 +1,10 @@
 //! vLLM's command line on each node of a group.
 
 use super::environment::Env;
-use super::layout::by_node;
 use super::paths::replace_in_server;
 use super::{Group, Launch, Listener, Planner, Role};
 use crate::placement::Instance;
+use crate::placement::by_node;
 use crate::values::Backend;
 use crate::vllm::version::Feature;
 use std::collections::BTreeMap;
@@ -107,7 +107,7 @@ impl Planner<'_> {
             launches.push(self.server_launch(server, role, stage, &listener));
         }
         self.give_own_caches(&mut launches, &shared);
-        let gpus = |share: &crate::placement::Share| {
+        let gpus = |share: &crate::placement::InstancePart| {
             (share.node, self.gpus(share.node, share.gpus.clone()))
         };
         Group {
@@ -189,7 +189,7 @@ impl Planner<'_> {
             // `uni` runs one worker, whatever size the options give.
             let is_outgrown = self.request.shape.width > 1
                 && self.request.flags.value("distributed-executor-backend") == Some("uni");
-            if is_outgrown || self.request.script_backend() == Some(Backend::Ray) {
+            if is_outgrown || self.request.flags.backend() == Some(Backend::Ray) {
                 added.push(("distributed-executor-backend", "mp".into()));
             }
             let gpus = self.gpus(node, local[0][0].gpus.start..local[local.len() - 1][0].gpus.end);
@@ -220,7 +220,7 @@ impl Planner<'_> {
         if shared.instances.len() > 1 {
             common.push(("data-parallel-rpc-port", self.port(head).to_string()));
         }
-        let server = |(rank, share): (usize, &&crate::placement::Share)| {
+        let server = |(rank, share): (usize, &&crate::placement::InstancePart)| {
             let gpus = self.gpus(share.node, share.gpus.clone());
             Server {
                 label: format!("{}{}", shared.prefix, if rank == 0 { "head" } else { "headless" }),

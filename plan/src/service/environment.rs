@@ -3,6 +3,7 @@
 use super::engine::{PATIENCE_SECONDS, Shared};
 use super::paths::{BIND_VARIABLES, replace_in_binds, replace_in_runner};
 use super::{Cache, Launch, Node, Planner, Vendor};
+use crate::names::is_secret;
 use crate::network::{self, bypass_proxy};
 use crate::values::Backend;
 use crate::vllm::command::{container_options, container_parts};
@@ -33,11 +34,6 @@ const HOST_IP: &str = "VLLM_HOST_IP";
 const CACHE_ROOT: &str = "VLLM_CACHE_ROOT";
 /// A Unix socket's path has 107 bytes, of which vLLM's name for it takes 37.
 const LONGEST_SOCKET_FOLDER: usize = 70;
-
-/// Whether a variable's value must stay out of command lines and of what is printed.
-pub fn is_secret(name: &str) -> bool {
-    ["KEY", "TOKEN", "SECRET", "PASSWORD"].iter().any(|word| name.ends_with(word))
-}
 
 /// The folder with the engines' `sitecustomize`, which agents write.
 pub fn python_path(scratch: &str) -> String {

@@ -1,6 +1,7 @@
 //! What there is to plan with.
 
 use super::paths::Moved;
+use crate::layout::Experts;
 use crate::network::Interface;
 use crate::values::Layout;
 use crate::vllm::version::{Build, NEWEST, Version};
@@ -31,17 +32,6 @@ pub struct Inventory {
     pub own_ray: bool,
     /// What the user's `ray_non_carry_over_env_vars.json` lists.
     pub kept_from_ray_workers: Vec<String>,
-}
-
-/// Whether the model is a mixture of experts.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Experts {
-    /// It is dense, or its configuration could not be read.
-    None,
-    /// One instance holds them all, as far as is known.
-    Whole,
-    /// They fit only when they are cut over the instances.
-    TooLarge,
 }
 
 impl Inventory {

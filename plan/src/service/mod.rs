@@ -1,6 +1,5 @@
 //! From a server's command line and the job's nodes to the processes that make the service.
 
-mod copies;
 mod engine;
 mod environment;
 pub mod gpus;
@@ -11,17 +10,18 @@ mod plan;
 mod ray;
 mod request;
 
-pub use environment::{is_secret, python_path};
-pub use inventory::{Experts, Inventory, Node, Software, Vendor};
+pub use crate::layout::Experts;
+pub use environment::python_path;
+pub use inventory::{Inventory, Node, Software, Vendor};
 pub use plan::{Cache, Group, Launch, Listener, Plan, Role};
 pub use ray::token_path;
 pub use request::{Endpoint, Request};
 
 use crate::Result;
+use crate::layout::Arrangement;
 use crate::placement::Instance;
 use crate::values::Layout;
 use crate::vllm::version::Feature;
-use layout::Arrangement;
 use std::collections::BTreeSet;
 
 /// What every launch is made from. It hands out each node's ports in order.

@@ -2,9 +2,9 @@
 
 use super::engine::{Added, Server, Shared};
 use super::environment::{Env, set};
-use super::layout::{by_node, same_count_on_each_node};
 use super::{Group, Launch, Listener, Planner, Role};
 use crate::network::host_in_url;
+use crate::placement::{by_node, same_count_on_each_node};
 use crate::values::Backend;
 use crate::vllm::version::Feature;
 use std::collections::BTreeMap;

@@ -2,8 +2,7 @@
 
 use super::script::{GPU_COUNT, Reader, is_known};
 use crate::options::Options;
-use crate::placement::Shape;
-use crate::service::Request;
+use crate::shape::{Shape, Sizes};
 use crate::text::quoted;
 use crate::values::MAX_COUNT;
 use crate::vllm::config::Config;
@@ -147,8 +146,9 @@ impl Server {
             .filter(|(name, _)| is_computed(&flags, name))
             .map(|(name, size)| format!("--{name}={size}"))
             .collect();
-        let shape = Request::sizes(&self.flags_with(&stand_ins), options)
-            .map_or(crate::tasks::shape(options), |sizes| sizes.shape);
+        let shape = Sizes::of(&self.flags_with(&stand_ins), options)
+            .unwrap_or_else(|_| Sizes::of_options(options))
+            .shape;
 
         let computed = "since the script computes it";
         let source = match flags.config_path() {

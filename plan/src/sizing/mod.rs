@@ -206,11 +206,11 @@ fn explain(need: &Need, ask: &Ask, partitions: &[Partition], wanted: &str) -> Re
         ("in place of them all, ", flags)
     } else {
         let nodelist = if ask.nodelist.is_empty() { "" } else { ", or change --nodelist" };
-        return Refusal(format!(
+        return Refusal::new(format!(
             "{wanted}, but {offers}; ask for fewer instances, smaller ones or another partition{nodelist}"
         ));
     };
-    Refusal(format!(
+    Refusal::new(format!(
         "{wanted}, which {} cannot be sure to hold ({offers}); {instead}these options would: {}",
         ask.describe(),
         flags.join(" ")

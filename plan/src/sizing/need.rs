@@ -3,8 +3,8 @@
 use super::Ask;
 use super::hints::{Hints, Server, Step};
 use crate::options::Options;
-use crate::placement::{Shape, place};
-use crate::service::Request;
+use crate::placement::place;
+use crate::shape::{Shape, Sizes};
 use crate::text::{count, quoted};
 use crate::values::{Backend, Instances, NodeChoice};
 
@@ -84,7 +84,8 @@ impl Need {
                 })
             });
         }
-        let (shape, assumptions) = largest.unwrap_or((crate::tasks::shape(options), Vec::new()));
+        let (shape, assumptions) =
+            largest.unwrap_or((Sizes::of_options(options).shape, Vec::new()));
         let is_plain = |round: &Vec<Tenant>| match &round[..] {
             [only] => {
                 only.pin.is_none()
@@ -246,7 +247,7 @@ fn chosen_servers<'a>(options: &Options, servers: &'a [Server]) -> (&'a [Server]
         return (servers, vec![true; servers.len()]);
     };
     let mut chosen: Vec<bool> =
-        servers.iter().map(|server| Request::is_named(&server.flags(), only)).collect();
+        servers.iter().map(|server| server.flags().is_named(only)).collect();
     // Failing a sure match, the first server whose name is computed stands for the one meant.
     let computed = servers.iter().position(|server| !server.has_known_names());
     match (chosen.contains(&true), computed) {
@@ -265,7 +266,7 @@ pub fn unmatched(options: &Options, hints: &Hints) -> Option<String> {
     let mut names: Vec<String> = hints
         .servers
         .iter()
-        .filter_map(|server| Some(format!("{flag}={}", Request::short_name(&server.flags())?)))
+        .filter_map(|server| Some(format!("{flag}={}", server.flags().short_name()?)))
         .collect();
     names.dedup();
     (!names.is_empty()).then(|| {

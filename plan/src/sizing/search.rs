@@ -3,7 +3,8 @@
 use super::Ask;
 use super::need::Need;
 use super::pool::{Offer, Pool};
-use crate::placement::{Shape, place};
+use crate::placement::place;
+use crate::shape::Shape;
 use crate::values::{Instances, NodeChoice};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,7 +66,7 @@ pub fn fewest_nodes(need: &Need, gpus: u32) -> Option<(u32, u32)> {
     let (each, used) = if gpus >= shape.width {
         (1, shape.least().div_ceil(gpus / shape.width))
     } else {
-        let each = shape.width / shape.share_sizes(gpus).first()?;
+        let each = shape.width / shape.part_sizes(gpus).first()?;
         (each, shape.least().checked_mul(each)?)
     };
     match need.nodes.as_ref().map(NodeChoice::extent) {

@@ -1,6 +1,6 @@
 //! Recognises a command line that starts a vLLM server, and takes it apart.
 
-use crate::service::is_secret;
+use crate::names::is_secret;
 use crate::text::base_name;
 
 const CLI_MODULE: &str = "vllm.entrypoints.cli.main";

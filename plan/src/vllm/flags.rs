@@ -1,6 +1,8 @@
 //! vLLM's flags, read as its own parser reads them. Those we do not own stay as they were written.
 
 use super::config::Config;
+use crate::text::base_name;
+use crate::values::Backend;
 use crate::{Result, refuse};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -204,6 +206,35 @@ impl Flags {
     /// Whether the script itself has chosen data parallel.
     pub fn asks_for_data_parallel(&self) -> bool {
         self.has("data-parallel-size") && self.value("data-parallel-size") != Some("1")
+    }
+
+    pub fn has_ray_data_parallel(&self) -> bool {
+        self.value("data-parallel-backend") == Some("ray")
+    }
+
+    /// The backend that the flags name.
+    pub fn backend(&self) -> Option<Backend> {
+        match self.value("distributed-executor-backend") {
+            _ if self.has_ray_data_parallel() => Some(Backend::Ray),
+            Some("ray") => Some(Backend::Ray),
+            Some("mp") => Some(Backend::Mp),
+            _ => None,
+        }
+    }
+
+    /// Whether `only` names this server: by model, the model's last component, or a served name.
+    pub fn is_named(&self, only: &str) -> bool {
+        let served = self.values("served-model-name").unwrap_or_default();
+        let only = only.trim_end_matches('/');
+        self.model().into_iter().chain(served.iter().map(String::as_str)).any(|name| {
+            name.trim_end_matches('/').eq_ignore_ascii_case(only)
+                || base_name(name).eq_ignore_ascii_case(only)
+        })
+    }
+
+    /// A value of the `only` option that names this server.
+    pub fn short_name(&self) -> Option<&str> {
+        self.value("served-model-name").or(self.model().map(base_name))
     }
 
     pub fn expert_parallel(&self) -> bool {
