@@ -107,7 +107,7 @@ async fn repeat(replica: &Replica, call: &Call) -> Result<(), Error> {
     match replica.fetch(call).await {
         Ok(reply) if reply.status().is_success() => Ok(()),
         Ok(reply) => Err(failed(call, format!("it answered {}", summary(&reply)))),
-        Err(_) if replica.gone.is_set() => Err(Error::Removed),
+        Err(_) if replica.gone.is_cancelled() => Err(Error::Removed),
         Err(failure) => Err(failed(call, failure.to_string())),
     }
 }

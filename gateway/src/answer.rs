@@ -1,65 +1,33 @@
 //! Answers that the gateway makes itself, and what it reads out of vLLM's.
 
 use std::io;
-use std::pin::Pin;
-use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use hyper::body::{Body, Frame, SizeHint};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
 use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use hyper::{Response, StatusCode};
 use serde_json::json;
 
-use crate::relay::Relay;
 use crate::request::strip_hop_headers;
 
 /// How an error begins in a stream, which has had its status by then.
 pub const ERROR_EVENT: &[u8] = b"data: {\"error\"";
 
+pub type Content = UnsyncBoxBody<Bytes, io::Error>;
 pub type Answer = Response<Content>;
 
-pub enum Content {
-    Whole(Bytes),
-    Relayed(Box<Relay>),
-}
-
-impl Body for Content {
-    type Data = Bytes;
-    type Error = io::Error;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        match self.get_mut() {
-            Self::Whole(bytes) if bytes.is_empty() => Poll::Ready(None),
-            Self::Whole(bytes) => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
-            Self::Relayed(relay) => Pin::new(relay.as_mut()).poll_frame(cx),
-        }
-    }
-
-    fn is_end_stream(&self) -> bool {
-        match self {
-            Self::Whole(bytes) => bytes.is_empty(),
-            Self::Relayed(relay) => relay.is_end_stream(),
-        }
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        match self {
-            Self::Whole(bytes) => SizeHint::with_exact(bytes.len() as u64),
-            Self::Relayed(relay) => relay.size_hint(),
-        }
-    }
+pub fn content(bytes: impl Into<Bytes>) -> Content {
+    Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
 }
 
 pub fn whole(mut response: Response<Bytes>) -> Answer {
     strip_hop_headers(response.headers_mut());
-    response.map(Content::Whole)
+    response.map(content)
 }
 
 pub fn new(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Answer {
-    let mut answer = Response::new(Content::Whole(body.into()));
+    let mut answer = Response::new(content(body));
     *answer.status_mut() = status;
     answer.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     answer

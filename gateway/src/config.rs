@@ -50,7 +50,7 @@ pub enum Keys {
 /// Bounds on what clients can make the gateway hold. None of them limits a generation.
 #[derive(Clone, Debug)]
 pub struct Limits {
-    /// Open client connections. Lowered to what the hard limit on open files can carry; further
+    /// Open client connections. Lowered to what the soft limit on open files can carry; further
     /// ones wait to be accepted.
     pub connections: usize,
     /// The request line and headers together; at least 8 KiB.

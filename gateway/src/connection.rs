@@ -8,13 +8,13 @@ use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use rustix::process::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, getrlimit};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 use crate::Limits;
-use crate::latch::Latch;
 use crate::listener::Listener;
 use crate::service::Service;
 use crate::upstream::Io;
@@ -27,7 +27,7 @@ const MIN_HEADER_BYTES: usize = 8192;
 /// One client connection's share of the limit. A WebSocket keeps it after HTTP has ended.
 pub struct Seat {
     _permit: OwnedSemaphorePermit,
-    pub cut: Latch,
+    pub cut: CancellationToken,
 }
 
 pub struct Connections {
@@ -36,13 +36,13 @@ pub struct Connections {
     handshake_timeout: Duration,
     capacity: u32,
     seats: Arc<Semaphore>,
-    draining: Latch,
-    cut: Latch,
+    draining: CancellationToken,
+    cut: CancellationToken,
 }
 
 impl Connections {
     pub fn new(tls: Option<TlsAcceptor>, limits: &Limits) -> Connections {
-        let files = raise_file_limit();
+        let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft);
         // Each client needs a second socket, to its replica.
         let affordable = (files - RESERVED_FILES.min(files / 4)) / 2;
         let capacity = affordable.min(limits.connections as u64).min(1 << 24) as u32;
@@ -60,15 +60,15 @@ impl Connections {
             handshake_timeout: limits.read_timeout,
             capacity,
             seats: Arc::new(Semaphore::new(capacity as usize)),
-            draining: Latch::default(),
-            cut: Latch::default(),
+            draining: CancellationToken::new(),
+            cut: CancellationToken::new(),
         }
     }
 
     /// A client over the limit waits in the kernel's queue, where it takes none of our files.
     pub async fn accept(self: Arc<Self>, listener: Listener, service: Arc<Service>) {
         let next = async || (self.seats.clone().acquire_owned().await, listener.accept().await);
-        while let Some((Ok(_permit), accepted)) = self.draining.unless_set(next()).await {
+        while let Some((Ok(_permit), accepted)) = self.draining.run_until_cancelled(next()).await {
             let io = match accepted {
                 Ok(io) => io,
                 Err(error) => {
@@ -87,7 +87,8 @@ impl Connections {
         let Some(tls) = &self.tls else {
             return Some(TokioIo::new(io));
         };
-        let handshake = self.draining.unless_set(timeout(self.handshake_timeout, tls.accept(io)));
+        let handshake =
+            self.draining.run_until_cancelled(timeout(self.handshake_timeout, tls.accept(io)));
         let stream = Box::pin(handshake).await?.ok()?.ok()?;
         Some(TokioIo::new(Box::new(stream)))
     }
@@ -120,32 +121,22 @@ impl Connections {
         });
         let mut connection = Box::pin(self.http.serve_connection(io, handler).with_upgrades());
         async move {
-            if draining.unless_set(connection.as_mut()).await.is_none() {
+            if draining.run_until_cancelled(connection.as_mut()).await.is_none() {
                 connection.as_mut().graceful_shutdown();
-                cut.unless_set(connection).await;
+                cut.run_until_cancelled(connection).await;
             }
         }
     }
 
     /// Ends the accept loop and idle connections, and the others after their current request.
     pub fn drain(&self) {
-        self.draining.set();
+        self.draining.cancel();
     }
 
     pub async fn cut_after(&self, grace: Duration) {
         if timeout(grace, self.seats.acquire_many(self.capacity)).await.is_err() {
-            self.cut.set();
+            self.cut.cancel();
             drop(self.seats.acquire_many(self.capacity).await);
         }
     }
-}
-
-/// Returns the soft limit that holds afterwards.
-fn raise_file_limit() -> u64 {
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, limit) {
-        tracing::warn!("cannot raise the limit on open files: {error}");
-    }
-    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }

@@ -6,18 +6,18 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use hyper::header::CONTENT_TYPE;
 use hyper::http::response::Parts;
-use hyper::upgrade::OnUpgrade;
-use hyper::{HeaderMap, Response, StatusCode};
+use hyper::upgrade::{OnUpgrade, Upgraded};
+use hyper::{Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use memchr::memmem;
-use tokio::io::AsyncWriteExt;
 
-use crate::answer::{self, Answer, Content, names_dead_engine};
+use crate::answer::{self, Answer, names_dead_engine};
 use crate::connection::Seat;
 use crate::fleet::{Visit, Wish};
-use crate::link::{Download, Link};
+use crate::link::Link;
 use crate::poison;
 use crate::relay::Relay;
 use crate::replica::Replica;
@@ -42,9 +42,10 @@ enum Begun {
     Body {
         head: Parts,
         first: Option<Bytes>,
-        rest: Download,
+        rest: Incoming,
+        link: Link,
     },
-    Upgraded(Parts, Link),
+    Upgraded(Parts, Upgraded),
 }
 
 /// What one attempt says of its replica.
@@ -70,12 +71,10 @@ struct Attempts<'a> {
     errors: Vec<(Arc<Replica>, u16)>,
 }
 
-/// `spare` is an empty map for the answer's headers, which hyper then reuses for the next request.
 pub async fn forward(
     service: &Service,
     call: &Call,
     hints: Hints,
-    spare: &mut HeaderMap,
     upgrade: Option<Upgrade>,
 ) -> Answer {
     let path = &*call.path();
@@ -99,8 +98,8 @@ pub async fn forward(
         let Some(mut visit) = visit else { break };
         let (replica, sent_at) = (visit.replica.clone(), Instant::now());
         let recall = if may_move { replica.next_recall() } else { replica.gone.clone() };
-        let begun = recall.unless_set(pin!(begin(&replica, call, spare))).await;
-        if begun.is_none() && !replica.gone.is_set() {
+        let begun = recall.run_until_cancelled(pin!(begin(&replica, call))).await;
+        if begun.is_none() && !replica.gone.is_cancelled() {
             may_move = false;
             continue;
         }
@@ -113,9 +112,9 @@ pub async fn forward(
                     );
                 };
                 tokio::spawn(join(upgrade, server, visit));
-                return Response::from_parts(head, Content::Whole(Bytes::new()));
+                return Response::from_parts(head, answer::content(""));
             }
-            Ok(Begun::Body { mut head, first, rest }) => {
+            Ok(Begun::Body { mut head, first, rest, link }) => {
                 let (status, events) = (head.status, is_event_stream(&head));
                 let outcome = match judge(kind, status, events, first.as_deref().unwrap_or(b"")) {
                     _ if status == StatusCode::NOT_FOUND
@@ -135,7 +134,7 @@ pub async fn forward(
                     visit.leave();
                 }
                 strip_hop_headers(&mut head.headers);
-                let mut relay = Relay::new(first, rest, visit, events);
+                let mut relay = Relay::new(first, rest, link, visit, events);
                 match (outcome, kind, attempts.hash) {
                     // A stream can still kill its server after its first token.
                     (Outcome::Answered, Kind::Work, _) if events => {
@@ -148,7 +147,7 @@ pub async fn forward(
                 if creates_response && status.is_success() {
                     relay.watch_id(|serial| IdWatch::new(service.owners.clone(), serial));
                 }
-                let answer = Response::from_parts(head, Content::Relayed(Box::new(relay)));
+                let answer = Response::from_parts(head, relay.boxed_unsync());
                 if outcome == Outcome::Answered {
                     return answer;
                 }
@@ -245,15 +244,15 @@ fn judge(kind: Kind, status: StatusCode, is_event_stream: bool, start: &[u8]) ->
     }
 }
 
-async fn begin(replica: &Replica, call: &Call, spare: &mut HeaderMap) -> Result<Begun, Failure> {
-    let (head, mut rest) = replica.send(call, spare).await?.into_parts();
-    if head.status == StatusCode::SWITCHING_PROTOCOLS
-        && let Some(server) = rest.take_link()
-    {
-        return Ok(Begun::Upgraded(head, server));
+async fn begin(replica: &Replica, call: &Call) -> Result<Begun, Failure> {
+    let (mut response, link) = replica.send(call).await?;
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let server = hyper::upgrade::on(&mut response).await?;
+        return Ok(Begun::Upgraded(response.into_parts().0, server));
     }
+    let (head, mut rest) = response.into_parts();
     let first = rest.frame().await.transpose()?.and_then(|frame| frame.into_data().ok());
-    Ok(Begun::Body { head, first, rest })
+    Ok(Begun::Body { head, first, rest, link })
 }
 
 fn is_event_stream(head: &Parts) -> bool {
@@ -263,18 +262,16 @@ fn is_event_stream(head: &Parts) -> bool {
 }
 
 /// Carries a WebSocket until either side, the replica or the gateway ends.
-async fn join(upgrade: Upgrade, mut server: Link, visit: Visit) {
+async fn join(upgrade: Upgrade, server: Upgraded, visit: Visit) {
     let carry = async {
         if let Ok(client) = upgrade.client.await {
-            let mut client = TokioIo::new(client);
-            if client.write_all(&server.unread).await.is_ok() && client.flush().await.is_ok() {
-                let _ = tokio::io::copy_bidirectional(&mut client, &mut server.io).await;
-            }
+            let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));
+            let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
         }
     };
     tokio::select! {
         () = carry => {}
-        () = visit.replica.gone.wait() => {}
-        () = upgrade.seat.cut.wait() => {}
+        () = visit.replica.gone.cancelled() => {}
+        () = upgrade.seat.cut.cancelled() => {}
     }
 }

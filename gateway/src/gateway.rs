@@ -29,7 +29,7 @@ enum Endpoint {
 
 impl Gateway {
     /// Takes the address and reads the TLS files, but refuses connections until the first
-    /// [`admit`](Self::admit). Raises the soft limit on open files, which children inherit.
+    /// [`admit`](Self::admit). The soft limit on open files bounds the connections, so raise it first.
     pub fn bind(config: Config) -> Result<Gateway, Error> {
         Self::new(config, Arc::new(Unseen), Journal::default())
     }
@@ -80,7 +80,7 @@ impl Gateway {
             self.tend(&replica);
             Ok(())
         };
-        replica.gone.unless_set(admission).await.unwrap_or(Err(Error::Removed))
+        unless_removed(&replica, admission).await
     }
 
     /// The replica is out of reach, but its server may still run. Its requests fare as on
@@ -96,8 +96,7 @@ impl Gateway {
     /// any other error it is removed, and must be restarted.
     pub async fn resume(&self, replica: usize) -> Result<(), Error> {
         let Some(replica) = self.service.fleet.enrol_again(replica)? else { return Ok(()) };
-        let resumed = replica.gone.unless_set(admission::resume(&self.service, &replica)).await;
-        let resumed = resumed.unwrap_or(Err(Error::Removed));
+        let resumed = unless_removed(&replica, admission::resume(&self.service, &replica)).await;
         match resumed {
             Ok(()) => self.tend(&replica),
             Err(_) => self.service.fleet.give_up(&replica),
@@ -164,5 +163,17 @@ impl Gateway {
         }
         self.connections.cut_after(grace).await;
         self.service.fleet.remove_all();
+    }
+}
+
+/// A removal is checked for first, so that no further step of an admission follows it.
+async fn unless_removed(
+    replica: &Replica,
+    admission: impl Future<Output = Result<(), Error>>,
+) -> Result<(), Error> {
+    tokio::select! {
+        biased;
+        () = replica.gone.cancelled() => Err(Error::Removed),
+        result = admission => result,
     }
 }

@@ -131,7 +131,7 @@ impl Change {
     /// A call that unloads the adapter which this one names.
     pub fn unloading(&self) -> Call {
         let body = json!({"lora_name": self.adapter()}).to_string();
-        self.call.redirected(&Method::POST, "/v1/unload_lora_adapter", body)
+        self.call.redirected(Method::POST, "/v1/unload_lora_adapter", body)
     }
 }
 

@@ -5,6 +5,8 @@ use std::hash::{DefaultHasher, Hasher};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use http_body_util::BodyExt;
+
 use crate::lock;
 use crate::request::Call;
 
@@ -17,13 +19,10 @@ pub const MEMORY: Duration = Duration::from_secs(600);
 pub struct Poison(Mutex<HashMap<u64, (usize, Instant)>>);
 
 pub async fn hash(call: &Call) -> u64 {
-    let (mut hasher, mut offset) = (DefaultHasher::new(), 0);
+    let (mut hasher, mut body) = (DefaultHasher::new(), call.body.to_body());
     hasher.write(call.path().as_bytes());
-    while offset < call.body.len()
-        && let Ok(piece) = call.body.piece(offset).await
-    {
-        hasher.write(&piece);
-        offset += piece.len() as u64;
+    while let Some(Ok(frame)) = body.frame().await {
+        frame.data_ref().inspect(|piece| hasher.write(piece));
     }
     hasher.finish()
 }

@@ -8,12 +8,12 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use hyper::StatusCode;
-use hyper::body::{Body, Frame, SizeHint};
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use crate::answer::{ERROR_EVENT, error_json, names_dead_engine};
 use crate::fleet::Visit;
-use crate::latch::Wait;
-use crate::link::Download;
+use crate::link::Link;
 use crate::poison::Poison;
 use crate::request::Kind;
 use crate::stored::IdWatch;
@@ -21,9 +21,11 @@ use crate::stored::IdWatch;
 pub struct Relay {
     /// Read ahead, to be sure that the replica was answering before the client heard anything.
     first: Option<Bytes>,
-    body: Download,
+    body: Incoming,
+    /// `None` once the answer has been broken off.
+    link: Option<Link>,
     visit: Visit,
-    gone: Wait,
+    gone: Pin<Box<WaitForCancellationFutureOwned>>,
     is_event_stream: bool,
     /// The last two bytes sent, which tell whether an event is half written.
     tail: [u8; 2],
@@ -43,12 +45,19 @@ enum Phase {
 }
 
 impl Relay {
-    pub fn new(first: Option<Bytes>, body: Download, visit: Visit, is_event_stream: bool) -> Relay {
+    pub fn new(
+        first: Option<Bytes>,
+        body: Incoming,
+        link: Link,
+        visit: Visit,
+        is_event_stream: bool,
+    ) -> Relay {
         Relay {
             phase: if first.is_some() { Phase::Relaying } else { Phase::Complete },
             first,
             body,
-            gone: visit.replica.gone.wait(),
+            link: Some(link),
+            gone: Box::pin(visit.replica.gone.clone().cancelled_owned()),
             visit,
             is_event_stream,
             tail: *b"\n\n",
@@ -128,12 +137,12 @@ impl Body for Relay {
                         return Poll::Ready(Some(Ok(this.pass_on(piece))));
                     }
                 }
-                Poll::Pending if Pin::new(&mut this.gone).poll(cx).is_pending() => {
+                Poll::Pending if this.gone.as_mut().poll(cx).is_pending() => {
                     return Poll::Pending;
                 }
                 Poll::Pending | Poll::Ready(Some(Err(_))) => {
                     this.phase = Phase::Flushing;
-                    drop(this.body.take_link());
+                    this.link = None;
                     this.note_death();
                     if this.is_event_stream && this.body.size_hint().exact().is_none() {
                         return Poll::Ready(Some(Ok(this.error_event())));
@@ -161,7 +170,7 @@ impl Drop for Relay {
         if let Some((poison, request, _)) = self.poison.take().filter(|_| self.is_end_stream()) {
             poison.acquit(request);
         }
-        if let Some(link) = self.body.take_reusable_link() {
+        if let Some(link) = self.link.take() {
             self.visit.replica.keep_idle(link);
         }
     }

@@ -7,11 +7,12 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use hyper::{HeaderMap, Response};
+use hyper::Response;
+use hyper::body::Incoming;
 use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
 
-use crate::latch::Latch;
-use crate::link::{Download, Link};
+use crate::link::Link;
 use crate::missed::Missed;
 use crate::request::Call;
 use crate::room::Room;
@@ -79,7 +80,7 @@ pub struct Replica {
     pub server: Arc<Server>,
     /// Passed on when the server is resumed.
     pub missed: Arc<Mutex<Missed>>,
-    pub gone: Latch,
+    pub gone: CancellationToken,
     /// Why the gateway itself took it out.
     pub stale: OnceLock<String>,
     pub suspect: watch::Sender<bool>,
@@ -91,7 +92,7 @@ pub struct Replica {
     in_flight: AtomicU64,
     requests: AtomicU64,
     progress: AtomicU64,
-    recall: Mutex<Latch>,
+    recall: Mutex<CancellationToken>,
     trouble: Mutex<Trouble>,
     idle: Mutex<VecDeque<(Instant, Link)>>,
 }
@@ -103,7 +104,7 @@ impl Replica {
             serial,
             admission: serial,
             missed: Arc::default(),
-            gone: Latch::default(),
+            gone: CancellationToken::new(),
             stale: OnceLock::new(),
             suspect: watch::Sender::new(false),
             is_changing: AtomicBool::new(false),
@@ -199,58 +200,55 @@ impl Replica {
     }
 
     /// Set when the requests that it has not begun to answer should go elsewhere.
-    pub fn next_recall(&self) -> Latch {
-        if self.gone.is_set() { self.gone.clone() } else { lock(&self.recall).clone() }
+    pub fn next_recall(&self) -> CancellationToken {
+        if self.gone.is_cancelled() { self.gone.clone() } else { lock(&self.recall).clone() }
     }
 
     pub fn recall(&self) {
-        std::mem::take(&mut *lock(&self.recall)).set();
+        std::mem::take(&mut *lock(&self.recall)).cancel();
     }
 
     pub fn end(&self) {
-        self.gone.set();
-        lock(&self.recall).set();
+        self.gone.cancel();
+        lock(&self.recall).cancel();
         lock(&self.idle).clear();
     }
 
-    pub async fn send(
-        &self,
-        call: &Call,
-        spare: &mut HeaderMap,
-    ) -> Result<Response<Download>, Failure> {
+    /// Returns the start of the answer, and the link that must be kept while its body is read.
+    pub async fn send(&self, call: &Call) -> Result<(Response<Incoming>, Link), Failure> {
         let mut first_failure = None;
         // A failure here may only mean that the server closed the idle connection just now.
-        if let Some(link) = self.take_idle() {
-            match link.send(call, spare).await {
-                Ok(response) => return Ok(response),
+        if let Some(mut link) = self.take_idle() {
+            match link.send(call).await {
+                Ok(response) => return Ok((response, link)),
                 Err(error) => first_failure = Some(error.into()),
             }
         }
         let link = Box::pin(self.server.upstream.connect()).await;
-        Ok(link.map_err(|failure| first_failure.unwrap_or(failure))?.send(call, spare).await?)
+        let mut link = link.map_err(|failure| first_failure.unwrap_or(failure))?;
+        Ok((link.send(call).await?, link))
     }
 
     /// Sends the call exactly once and reads the whole answer.
     pub async fn fetch(&self, call: &Call) -> Result<Response<Bytes>, Failure> {
         let exchange = self.server.upstream.fetch(call);
-        self.gone.unless_set(exchange).await.unwrap_or(Err(Failure::Removed))
+        self.gone.run_until_cancelled(exchange).await.unwrap_or(Err(Failure::Removed))
     }
 
     fn take_idle(&self) -> Option<Link> {
-        std::iter::from_fn(|| lock(&self.idle).pop_back())
-            .find_map(|(_, mut link)| link.is_usable().then_some(link))
+        std::iter::from_fn(|| lock(&self.idle).pop_back()).map(|(_, link)| link).find(Link::is_idle)
     }
 
     /// Runs for as long as the replica serves.
     pub async fn close_idle_links(self: Arc<Self>) {
-        while tokio::time::timeout(IDLE_TIME, self.gone.wait()).await.is_err() {
+        while tokio::time::timeout(IDLE_TIME, self.gone.cancelled()).await.is_err() {
             lock(&self.idle).retain(|(since, _)| since.elapsed() < IDLE_TIME);
         }
     }
 
     pub fn keep_idle(&self, link: Link) {
         let mut idle = lock(&self.idle);
-        if idle.len() < IDLE_LINKS && !self.gone.is_set() {
+        if link.is_idle() && idle.len() < IDLE_LINKS && !self.gone.is_cancelled() {
             idle.push_back((Instant::now(), link));
         }
     }

@@ -1,14 +1,14 @@
 //! A client's request, in a form that can be sent any number of times.
 
 use std::borrow::Cow;
-use std::io::Write;
 
 use bytes::Bytes;
-use hyper::header::{self, HeaderName};
+use hyper::header::{self, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
-use hyper::{HeaderMap, Method};
+use hyper::http::uri::PathAndQuery;
+use hyper::{HeaderMap, Method, Request};
 
-use crate::upload::Upload;
+use crate::upload::{Upload, UploadBody};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -45,99 +45,77 @@ impl Kind {
     }
 }
 
-/// It shares no memory with the client's connection, which can so reuse its buffer at once.
+/// It shares no memory with the client's connection, which can therefore reuse its buffer at once.
 #[derive(Clone)]
 pub struct Call {
     pub method: Method,
-    /// The request line, the body's length and the other headers, as they are sent.
-    head: Vec<u8>,
-    target_bytes: usize,
-    headers_at: usize,
+    target: PathAndQuery,
+    headers: HeaderMap,
     pub body: Upload,
 }
 
 impl Call {
     pub fn new(request: &Parts, body: Upload) -> Call {
-        let Parts { method, uri, headers, .. } = request;
-        let target = uri.path_and_query().map_or("/", |target| target.as_str());
-        let mut call = Call::start(method, target, body);
-        let (connection, mut has_host) = (headers.get_all(header::CONNECTION), false);
-        let mut line = |name: &HeaderName, value: &[u8]| {
-            for part in [name.as_str().as_bytes(), b": ", value, b"\r\n"] {
-                call.head.extend_from_slice(part);
-            }
-        };
-        for (name, value) in headers {
+        let target = request.uri.path_and_query().and_then(|it| it.as_str().parse().ok());
+        let connection = request.headers.get_all(header::CONNECTION);
+        let mut headers = HeaderMap::with_capacity(request.headers.len() + 1);
+        for (name, value) in &request.headers {
             match *name {
                 // The body has arrived already.
                 header::CONTENT_LENGTH | header::EXPECT => {}
                 header::UPGRADE if value.as_bytes().eq_ignore_ascii_case(b"websocket") => {
-                    line(&header::CONNECTION, b"Upgrade");
-                    line(name, b"websocket");
+                    headers.insert(header::CONNECTION, HeaderValue::from_static("Upgrade"));
+                    headers.insert(name, HeaderValue::from_static("websocket"));
                 }
                 _ if is_hop(name, &connection) => {}
                 _ => {
-                    has_host |= name == header::HOST;
-                    line(name, value.as_bytes());
+                    let copy = HeaderValue::from_bytes(value.as_bytes());
+                    headers.append(name, copy.unwrap_or_else(|_| value.clone()));
                 }
             }
         }
-        if !has_host {
-            line(&header::HOST, b"localhost");
-        }
-        call.head.extend_from_slice(b"\r\n");
-        call
-    }
-
-    fn start(method: &Method, target: &str, body: Upload) -> Call {
-        let mut head = Vec::with_capacity(512);
-        for part in [method.as_str(), " ", target, " HTTP/1.1\r\n"] {
-            head.extend_from_slice(part.as_bytes());
-        }
-        if body.len() > 0 || matches!(*method, Method::POST | Method::PUT | Method::PATCH) {
-            let _ = write!(head, "content-length: {}\r\n", body.len());
-        }
-        Call {
-            method: method.clone(),
-            target_bytes: target.len(),
-            headers_at: head.len(),
-            head,
-            body,
-        }
+        headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
+        let target = target.unwrap_or_else(|| PathAndQuery::from_static("/"));
+        Call { method: request.method.clone(), target, headers, body }
     }
 
     /// Another call with the same headers.
-    pub fn redirected(&self, method: &Method, target: &str, body: impl Into<Bytes>) -> Call {
-        let mut call = Call::start(method, target, Upload::Memory(body.into()));
-        call.head.extend_from_slice(&self.head[self.headers_at..]);
-        call
+    pub fn redirected(&self, method: Method, path: &'static str, body: impl Into<Bytes>) -> Call {
+        Call { method, target: PathAndQuery::from_static(path), ..self.with_body(body) }
     }
 
     pub fn with_body(&self, body: impl Into<Bytes>) -> Call {
-        self.redirected(&self.method, self.target(), body)
+        Call { body: Upload::Memory(body.into()), ..self.clone() }
     }
 
-    pub fn head(&self) -> &[u8] {
-        &self.head
+    pub fn request(&self) -> Request<UploadBody> {
+        let mut request = Request::new(self.body.to_body());
+        *request.method_mut() = self.method.clone();
+        *request.uri_mut() = self.target.clone().into();
+        *request.headers_mut() = self.headers.clone();
+        // hyper adds the length only to a body that is not empty.
+        if self.body.len() == 0 && matches!(self.method, Method::POST | Method::PUT | Method::PATCH)
+        {
+            request.headers_mut().insert(header::CONTENT_LENGTH, HeaderValue::from_static("0"));
+        }
+        request
     }
 
     pub fn target(&self) -> &str {
-        str::from_utf8(&self.head[self.method.as_str().len() + 1..][..self.target_bytes])
-            .unwrap_or("/")
+        self.target.as_str()
     }
 
     pub fn path(&self) -> Cow<'_, str> {
-        let target = self.target();
-        decoded(target.split_once('?').map_or(target, |(path, _)| path))
+        decoded(self.target.path())
     }
 
     pub fn query(&self) -> &str {
-        self.target().split_once('?').map_or("", |(_, query)| query)
+        self.target.query().unwrap_or_default()
     }
 }
 
 /// Whether a header describes one connection rather than the message.
-fn is_hop(name: &HeaderName, connection: &header::GetAll<'_, header::HeaderValue>) -> bool {
+fn is_hop(name: &HeaderName, connection: &header::GetAll<'_, HeaderValue>) -> bool {
     let mut named = connection.iter().flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
     matches!(
         name.as_str(),
@@ -169,6 +147,8 @@ pub fn decoded(path: &str) -> Cow<'_, str> {
 
 #[cfg(test)]
 mod tests {
+    use hyper::body::Body;
+
     use super::*;
 
     #[test]
@@ -182,13 +162,13 @@ mod tests {
         let body = |text: &'static str| Upload::Memory(text.into());
         let call = Call::new(&request.body(()).unwrap().into_parts().0, body("abc"));
         assert_eq!((&*call.path(), call.query()), ("/a b", "c=d"));
-        let headers = "accept: */*\r\nhost: localhost\r\n\r\n";
-        let sent = |call: &Call| String::from_utf8(call.head().into()).unwrap();
-        assert_eq!(
-            sent(&call),
-            format!("POST /a%20b?c=d HTTP/1.1\r\ncontent-length: 3\r\n{headers}")
-        );
-        let other = call.redirected(&Method::POST, "/x", "");
-        assert_eq!(sent(&other), format!("POST /x HTTP/1.1\r\ncontent-length: 0\r\n{headers}"));
+        let headers = |call: &Call| format!("{:?}", call.request().headers());
+        assert_eq!(call.request().uri(), "/a%20b?c=d");
+        assert_eq!(call.request().size_hint().exact(), Some(3));
+        assert_eq!(headers(&call), r#"{"accept": "*/*", "host": "localhost"}"#);
+        let other = call.redirected(Method::POST, "/x", "");
+        assert_eq!(other.request().uri(), "/x");
+        let with_length = r#"{"accept": "*/*", "host": "localhost", "content-length": "0"}"#;
+        assert_eq!(headers(&other), with_length);
     }
 }

@@ -87,7 +87,7 @@ impl Service {
             }
             let upgrade =
                 head.extensions.remove::<OnUpgrade>().map(|client| Upgrade { client, seat });
-            Ok(forward(&self, &call, hints, &mut head.headers, upgrade).await)
+            Ok(forward(&self, &call, hints, upgrade).await)
         })
     }
 

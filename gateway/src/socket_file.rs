@@ -5,7 +5,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rustix::fs::{Mode, OFlags};
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
 use tokio::net::UnixStream;
 
 #[derive(Clone, Debug)]
@@ -26,8 +27,7 @@ impl SocketFile {
 
     pub async fn connect(&self) -> io::Result<UnixStream> {
         let last = || self.last.lock().unwrap_or_else(PoisonError::into_inner);
-        let file = match rustix::fs::open(&self.path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-        {
+        let file = match open(&self.path, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()) {
             Ok(file) => Arc::new(file),
             Err(error) => last().clone().ok_or(error)?,
         };

@@ -8,13 +8,13 @@ use futures_util::future::join_all;
 use hyper::{Response, StatusCode};
 use serde_json::Value;
 use tokio::sync::MutexGuard;
+use tokio_util::sync::CancellationToken;
 
 use crate::answer::{self, Answer, names_dead_engine, summary};
 use crate::connection::Seat;
 use crate::files::Source;
 use crate::fleet::{Fleet, Standing};
 use crate::journal::{Change, Effect, Journal};
-use crate::latch::Latch;
 use crate::replica::{Notice, Replica};
 use crate::request::Call;
 use crate::service::Service;
@@ -34,7 +34,7 @@ pub async fn apply(service: Arc<Service>, call: Call, effect: Effect, seat: Arc<
     // A task of its own, so that a client's hang-up cannot leave the change half made.
     let change = tokio::spawn(async move {
         let change = Change::read(effect, call).await;
-        let answer = seat.cut.unless_set(carry_out(&service, change)).await;
+        let answer = seat.cut.run_until_cancelled(carry_out(&service, change)).await;
         answer.unwrap_or_else(answer::no_replica)
     });
     change.await.unwrap_or_else(|error| {
@@ -179,7 +179,7 @@ async fn broadcast(
     if change.effect != Effect::Passing {
         replicas.iter().for_each(|replica| lock(&replica.missed).note_sent(&change.call));
     }
-    let one_is_done = Latch::default();
+    let one_is_done = CancellationToken::new();
     let asked: Vec<_> = (replicas.iter().zip(calls))
         .map(|(replica, call)| ask(fleet, change.effect, replica, call, &one_is_done))
         .collect();
@@ -209,7 +209,7 @@ async fn ask(
     effect: Effect,
     replica: &Arc<Replica>,
     call: Call,
-    one_is_done: &Latch,
+    one_is_done: &CancellationToken,
 ) -> Option<Result<Response<Bytes>, Failure>> {
     let (path, asked, woken) = (call.path().into_owned(), replica.clone(), fleet.clone());
     let mut exchange = tokio::spawn(async move {
@@ -234,14 +234,14 @@ async fn ask(
             | Effect::Passing
     );
     let lags = async {
-        one_is_done.wait().await;
+        one_is_done.cancelled().await;
         let _ = replica.suspect.subscribe().wait_for(|suspect| *suspect).await;
     };
     tokio::select! {
         biased;
         result = &mut exchange => {
             let result = result.unwrap_or(Err(Failure::Removed));
-            is_success(&result).then(|| one_is_done.set());
+            is_success(&result).then(|| one_is_done.cancel());
             return Some(result);
         }
         () = lags, if may_lag => {}

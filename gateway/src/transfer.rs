@@ -43,7 +43,7 @@ pub async fn world_size(service: &Service, call: &Call) -> Answer {
 }
 
 async fn sizes(replicas: &[Arc<Replica>], like: &Call) -> Result<Vec<u64>, Box<Answer>> {
-    let question = &like.redirected(&Method::GET, WORLD_SIZE, "");
+    let question = &like.redirected(Method::GET, WORLD_SIZE, "");
     let size = async |replica: &Arc<Replica>| {
         let reply = replica.fetch(question).await.map_err(|failure| {
             let message = format!("replica {} failed ({failure}); try again", replica.number);

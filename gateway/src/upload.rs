@@ -3,14 +3,16 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
-use hyper::body::{Body, Incoming};
+use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::Limits;
@@ -218,11 +220,48 @@ impl Upload {
         }
     }
 
-    /// The next part of the body; all that is left, if that is no more than 64 KiB.
-    pub async fn piece(&self, offset: u64) -> io::Result<Bytes> {
-        match self {
-            Self::Memory(bytes) => Ok(bytes.slice(offset as usize..)),
-            Self::File(spool) => spool.read(offset, READ_BYTES).await?,
+    pub fn to_body(&self) -> UploadBody {
+        UploadBody { upload: self.clone(), offset: 0, reading: None }
+    }
+}
+
+/// One pass over an upload. A file is read in pieces of 64 KiB.
+pub struct UploadBody {
+    upload: Upload,
+    offset: u64,
+    reading: Option<JoinHandle<io::Result<Bytes>>>,
+}
+
+impl Body for UploadBody {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        if self.is_end_stream() {
+            return Poll::Ready(None);
         }
+        let UploadBody { upload, offset, reading } = self.get_mut();
+        let piece = match upload {
+            Upload::Memory(bytes) => bytes.clone(),
+            Upload::File(spool) => {
+                let task = reading.get_or_insert_with(|| spool.read(*offset, READ_BYTES));
+                let read = ready!(Pin::new(task).poll(cx));
+                *reading = None;
+                read.map_err(io::Error::from)??
+            }
+        };
+        *offset += piece.len() as u64;
+        Poll::Ready(Some(Ok(Frame::data(piece))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.offset == self.upload.len()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.upload.len() - self.offset)
     }
 }

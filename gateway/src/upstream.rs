@@ -1,5 +1,6 @@
 //! Connections to one vLLM server.
 
+use std::error::Error;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::{fmt, io};
@@ -7,7 +8,7 @@ use std::{fmt, io};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt, TryFutureExt};
 use http_body_util::{BodyExt, Limited};
-use hyper::{HeaderMap, Response};
+use hyper::Response;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
@@ -58,14 +59,20 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
+    /// The request was not sent. After any other failure, it may have been.
     #[error("cannot connect: {0}")]
     Connect(io::Error),
-    #[error(transparent)]
-    Exchange(#[from] io::Error),
+    #[error("{}", root_cause(.0))]
+    Exchange(#[from] hyper::Error),
     #[error("its answer broke off: {0}")]
     Answer(String),
     #[error("it was taken out of service")]
     Removed,
+}
+
+/// hyper's own message for a failed read or write does not say what went wrong.
+fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    error.source().map_or(error, root_cause)
 }
 
 impl Upstream {
@@ -82,15 +89,15 @@ impl Upstream {
     }
 
     pub(crate) async fn connect(&self) -> Result<Link, Failure> {
-        self.open().await.map(Link::new).map_err(Failure::Connect)
+        Ok(Link::new(self.open().await.map_err(Failure::Connect)?).await?)
     }
 
     /// One exchange on a connection of its own, so it is never sent twice.
     pub(crate) async fn fetch(&self, call: &Call) -> Result<Response<Bytes>, Failure> {
-        let (head, body) =
-            self.connect().await?.send(call, &mut HeaderMap::new()).await?.into_parts();
+        let mut link = self.connect().await?;
+        let (head, body) = link.send(call).await?.into_parts();
         let body = Limited::new(body, WHOLE_ANSWER_BYTES).collect().await;
-        let body = body.map_err(|error| Failure::Answer(error.to_string()))?;
+        let body = body.map_err(|error| Failure::Answer(root_cause(&*error).to_string()))?;
         Ok(Response::from_parts(head, body.to_bytes()))
     }
 }

@@ -78,7 +78,7 @@ impl Fleet {
     }
 
     pub fn start_serving(self: &Arc<Self>, replica: &Arc<Replica>) -> Result<(), Error> {
-        self.change(|members| match replica.gone.is_set() {
+        self.change(|members| match replica.gone.is_cancelled() {
             true => Err(Error::Removed),
             false => {
                 members.start_serving(replica);
@@ -89,7 +89,7 @@ impl Fleet {
 
     pub fn hold(self: &Arc<Self>, replica: &Replica) {
         self.change(|members| {
-            if !replica.gone.is_set() {
+            if !replica.gone.is_cancelled() {
                 members.standings.insert(replica.number, Standing::Held);
             }
         });
@@ -152,7 +152,9 @@ impl Fleet {
 
     /// Removes a replica that could not be resumed, unless it has been replaced since.
     pub fn give_up(self: &Arc<Self>, replica: &Replica) {
-        self.change(|members| (!replica.gone.is_set()).then(|| members.remove(replica.number)));
+        self.change(|members| {
+            (!replica.gone.is_cancelled()).then(|| members.remove(replica.number))
+        });
     }
 
     /// Follows the latest server of a replica, also through suspensions.
@@ -171,7 +173,7 @@ impl Fleet {
     /// A suspended replica is not reported now. It is refused when it is resumed.
     pub fn remove_stale(self: &Arc<Self>, replica: &Replica, reason: String) {
         self.change(|members| {
-            if !replica.gone.is_set() {
+            if !replica.gone.is_cancelled() {
                 let _ = replica.stale.set(reason);
                 members.end(replica);
             } else {
@@ -289,7 +291,7 @@ impl Fleet {
                 self.dispatch();
             }
         };
-        replica.gone.unless_set::<()>(following).await;
+        let _: Option<()> = replica.gone.run_until_cancelled(following).await;
     }
 }
 

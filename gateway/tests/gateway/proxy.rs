@@ -1,7 +1,7 @@
 //! To a client, the gateway is vLLM.
 
-use slurm_vllm_gateway::{Gateway, Load, Upstream};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use slurm_vllm_gateway::{Connector, Gateway, Load, Upstream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 use tokio::net::{TcpStream, UnixListener};
 
 use crate::support::*;
@@ -169,6 +169,24 @@ async fn a_server_may_answer_before_it_has_read_an_upload_and_end_by_closing() {
     server.write_all(refusal.as_bytes()).await.unwrap();
     server.shutdown().await.unwrap();
     assert_eq!(answer.await, (403, "no".into()));
+}
+
+#[tokio::test]
+async fn its_answer_counts_even_if_the_rest_of_the_upload_cannot_be_sent() {
+    let connector = Connector::new(async || {
+        let ((requests, mut received), (answers, mut sent)) = (duplex(1024), duplex(1024));
+        tokio::spawn(async move {
+            received.read_u8().await.unwrap();
+            drop(received);
+            // The test has one thread, so the gateway's next write fails before the answer comes.
+            tokio::task::yield_now().await;
+            sent.write_all(b"HTTP/1.1 403 Forbidden\r\n\r\nno").await.unwrap();
+        });
+        Ok(tokio::io::join(answers, requests))
+    });
+    let gateway = start(&[]).await;
+    gateway.admit(0, Upstream::Connector(connector)).await.unwrap();
+    assert_eq!(post(&gateway, "/", &"a".repeat(100_000)).await, (403, "no".into()));
 }
 
 #[tokio::test]
