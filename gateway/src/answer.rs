@@ -56,14 +56,6 @@ pub fn no_replica() -> Answer {
     error(StatusCode::SERVICE_UNAVAILABLE, "no replica is serving at the moment; try again")
 }
 
-pub fn poisonous() -> Answer {
-    let message = format!(
-        "two servers have died while serving this request, so it is refused for {} minutes; their logs say why",
-        crate::poison::MEMORY.as_secs() / 60
-    );
-    error(StatusCode::UNPROCESSABLE_ENTITY, &message)
-}
-
 pub fn unauthorized() -> Answer {
     new(StatusCode::UNAUTHORIZED, "application/json", r#"{"error":"Unauthorized"}"#)
 }

@@ -1,3 +1,5 @@
+//! Why the gateway cannot listen, or cannot let a replica serve.
+
 use std::io;
 use std::path::PathBuf;
 

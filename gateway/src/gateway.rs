@@ -4,18 +4,24 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::task::JoinHandle;
+use tracing::debug;
 
-use crate::connection::Connections;
-use crate::files::Unseen;
+use crate::config::Config;
+use crate::connections::Connections;
+use crate::error::Error;
+use crate::fleet::replica::{Replica, Server};
 use crate::journal::Journal;
-use crate::listener::Bound;
-use crate::replica::Replica;
-use crate::service::Service;
-use crate::{Config, Error, Files, Load, Server, admission, lock, tls};
+use crate::journal::files::{Files, Unseen};
+use crate::monitor::Load;
+use crate::proxy::Proxy;
+use crate::state::admission;
+use crate::sync::lock;
+use crate::transport::listener::Bound;
+use crate::transport::tls;
 
 #[derive(Clone)]
 pub struct Gateway {
-    service: Arc<Service>,
+    proxy: Arc<Proxy>,
     connections: Arc<Connections>,
     endpoint: Arc<Mutex<Endpoint>>,
     port: Option<u16>,
@@ -47,7 +53,7 @@ impl Gateway {
             port: bound.port(),
             endpoint: Arc::new(Mutex::new(Endpoint::Bound(bound))),
             connections: Arc::new(Connections::new(tls, &config.limits)),
-            service: Arc::new(Service::new(config.keys, config.limits, files, journal)),
+            proxy: Arc::new(Proxy::new(config.keys, config.limits, files, journal)),
         })
     }
 
@@ -59,12 +65,12 @@ impl Gateway {
     /// The replica is starting. Changes of weights wait for it, and so do requests that no other
     /// can take, also after a later failure, until it is [retired](Self::retire).
     pub fn expect(&self, replica: usize) {
-        self.service.fleet.expect(replica);
+        self.proxy.fleet.expect(replica);
     }
 
     /// The replica will not be started again.
     pub fn retire(&self, replica: usize) {
-        self.service.fleet.retire(replica);
+        self.proxy.fleet.retire(replica);
     }
 
     /// Repeats the recorded state changes for a started server, then routes to it. If its files are
@@ -73,9 +79,9 @@ impl Gateway {
     /// This waits for a state change in progress, which may wait for a stuck replica, so the
     /// caller must stay free to call [`remove`](Self::remove). That also ends a waiting admission.
     pub async fn admit(&self, replica: usize, server: impl Into<Server>) -> Result<(), Error> {
-        let replica = self.service.fleet.enrol(replica, server.into());
+        let replica = self.proxy.fleet.enrol(replica, server.into());
         let admission = async {
-            admission::admit(&self.service, &replica).await?;
+            admission::admit(&self.proxy.state, &replica).await?;
             self.listen()?;
             self.tend(&replica);
             Ok(())
@@ -86,7 +92,7 @@ impl Gateway {
     /// The replica is out of reach, but its server may still run. Its requests fare as on
     /// [`remove`](Self::remove). State changes go on without it, and are kept for it.
     pub fn suspend(&self, replica: usize) {
-        self.service.fleet.suspend(replica);
+        self.proxy.fleet.suspend(replica);
     }
 
     /// Sends a [suspended](Self::suspend) replica the state changes that it missed, then routes to
@@ -95,11 +101,12 @@ impl Gateway {
     /// After [`Error::Removed`] the replica is as the call that interrupted this one left it. After
     /// any other error it is removed, and must be restarted.
     pub async fn resume(&self, replica: usize) -> Result<(), Error> {
-        let Some(replica) = self.service.fleet.enrol_again(replica)? else { return Ok(()) };
-        let resumed = unless_removed(&replica, admission::resume(&self.service, &replica)).await;
+        let Some(replica) = self.proxy.fleet.enrol_again(replica)? else { return Ok(()) };
+        let resumed =
+            unless_removed(&replica, admission::resume(&self.proxy.state, &replica)).await;
         match resumed {
             Ok(()) => self.tend(&replica),
-            Err(_) => self.service.fleet.give_up(&replica),
+            Err(_) => self.proxy.fleet.give_up(&replica),
         }
         resumed
     }
@@ -108,7 +115,7 @@ impl Gateway {
     fn tend(&self, replica: &Arc<Replica>) {
         tokio::spawn(replica.clone().close_idle_links());
         if let Some(batch) = replica.server.batch {
-            tokio::spawn(self.service.fleet.clone().follow_room(replica.clone(), batch));
+            tokio::spawn(self.proxy.fleet.clone().follow_room(replica.clone(), batch));
         }
     }
 
@@ -116,7 +123,7 @@ impl Gateway {
         let mut endpoint = lock(&self.endpoint);
         *endpoint = match std::mem::replace(&mut *endpoint, Endpoint::Closed) {
             Endpoint::Bound(bound) => {
-                let accept = self.connections.clone().accept(bound.listen()?, self.service.clone());
+                let accept = self.connections.clone().accept(bound.listen()?, self.proxy.clone());
                 Endpoint::Listening(tokio::spawn(accept))
             }
             listening @ Endpoint::Listening(_) => listening,
@@ -127,42 +134,44 @@ impl Gateway {
 
     /// The replica is dead. Its requests with no answer yet go elsewhere; the others fail.
     pub fn remove(&self, replica: usize) {
-        self.service.fleet.remove(replica);
+        self.proxy.fleet.remove(replica);
     }
 
     /// While there are others, a suspect gets no new requests and loses those that it has not begun
     /// to answer. Admission clears the mark.
     pub fn set_suspect(&self, replica: usize, suspect: bool) {
-        if let Some(replica) = self.service.fleet.get(replica) {
-            self.service.fleet.set_suspect(&replica, suspect);
+        if let Some(replica) = self.proxy.fleet.get(replica) {
+            debug!(replica = replica.number, suspect, "changed a replica's suspect mark");
+            self.proxy.fleet.set_suspect(&replica, suspect);
         }
     }
 
     pub fn load(&self, replica: usize) -> Load {
-        self.service.fleet.get(replica).map(|replica| replica.load()).unwrap_or_default()
+        self.proxy.fleet.get(replica).map(|replica| replica.load()).unwrap_or_default()
     }
 
     /// How many requests wait for a replica.
     pub fn waiting(&self) -> usize {
-        self.service.fleet.waiting()
+        self.proxy.fleet.waiting()
     }
 
     /// Returns, with the reason, if the gateway itself takes out the replica as last admitted: it
     /// missed a state change, or keeps failing what others serve. Restart it, or admit it again.
     /// The wait goes on while the replica is suspended, and after it is resumed.
     pub async fn until_stale(&self, replica: usize) -> String {
-        self.service.fleet.until_stale(replica).await
+        self.proxy.fleet.until_stale(replica).await
     }
 
     /// Stops listening, and lets running requests finish for up to `grace`.
     pub async fn close(&self, grace: Duration) {
         let endpoint = std::mem::replace(&mut *lock(&self.endpoint), Endpoint::Closed);
+        debug!(?grace, "closing the endpoint");
         self.connections.drain();
         if let Endpoint::Listening(accept) = endpoint {
             let _ = accept.await;
         }
         self.connections.cut_after(grace).await;
-        self.service.fleet.remove_all();
+        self.proxy.fleet.remove_all();
     }
 }
 
@@ -171,9 +180,11 @@ async fn unless_removed(
     replica: &Replica,
     admission: impl Future<Output = Result<(), Error>>,
 ) -> Result<(), Error> {
-    tokio::select! {
+    let result = tokio::select! {
         biased;
         () = replica.gone.cancelled() => Err(Error::Removed),
         result = admission => result,
-    }
+    };
+    debug!(replica = replica.number, serves = result.is_ok(), "an admission has ended");
+    result
 }

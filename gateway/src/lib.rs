@@ -1,64 +1,45 @@
 //! One HTTP endpoint in front of several vLLM servers, and the checks that tell whether a server
 //! makes tokens ([`probe`], [`health`]). `docs/gateway.md` describes the behaviour.
+//!
+//! Each module imports only from the rows below its own:
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `gateway` | the handle through which the supervisor steers the endpoint |
+//! | `connections` | accepting clients, and closing |
+//! | `proxy` | one request: its key, its attempts, and the answer's way back |
+//! | `state` | sending state changes to all replicas, and bringing one up to date |
+//! | `fleet` | the replicas, and the queue of requests |
+//! | `journal`, `monitor` | the record of state changes; probes and the stall watch |
+//! | `upstream` | connections to one server |
+//! | `answer`, `routing` | the gateway's own answers; the choice of a replica |
+//! | `request`, `transport` | a request that can be sent again; sockets and TLS |
+//! | `config`, `error`, `sync` | settings, errors and locks |
 #![forbid(unsafe_code)]
 
-mod admission;
 mod answer;
-mod auth;
 mod config;
-mod connection;
+mod connections;
 mod error;
-mod files;
 mod fleet;
-mod forward;
 mod gateway;
-pub mod health;
 mod journal;
-mod link;
-mod listener;
-mod metrics;
-mod missed;
-mod poison;
-mod prefix;
-pub mod probe;
-mod relay;
-mod replica;
+mod monitor;
+mod proxy;
 mod request;
-mod room;
 mod routing;
-mod scan;
-mod service;
-mod socket_file;
-mod stall;
-mod state_change;
-mod stored;
-mod tls;
-mod transfer;
-mod upload;
+#[cfg(test)]
+mod seeded;
+mod state;
+mod sync;
+mod transport;
 mod upstream;
 
 pub use config::{ClientCerts, Config, Keys, Limits, Listen, Tls};
 pub use error::Error;
-pub use files::{Files, Version};
+pub use fleet::replica::{Notice, Server};
 pub use gateway::Gateway;
-pub use replica::{Load, Notice, Server};
-pub use socket_file::SocketFile;
+pub use journal::files::{Files, Version};
+pub use monitor::{Load, WATCH_MARK, health, probe};
+pub use transport::socket_file::SocketFile;
 pub use upstream::{Connector, Upstream};
-
-/// The query on each `GET` of [`probe`] and [`health`], by which a server's access log tells them
-/// from the user's. vLLM ignores it.
-pub const WATCH_MARK: &str = "?slurm-vllm-watch";
-
-/// Our critical sections leave their data whole, so one request's panic need not end the others.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    proptest::test_runner::Config {
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
-    }
-}

@@ -1,18 +1,18 @@
-//! The replicas, where each stands, and which one a request can go to now.
+//! The replicas, the status of each, and which one a request can go to now.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::Error;
-use crate::prefix::Prefix;
-use crate::replica::{Replica, Server};
+use crate::error::Error;
+use crate::fleet::replica::{Replica, Server};
 use crate::request::Kind;
+use crate::routing::prefix::Prefix;
 use crate::routing::{Candidate, Router};
 
-/// Of a replica that may serve, now or later.
+/// The status of a replica that may serve, now or later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum Status {
     Starting,
     /// It has started, but its files are not what the others loaded.
     Held,
@@ -23,11 +23,11 @@ pub enum Standing {
     Suspended,
 }
 
-const MAY_SERVE_LATER: [Standing; 3] = [Standing::Starting, Standing::Down, Standing::Suspended];
+const MAY_SERVE_LATER: [Status; 3] = [Status::Starting, Status::Down, Status::Suspended];
 
 /// What bears on the choice of a replica.
 #[derive(Clone)]
-pub struct Wish {
+pub struct Needs {
     pub kind: Kind,
     pub prefix: Prefix,
     /// The serial of the replica that holds a stored response which the request names.
@@ -35,7 +35,7 @@ pub struct Wish {
     /// The admissions of the replicas that it has failed on.
     pub tried: Vec<u32>,
     /// Whether it would rather wait for a replica to start than go without.
-    pub is_patient: bool,
+    pub waits_for_start: bool,
 }
 
 pub enum Choice {
@@ -49,8 +49,8 @@ pub struct Members {
     /// The latest start of each replica, whether it is being admitted, serving or gone.
     pub latest: BTreeMap<usize, Arc<Replica>>,
     pub serving: Vec<Arc<Replica>>,
-    /// Only of those that were announced as expected, and not yet as retired.
-    pub standings: BTreeMap<usize, Standing>,
+    /// Holds only the replicas that are expected and not yet retired.
+    pub statuses: BTreeMap<usize, Status>,
     /// While it is set, every replica has room.
     pub is_flushing: bool,
     /// The replicas that were suspended while they served, until they serve again or are removed.
@@ -60,12 +60,12 @@ pub struct Members {
 }
 
 impl Members {
-    pub fn stand(&mut self, number: usize, standing: Standing) {
-        self.standings.entry(number).and_modify(|old| *old = standing);
+    pub fn set_status(&mut self, number: usize, status: Status) {
+        self.statuses.entry(number).and_modify(|old| *old = status);
     }
 
-    pub fn any_is(&self, wanted: &[Standing]) -> bool {
-        self.standings.values().any(|standing| wanted.contains(standing))
+    pub fn any_is(&self, wanted: &[Status]) -> bool {
+        self.statuses.values().any(|status| wanted.contains(status))
     }
 
     /// Replaces any earlier start. The new one gets no requests yet.
@@ -78,14 +78,14 @@ impl Members {
         let replica = Arc::new(Replica::new(number, self.admissions, server.into(), requests));
         self.resumable.remove(&number);
         self.latest.insert(number, replica.clone());
-        self.stand(number, Standing::Starting);
+        self.set_status(number, Status::Starting);
         replica
     }
 
     pub fn remove(&mut self, number: usize) {
         self.latest.get(&number).cloned().inspect(|replica| self.end(replica));
         self.resumable.remove(&number);
-        self.stand(number, Standing::Down);
+        self.set_status(number, Status::Down);
     }
 
     pub fn suspend(&mut self, number: usize) {
@@ -93,7 +93,7 @@ impl Members {
             self.resumable.insert(number);
         }
         self.latest.get(&number).cloned().inspect(|replica| self.end(replica));
-        self.stand(number, Standing::Suspended);
+        self.set_status(number, Status::Suspended);
     }
 
     /// Like [`enrol`](Self::enrol), for the server that was suspended. `None` if it is serving.
@@ -112,7 +112,7 @@ impl Members {
         self.admissions += 1;
         let replica = Arc::new(earlier.resumed(self.admissions));
         self.latest.insert(number, replica.clone());
-        self.stand(number, Standing::Starting);
+        self.set_status(number, Status::Starting);
         Ok(Some(replica))
     }
 
@@ -120,13 +120,13 @@ impl Members {
         self.resumable.remove(&replica.number);
         self.serving.push(replica.clone());
         self.serving.sort_by_key(|replica| replica.number);
-        self.stand(replica.number, Standing::Serving);
+        self.set_status(replica.number, Status::Serving);
         self.recall_from_suspects();
     }
 
     pub fn end(&mut self, replica: &Replica) {
         self.serving.retain(|other| other.serial != replica.serial);
-        self.stand(replica.number, Standing::Down);
+        self.set_status(replica.number, Status::Down);
         replica.end();
     }
 
@@ -138,11 +138,11 @@ impl Members {
         }
     }
 
-    pub fn choose(&mut self, wish: &Wish) -> Choice {
-        let untried = || self.serving.iter().filter(|it| !wish.tried.contains(&it.admission));
+    pub fn choose(&mut self, needs: &Needs) -> Choice {
+        let untried = || self.serving.iter().filter(|it| !needs.tried.contains(&it.admission));
         let is_settled = |replica: &&Arc<Replica>| !replica.is_changing.load(SeqCst);
-        let owner = untried().find(|replica| Some(replica.serial) == wish.owner);
-        let chosen = match (owner, wish.kind) {
+        let owner = untried().find(|replica| Some(replica.serial) == needs.owner);
+        let chosen = match (owner, needs.kind) {
             (Some(owner), Kind::Work) => Some(owner).filter(is_settled),
             (Some(owner), _) => Some(owner),
             // Monitoring must not disturb the rotation.
@@ -157,14 +157,14 @@ impl Members {
                     doubtful: replica.is_doubtful() || !is_settled(&replica),
                     has_room: kind != Kind::Work || self.is_flushing || replica.has_room(),
                 });
-                let serial = self.router.choose(candidates.collect(), &wish.prefix);
+                let serial = self.router.choose(candidates.collect(), &needs.prefix);
                 untried().find(|replica| Some(replica.serial) == serial)
             }
         };
         match chosen {
             Some(replica) => Choice::Now(replica.clone()),
             None if untried().next().is_some() => Choice::Later,
-            None if wish.is_patient && self.any_is(&MAY_SERVE_LATER) => Choice::Later,
+            None if needs.waits_for_start && self.any_is(&MAY_SERVE_LATER) => Choice::Later,
             None => Choice::Never,
         }
     }

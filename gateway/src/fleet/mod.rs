@@ -1,8 +1,10 @@
 //! The replicas, and the one queue of the requests that none of them can start yet.
 
 mod members;
+pub mod replica;
+mod room;
 
-pub use members::{Standing, Wish};
+pub use members::{Needs, Status};
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -12,12 +14,14 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::sync::{oneshot, watch};
+use tracing::debug;
 
-use crate::probe::{self, Target};
-use crate::replica::{Replica, Server};
+use crate::error::Error;
+use crate::fleet::replica::{Replica, Server};
+use crate::fleet::room::Room;
+use crate::monitor::probe::{self, Target};
 use crate::request::Kind;
-use crate::room::Room;
-use crate::{Error, lock};
+use crate::sync::lock;
 use members::{Choice, Members};
 
 const FLUSH_TIME: Duration = Duration::from_secs(5);
@@ -25,7 +29,7 @@ const FLUSH_TIME: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Fleet {
     inner: Mutex<Inner>,
-    /// Spares a request's end the lock while nothing waits.
+    /// Lets a request end without taking the lock while no other waits.
     has_backlog: AtomicBool,
     tickets: AtomicU64,
     changes: watch::Sender<()>,
@@ -35,7 +39,7 @@ pub struct Fleet {
 struct Inner {
     members: Members,
     /// By ticket, which a request keeps when it is tried again.
-    backlog: BTreeMap<u64, (Wish, oneshot::Sender<Visit>)>,
+    backlog: BTreeMap<u64, (Needs, oneshot::Sender<Assignment>)>,
 }
 
 /// Takes a request out of the backlog when its client hangs up.
@@ -64,12 +68,13 @@ impl Fleet {
     }
 
     pub fn expect(self: &Arc<Self>, number: usize) {
-        self.change(|members| members.standings.insert(number, Standing::Starting));
+        self.change(|members| members.statuses.insert(number, Status::Starting));
     }
 
     pub fn retire(self: &Arc<Self>, number: usize) {
-        if lock(&self.inner).members.standings.contains_key(&number) {
-            self.change(|members| members.standings.remove(&number));
+        if lock(&self.inner).members.statuses.contains_key(&number) {
+            debug!(replica = number, "retired a replica");
+            self.change(|members| members.statuses.remove(&number));
         }
     }
 
@@ -90,7 +95,7 @@ impl Fleet {
     pub fn hold(self: &Arc<Self>, replica: &Replica) {
         self.change(|members| {
             if !replica.gone.is_cancelled() {
-                members.standings.insert(replica.number, Standing::Held);
+                members.statuses.insert(replica.number, Status::Held);
             }
         });
     }
@@ -98,25 +103,23 @@ impl Fleet {
     /// Has the held replicas try again, since what the others serve has changed.
     pub fn release_held(self: &Arc<Self>) {
         self.change(|members| {
-            let held = members.standings.values_mut().filter(|it| **it == Standing::Held);
-            held.for_each(|standing| *standing = Standing::Starting);
+            let held = members.statuses.values_mut().filter(|it| **it == Status::Held);
+            held.for_each(|status| *status = Status::Starting);
         });
     }
 
     /// Also returns once none is serving, as no change can then release it.
     pub async fn until_released(&self, number: usize) {
-        self.until(|it| {
-            it.standings.get(&number) != Some(&Standing::Held) || it.serving.is_empty()
-        })
-        .await;
+        self.until(|it| it.statuses.get(&number) != Some(&Status::Held) || it.serving.is_empty())
+            .await;
     }
 
-    pub fn any_is(&self, standings: &[Standing]) -> bool {
-        lock(&self.inner).members.any_is(standings)
+    pub fn any_is(&self, statuses: &[Status]) -> bool {
+        lock(&self.inner).members.any_is(statuses)
     }
 
-    pub async fn until_none_is(&self, standings: &[Standing]) {
-        self.until(|members| !members.any_is(standings)).await;
+    pub async fn until_none_is(&self, statuses: &[Status]) {
+        self.until(|members| !members.any_is(statuses)).await;
     }
 
     pub fn get(&self, number: usize) -> Option<Arc<Replica>> {
@@ -133,10 +136,12 @@ impl Fleet {
     }
 
     pub fn remove(self: &Arc<Self>, number: usize) {
+        debug!(replica = number, "removed a replica");
         self.change(|members| members.remove(number));
     }
 
     pub fn suspend(self: &Arc<Self>, number: usize) {
+        debug!(replica = number, "suspended a replica");
         self.change(|members| members.suspend(number));
     }
 
@@ -172,6 +177,8 @@ impl Fleet {
 
     /// A suspended replica is not reported now. It is refused when it is resumed.
     pub fn remove_stale(self: &Arc<Self>, replica: &Replica, reason: String) {
+        // The reason may quote a server's answer, so it is left to the caller of `until_stale`.
+        debug!(replica = replica.number, "a replica is stale");
         self.change(|members| {
             if !replica.gone.is_cancelled() {
                 let _ = replica.stale.set(reason);
@@ -185,7 +192,7 @@ impl Fleet {
     pub fn remove_all(self: &Arc<Self>) {
         self.change(|members| {
             members.serving.clear();
-            members.standings.clear();
+            members.statuses.clear();
             members.resumable.clear();
             members.latest.values().for_each(|replica| replica.end());
         });
@@ -201,32 +208,38 @@ impl Fleet {
 
     /// Waits for a replica that can start the request, but only for `outage` while none is serving.
     /// It chooses and counts under one lock, so that a burst of requests spreads evenly.
-    pub async fn visit(
+    pub async fn assign(
         self: &Arc<Self>,
         ticket: u64,
-        wish: &Wish,
+        needs: &Needs,
         outage: Duration,
-    ) -> Option<Visit> {
+    ) -> Option<Assignment> {
         let mut turn = {
             let Inner { members, backlog } = &mut *lock(&self.inner);
-            if backlog.is_empty() || wish.kind != Kind::Work {
-                match members.choose(wish) {
-                    Choice::Now(replica) => return Some(Visit::new(self, replica, wish.kind)),
+            if backlog.is_empty() || needs.kind != Kind::Work {
+                match members.choose(needs) {
+                    Choice::Now(replica) => {
+                        return Some(Assignment::new(self, replica, needs.kind));
+                    }
                     Choice::Never => return None,
                     Choice::Later => {}
                 }
             }
             let (sender, turn) = oneshot::channel();
-            backlog.insert(ticket, (wish.clone(), sender));
+            backlog.insert(ticket, (needs.clone(), sender));
             self.has_backlog.store(true, SeqCst);
             turn
         };
+        debug!(request = ticket, waiting = self.waiting(), "queued a request");
         let _waiting = Waiting(self, ticket);
         self.dispatch();
         loop {
             match Box::pin(tokio::time::timeout(outage, &mut turn)).await {
-                Ok(visit) => return visit.ok(),
-                Err(_) if self.serving().is_empty() => return None,
+                Ok(assignment) => return assignment.ok(),
+                Err(_) if self.serving().is_empty() => {
+                    debug!(request = ticket, "no replica has come back in time for a request");
+                    return None;
+                }
                 Err(_) => {}
             }
         }
@@ -241,24 +254,24 @@ impl Fleet {
         {
             let Inner { members, backlog } = &mut *lock(&self.inner);
             let mut decided = Vec::new();
-            for (ticket, (wish, _)) in &*backlog {
-                match members.choose(wish) {
+            for (ticket, (needs, _)) in &*backlog {
+                match members.choose(needs) {
                     Choice::Now(replica) => {
-                        decided.push((*ticket, Some(Visit::new(self, replica, wish.kind))));
+                        decided.push((*ticket, Some(Assignment::new(self, replica, needs.kind))));
                     }
                     Choice::Never => decided.push((*ticket, None)),
-                    // Only a request that cannot take every replica is overtaken.
-                    Choice::Later if wish.tried.is_empty() && wish.owner.is_none() => break,
+                    // Later requests may pass only one that cannot use every replica.
+                    Choice::Later if needs.tried.is_empty() && needs.owner.is_none() => break,
                     Choice::Later => {}
                 }
             }
-            for (ticket, visit) in decided {
-                turns.extend(backlog.remove(&ticket).map(|(_, sender)| sender).zip(visit));
+            for (ticket, assignment) in decided {
+                turns.extend(backlog.remove(&ticket).map(|(_, sender)| sender).zip(assignment));
             }
             self.has_backlog.store(!backlog.is_empty(), SeqCst);
         }
-        // Outside the lock, since a visit that nobody takes ends at once.
-        turns.into_iter().for_each(|(sender, visit)| drop(sender.send(visit)));
+        // Sent outside the lock, because dropping an assignment that nobody takes needs the lock.
+        turns.into_iter().for_each(|(sender, assignment)| drop(sender.send(assignment)));
     }
 
     /// Hands the whole backlog to the replicas, and waits until their engines have it. A call that
@@ -270,7 +283,9 @@ impl Fleet {
         self.change(|members| members.is_flushing = true);
         self.change(|members| members.is_flushing = false);
         let arrivals: Vec<_> = self.serving().into_iter().map(until_engine_has_all).collect();
-        let _ = tokio::time::timeout(FLUSH_TIME, join_all(arrivals)).await;
+        if tokio::time::timeout(FLUSH_TIME, join_all(arrivals)).await.is_err() {
+            debug!("not every queued request has reached an engine in time");
+        }
     }
 
     /// Keeps a replica's room in step with its gauges.
@@ -295,7 +310,8 @@ impl Fleet {
     }
 }
 
-/// No event says that a request has reached the engine. Without gauges, only time can tell.
+/// Polls the gauges, since no event says that a request has reached the engine. For a server
+/// without gauges, the caller's timeout ends the wait.
 async fn until_engine_has_all(replica: Arc<Replica>) {
     let target = Target { upstream: replica.server.upstream.clone(), key: None };
     let sent = replica.load().in_flight;
@@ -313,21 +329,21 @@ async fn until_engine_has_all(replica: Arc<Replica>) {
 }
 
 /// One request's place on a replica, counted in its load until dropped.
-pub struct Visit {
+pub struct Assignment {
     pub replica: Arc<Replica>,
     pub kind: Kind,
-    /// For as long as it is counted.
+    /// `None` once it no longer counts in the replica's load.
     fleet: Option<Arc<Fleet>>,
 }
 
-impl Visit {
-    fn new(fleet: &Arc<Fleet>, replica: Arc<Replica>, kind: Kind) -> Visit {
+impl Assignment {
+    fn new(fleet: &Arc<Fleet>, replica: Arc<Replica>, kind: Kind) -> Assignment {
         let fleet = (kind != Kind::Monitoring).then(|| {
             replica.enter();
             replica.count_request();
             fleet.clone()
         });
-        Visit { replica, kind, fleet }
+        Assignment { replica, kind, fleet }
     }
 
     pub fn leave(&mut self) {
@@ -338,7 +354,7 @@ impl Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for Assignment {
     fn drop(&mut self) {
         self.leave();
     }

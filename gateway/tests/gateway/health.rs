@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use slurm_vllm_gateway::Load;
-use slurm_vllm_gateway::health::{Report, until_stalled};
+use slurm_vllm_gateway::health::{Observation, until_stalled};
 use slurm_vllm_gateway::probe::Test;
 
 use crate::probe::{MODELS, TOKEN, target};
@@ -70,7 +70,7 @@ async fn sleep_and_pause_are_reported_when_they_change_even_without_counters() {
         let times = |path| mock.uris().iter().filter(|uri| uri.starts_with(path)).count();
         let mut changes = Vec::new();
         let report = |report| {
-            if let Report::Sleeping(now) = report {
+            if let Observation::Sleeping(now) = report {
                 changes.push(now);
             }
         };
@@ -100,7 +100,7 @@ async fn a_hung_engine_is_suspected_cleared_when_it_moves_and_at_last_given_up()
     .await;
     let (mut marks, mut latest) = (Vec::new(), Vec::new());
     let report = |report| match report {
-        Report::Counters(counters) => latest = counters,
+        Observation::Counters(counters) => latest = counters,
         mark => {
             tokens.store(6, Relaxed);
             marks.push(mark);
@@ -108,7 +108,7 @@ async fn a_hung_engine_is_suspected_cleared_when_it_moves_and_at_last_given_up()
     };
     let stall = soon(until_stalled(target(&mock), Test::Token, LIMIT, Load::default, report)).await;
     assert!(stall.reason.contains("no token"), "{stall:?}");
-    assert_eq!(marks, [Report::Suspect, Report::Recovered, Report::Suspect]);
+    assert_eq!(marks, [Observation::Suspect, Observation::Recovered, Observation::Suspect]);
     assert_eq!(latest[0].generated_tokens, 6);
 }
 

@@ -186,7 +186,7 @@ impl Watch {
         };
         let mut quiet = (Vec::new(), Instant::now());
         let report = |report| match (report, &self.gateway) {
-            (health::Report::Counters(counters), gateway) => {
+            (health::Observation::Counters(counters), gateway) => {
                 if counters != quiet.0 {
                     quiet = (counters.clone(), Instant::now());
                 }
@@ -199,9 +199,9 @@ impl Watch {
                     self.tell(Verdict::Probing);
                 }
             }
-            (health::Report::Sleeping(sleeping), _) => self.tell(Verdict::Sleeping(sleeping)),
+            (health::Observation::Sleeping(sleeping), _) => self.tell(Verdict::Sleeping(sleeping)),
             (report, Some(gateway)) => {
-                let is_suspect = matches!(report, health::Report::Suspect);
+                let is_suspect = matches!(report, health::Observation::Suspect);
                 gateway.set_suspect(self.group, is_suspect);
                 let words = match is_suspect {
                     true => "has work and makes no progress, so the others take its requests",

@@ -1,0 +1,7 @@
+//! The settings of the property tests, which make every run the same.
+
+use proptest::test_runner::{Config, RngSeed};
+
+pub fn config() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
