@@ -8,15 +8,14 @@ use serde_json::Value;
 
 /// Reads at most `limit` bytes of a plain file; opening a pipe would block for ever.
 pub fn read_text(path: &Path, limit: u64) -> io::Result<String> {
-    if !fs::metadata(path)?.is_file() {
+    let found = fs::metadata(path)?;
+    if !found.is_file() {
         return Err(io::Error::other("it is not a plain file"));
     }
-    let mut bytes = Vec::new();
-    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > limit {
+    if found.len() > limit {
         return Err(io::Error::other(format!("it is longer than {limit} bytes")));
     }
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    io::read_to_string(File::open(path)?.take(limit))
 }
 
 /// Also accepts a byte-order mark, and reads `NaN` and `Infinity` as null.

@@ -2,27 +2,20 @@
 //!
 //! Only what vLLM is certain to fail on is refused. Nothing here uses the network.
 
-mod advise;
-mod check;
 mod config;
-mod count;
-mod cut;
-mod family;
-mod hub;
 mod json;
-mod locate;
-mod memory;
-mod near_miss;
+mod location;
 mod offline;
+mod shape;
 mod weights;
 
-pub use advise::{Advice, advise};
-pub use check::{Finding, Use, check};
 pub use config::Model;
-pub use cut::{OddBlocks, check_cut, needs_cut};
-pub use locate::{Location, Query, locate};
-pub use memory::parse_memory;
+pub use location::{Location, Query, locate};
 pub use offline::fetches_nothing;
+pub use shape::advise::{Advice, advise};
+pub use shape::check::{Finding, Use, check};
+pub use shape::cut::{OddBlocks, check_cut, needs_cut};
+pub use shape::memory::parse_memory;
 pub use weights::weight_files;
 
 /// Fetches a hub model once, with the engine's own Python. Its docstring gives the exit statuses.

@@ -1,7 +1,7 @@
 //! Suggests a shape for one instance.
 
 use crate::config::Model;
-use crate::memory::{gpus_text, weights_text};
+use crate::shape::memory::{gpus_text, weights_text};
 
 /// The part of a GPU that weights may take and still leave a useful KV cache.
 pub(crate) const WEIGHT_SHARE: f64 = 0.8;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::json;
-use crate::locate::Query;
+use crate::location::Query;
 
 pub fn is_on(value: &str) -> bool {
     ["1", "on", "yes", "true"].iter().any(|word| value.eq_ignore_ascii_case(word))

@@ -1,7 +1,7 @@
 //! Whether a shape can serve a model.
 
 use crate::config::Model;
-use crate::memory::{gpus_text, weights_text};
+use crate::shape::memory::{gpus_text, weights_text};
 
 /// vLLM's default `--gpu-memory-utilization`, which must hold the KV cache too.
 const USABLE: f64 = 0.9;
@@ -143,7 +143,7 @@ fn memory(model: &Model, usage: &Use) -> Option<Finding> {
     } else {
         String::new()
     };
-    let needed = (total * held / (memory as f64 * crate::advise::WEIGHT_SHARE)).ceil();
+    let needed = (total * held / (memory as f64 * crate::shape::advise::WEIGHT_SHARE)).ceil();
     let cause = format!(
         "the weights of {} (about {}{share}) {verdict} {} (tp {} x pp {})",
         model.name,

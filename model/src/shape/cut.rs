@@ -1,8 +1,8 @@
 //! Data parallel without `ep` cuts each expert over all the GPUs of the group. This says whether a
 //! model can be cut that finely, and whether it has to be.
 
-use crate::check::{Finding, Use, is_too_large};
 use crate::config::Model;
+use crate::shape::check::{Finding, Use, is_too_large};
 
 /// The finest block to which newer vLLM can refine FP8 scales.
 const FINEST_BLOCK: u32 = 32;

@@ -1,11 +1,14 @@
 //! What a model's configuration and files say about it.
 
+mod count;
+mod family;
+
 use std::path::Path;
 
 use serde_json::Value;
 
-use crate::count::{self, Count};
-use crate::family::Family;
+use crate::config::count::Count;
+use crate::config::family::Family;
 use crate::{json, weights};
 
 const LONGEST_CONFIG: u64 = 16 << 20;

@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use crate::family::{self, Family};
+use crate::config::family::{self, Family};
 use crate::json::size;
 
 pub struct Count {

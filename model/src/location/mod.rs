@@ -1,12 +1,15 @@
 //! Where vLLM will find the model that it is given.
 
+mod hub;
+mod near_miss;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use crate::config::config_file;
-use crate::{hub, near_miss, weights};
+use crate::weights;
 
 /// vLLM's model argument, and what it is resolved against.
 #[derive(Clone, Copy)]

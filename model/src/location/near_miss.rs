@@ -11,7 +11,7 @@ pub fn closest(name: &str, candidates: impl IntoIterator<Item = String>) -> Opti
     candidates
         .into_iter()
         .filter(|other| other != name && other.len().abs_diff(name.len()) <= slips)
-        .map(|other| (distance(typed.as_bytes(), other.to_ascii_lowercase().as_bytes()), other))
+        .map(|other| (strsim::levenshtein(&typed, &other.to_ascii_lowercase()), other))
         .filter(|(distance, _)| *distance <= slips)
         .min()
         .map(|(_, other)| other)
@@ -24,17 +24,4 @@ pub fn sibling(path: &Path) -> Option<PathBuf> {
     let mut guess = parent.join(closest(absent.file_name()?.to_str()?, names_in(parent))?);
     guess.extend(path.strip_prefix(absent).ok()?);
     guess.exists().then_some(guess)
-}
-
-/// Levenshtein's.
-fn distance(from: &[u8], to: &[u8]) -> usize {
-    let mut row: Vec<usize> = (0..=to.len()).collect();
-    for (i, a) in from.iter().enumerate() {
-        let mut diagonal = std::mem::replace(&mut row[0], i + 1);
-        for (j, b) in to.iter().enumerate() {
-            let best = (diagonal + usize::from(a != b)).min(row[j] + 1).min(row[j + 1] + 1);
-            diagonal = std::mem::replace(&mut row[j + 1], best);
-        }
-    }
-    row[to.len()]
 }
