@@ -1,221 +1,286 @@
-//! The command line. The service's options come from the one table in `plan`.
+//! The command line, as types. A doc comment on a command or an argument is its help text.
 
-use super::table;
-use crate::host::Redactor;
-use crate::host::os::env;
-use crate::invocation::call::Call;
-use crate::{service, submit, wrapper};
-use anyhow::Result;
-use clap::builder::ValueParser;
-use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand};
 use slurm_vllm_plan::options::{Options, Spelling, TABLE};
-use slurm_vllm_plan::vllm::command::ServerCommand;
-use slurm_vllm_plan::vllm::flags::Flags;
-use slurm_vllm_plan::{names, text};
-use std::ffi::OsString;
+use slurm_vllm_plan::text;
 
-fn switch(name: &'static str, help: &'static str) -> Arg {
-    Arg::new(name).long(name).help(help).action(ArgAction::SetTrue)
+/// Takes a word that is not UTF-8 as well, which clap's parser for a `String` would refuse.
+fn any_bytes() -> impl TypedValueParser<Value = String> {
+    OsStringValueParser::new().map(text::from_os)
 }
 
-fn valued(name: &'static str, value: &'static str, help: &'static str) -> Arg {
-    Arg::new(name).long(name).value_name(value).help(help).value_parser(ValueParser::os_string())
+/// Runs vLLM across the nodes of a Slurm job
+#[derive(Parser)]
+#[command(name = "slurm-vllm", version)]
+pub struct CommandLine {
+    #[command(subcommand)]
+    pub command: Command,
 }
 
-fn with_service_options(command: Command) -> Command {
-    let options = TABLE.iter().map(|spec| match spec.value {
-        Some(value) => valued(spec.name, value, spec.help).allow_hyphen_values(true),
-        None => switch(spec.name, spec.help),
-    });
-    command.args_override_self(true).args(options).arg(words("the server's command, after --"))
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a vLLM server across the nodes of the current job
+    Serve(Serve),
+    /// Show what would run where, without running it
+    Plan(Plan),
+    /// Show a job's services, or all of yours
+    Status(Status),
+    /// Print a service's base URL
+    Url(Url),
+    /// Print a service's logs
+    Logs(Logs),
+    /// Stop a job's services
+    Stop(Stop),
+    /// Check the installation, and say how to mend it
+    Doctor(Doctor),
+    #[command(hide = true)]
+    Submit(Submit),
+    #[command(hide = true)]
+    Table(Table),
+    #[command(hide = true)]
+    Address(Address),
+    #[command(hide = true)]
+    Generate(Generate),
 }
 
-fn words(help: &'static str) -> Arg {
-    Arg::new("words")
-        .value_name("COMMAND")
-        .help(help)
-        .num_args(1..)
-        .trailing_var_arg(true)
-        .value_parser(ValueParser::os_string())
+#[derive(Args)]
+#[command(args_override_self = true)]
+pub struct Serve {
+    /// the service's name (default: the model's)
+    #[arg(long, value_parser = any_bytes())]
+    pub name: Option<String>,
+    #[command(flatten)]
+    pub options: ServiceOptions,
+    /// the server's command, after --
+    #[arg(value_name = "COMMAND", trailing_var_arg = true, value_parser = any_bytes())]
+    pub words: Vec<String>,
 }
 
-fn reporting(name: &'static str, about: &'static str) -> Command {
-    Command::new(name).about(about).args([
-        Arg::new("job").value_name("JOB").help("a job id (default: the job that this runs in)"),
-        valued("name", "NAME", "only the service with this name"),
-        switch("json", "print JSON"),
-    ])
+#[derive(Args)]
+#[command(args_override_self = true)]
+pub struct Plan {
+    /// such as 2x8, or 8,8,4 for uneven nodes (default: the current job's)
+    #[arg(long, value_name = "NODESxGPUS", value_parser = any_bytes())]
+    pub cluster: Option<String>,
+    /// plan for this release (default: the installed one, else the newest)
+    #[arg(long, value_name = "VERSION", value_parser = any_bytes())]
+    pub vllm_version: Option<String>,
+    /// one GPU's memory, such as 80G: checks that the model fits, and suggests TP and PP
+    #[arg(long, value_name = "SIZE", value_parser = any_bytes())]
+    pub gpu_memory: Option<String>,
+    /// print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub options: ServiceOptions,
+    /// the server's command, after --
+    #[arg(value_name = "COMMAND", trailing_var_arg = true, value_parser = any_bytes())]
+    pub words: Vec<String>,
 }
 
-pub fn command() -> Command {
-    let serve =
-        Command::new("serve").about("Run a vLLM server across the nodes of the current job");
-    let plan = Command::new("plan").about("Show what would run where, without running it").args([
-        valued(
-            "cluster",
-            "NODESxGPUS",
-            "such as 2x8, or 8,8,4 for uneven nodes (default: the current job's)",
-        ),
-        valued(
-            "vllm-version",
-            "VERSION",
-            "plan for this release (default: the installed one, else the newest)",
-        ),
-        valued(
-            "gpu-memory",
-            "SIZE",
-            "one GPU's memory, such as 80G: checks that the model fits, and suggests TP and PP",
-        ),
-        switch("json", "print JSON"),
-    ]);
-    Command::new("slurm-vllm")
-        .version(env!("CARGO_PKG_VERSION"))
-        .about("Runs vLLM across the nodes of a Slurm job")
-        .subcommand_required(true)
-        .arg_required_else_help(true)
-        .subcommands([
-            with_service_options(serve.arg(valued(
-                "name",
-                "NAME",
-                "the service's name (default: the model's)",
-            ))),
-            with_service_options(plan),
-            reporting("status", "Show a job's services, or all of yours")
-                .arg(switch("watch", "show them again as they change")),
-            reporting("url", "Print a service's base URL").args([
-                switch("wait", "wait until it serves"),
-                switch("all", "wait for every replica, and fail if one does not start")
-                    .requires("wait"),
-                valued("timeout", "DURATION", "fail if it does not serve within this time")
-                    .requires("wait"),
-            ]),
-            reporting("logs", "Print a service's logs").args([
-                Arg::new("rank")
-                    .long("rank")
-                    .value_name("N")
-                    .help("only this instance's")
-                    .value_parser(value_parser!(usize)),
-                valued("node", "NODE", "only this node's"),
-                switch("follow", "keep printing until the service ends").short('f'),
-            ]),
-            reporting("stop", "Stop a job's services")
-                .arg(switch("here", "only those of this host").hide(true)),
-            Command::new("doctor").about("Check the installation, and say how to mend it").args([
-                valued(
-                    "nodes",
-                    "LIST",
-                    "also run a small job on these nodes, or on all of a partition",
-                )
-                .num_args(0..=1)
-                .default_missing_value(""),
-                valued("partition", "NAME", "the partition for --nodes (default: the default one)")
-                    .requires("nodes"),
-                switch("json", "print JSON"),
-                switch("in-job", "").hide(true),
-            ]),
-            Command::new("submit").hide(true).args([
-                valued("client", "NAME", "").required(true),
-                valued("program", "PATH", "").required(true),
-                Arg::new("option-words")
-                    .long("option-words")
-                    .required(true)
-                    .value_parser(value_parser!(usize)),
-                valued("current", "NAME=VALUE", "").action(ArgAction::Append),
-                switch("unreadable", ""),
-                words(""),
-            ]),
-            Command::new("table").hide(true).args([
-                Arg::new("job").long("job").required(true).value_parser(value_parser!(u32)),
-                switch("check", ""),
-            ]),
-            Command::new("address")
-                .hide(true)
-                .args([valued("iface", "NAME", ""), valued("towards", "HOST", "")]),
-            Command::new("generate").hide(true).arg(valued("into", "DIR", "").required(true)),
-        ])
+// What the commands that report on a job's services have in common.
+#[derive(Args)]
+pub struct Selection {
+    /// a job id (default: the job that this runs in)
+    pub job: Option<String>,
+    /// only the service with this name
+    #[arg(long, value_parser = any_bytes())]
+    pub name: Option<String>,
+    /// print JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
-pub fn text_of(matches: &ArgMatches, name: &str) -> Option<String> {
-    matches.get_one::<OsString>(name).map(text::from_os)
+#[derive(Args)]
+pub struct Status {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// show them again as they change
+    #[arg(long)]
+    pub watch: bool,
 }
 
-pub fn texts_of(matches: &ArgMatches, name: &str) -> Vec<String> {
-    matches.get_many::<OsString>(name).into_iter().flatten().map(text::from_os).collect()
+#[derive(Args)]
+pub struct Url {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// wait until it serves
+    #[arg(long)]
+    pub wait: bool,
+    /// wait for every replica, and fail if one does not start
+    #[arg(long, requires = "wait")]
+    pub all: bool,
+    /// fail if it does not serve within this time
+    #[arg(long, value_name = "DURATION", requires = "wait", value_parser = any_bytes())]
+    pub timeout: Option<String>,
 }
 
-/// The options typed here, over the job's. A size typed here starts afresh: it is another service.
-fn options(matches: &ArgMatches) -> Result<Options> {
-    let mut typed = Options::spelled(Spelling::Own);
-    for spec in TABLE {
-        let value = match spec.value {
-            Some(_) => text_of(matches, spec.name),
-            None => matches.get_flag(spec.name).then(String::new),
-        };
-        value.map_or(Ok(()), |value| typed.set(spec.name, &value))?;
+#[derive(Args)]
+pub struct Logs {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// only this instance's
+    #[arg(long, value_name = "N")]
+    pub rank: Option<usize>,
+    /// only this node's
+    #[arg(long, value_parser = any_bytes())]
+    pub node: Option<String>,
+    /// keep printing until the service ends
+    #[arg(short, long)]
+    pub follow: bool,
+}
+
+#[derive(Args)]
+pub struct Stop {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// only those of this host
+    #[arg(long, hide = true)]
+    pub here: bool,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// also run a small job on these nodes, or on all of a partition
+    #[arg(long, value_name = "LIST", value_parser = any_bytes())]
+    #[arg(num_args = 0..=1, default_missing_value = "")]
+    pub nodes: Option<String>,
+    /// the partition for --nodes (default: the default one)
+    #[arg(long, value_name = "NAME", requires = "nodes", value_parser = any_bytes())]
+    pub partition: Option<String>,
+    /// print JSON
+    #[arg(long)]
+    pub json: bool,
+    #[arg(long, hide = true)]
+    pub in_job: bool,
+}
+
+// The plugin runs this in place of a Slurm command; `submit::Submission` explains the fields.
+#[derive(Args)]
+pub struct Submit {
+    #[arg(long, value_name = "NAME")]
+    pub client: crate::submit::Client,
+    #[arg(long, value_name = "PATH", value_parser = any_bytes())]
+    pub program: String,
+    #[arg(long)]
+    pub option_words: usize,
+    #[arg(long, value_name = "NAME=VALUE", value_parser = any_bytes())]
+    pub current: Vec<String>,
+    #[arg(long)]
+    pub unreadable: bool,
+    #[arg(value_name = "COMMAND", trailing_var_arg = true, value_parser = any_bytes())]
+    pub words: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Table {
+    #[arg(long)]
+    pub job: u32,
+    #[arg(long)]
+    pub check: bool,
+}
+
+#[derive(Args)]
+pub struct Address {
+    #[arg(long, value_name = "NAME", value_parser = any_bytes())]
+    pub iface: Option<String>,
+    #[arg(long, value_name = "HOST", value_parser = any_bytes())]
+    pub towards: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Generate {
+    #[arg(long, value_name = "DIR", value_parser = any_bytes())]
+    pub into: String,
+}
+
+/// The options of [`TABLE`] that were typed, with their values. The table checks them and clap
+/// does not, so that a mistake gets the same message here as on `sbatch`.
+pub struct ServiceOptions(Vec<(&'static str, String)>);
+
+impl ServiceOptions {
+    /// These options over the job's. A size or a place typed here makes it another service, which
+    /// inherits neither from the job.
+    pub fn over(&self, job: Options) -> slurm_vllm_plan::Result<Options> {
+        let mut typed = Options::spelled(Spelling::Own);
+        self.0.iter().try_for_each(|(name, value)| typed.set(name, value))?;
+        let is_another = typed.names_a_size() || typed.nodes.is_some() || typed.starts_first();
+        let options = typed.over(&if is_another { job.for_another_server()? } else { job })?;
+        options.check()?;
+        Ok(options)
     }
-    let mut job = Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?;
-    if typed.names_a_size() || typed.nodes.is_some() || typed.starts_first() {
-        job = job.for_another_server()?;
-    }
-    let options = typed.over(&job)?;
-    options.check()?;
-    Ok(options)
 }
 
-pub fn run() -> Result<i32> {
-    let words: Vec<String> = std::env::args_os().map(text::from_os).collect();
-    let matches = match command().try_get_matches() {
-        Err(error) if error.use_stderr() && words.get(1).is_some_and(|verb| verb == "serve") => {
-            fail_to_serve(error.to_string().trim_end(), &words);
-            return Ok(error.exit_code());
+impl Args for ServiceOptions {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        command.args(TABLE.iter().map(|spec| {
+            let option = Arg::new(spec.name).long(spec.name).help(spec.help);
+            match spec.value {
+                Some(name) => {
+                    option.value_name(name).value_parser(any_bytes()).allow_hyphen_values(true)
+                }
+                None => option.action(ArgAction::SetTrue),
+            }
+        }))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for ServiceOptions {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let typed = TABLE.iter().filter_map(|spec| {
+            let value = match spec.value {
+                Some(_) => matches.get_one::<String>(spec.name).cloned(),
+                None => matches.get_flag(spec.name).then(String::new),
+            };
+            Some((spec.name, value?))
+        });
+        Ok(Self(typed.collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|later| self.0.extend(later.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use clap::CommandFactory;
+
+    fn serve(words: &[&str]) -> Serve {
+        let words = ["slurm-vllm", "serve"].iter().chain(words).map(|word| text::to_os(word));
+        match CommandLine::try_parse_from(words).unwrap().command {
+            Command::Serve(serve) => serve,
+            _ => panic!("another command was parsed"),
         }
-        matches => matches.unwrap_or_else(|error| error.exit()),
-    };
-    let Some((name, matches)) = matches.subcommand() else {
-        return Ok(2);
-    };
-    match name {
-        "serve" => serve(matches).or_else(|error| {
-            fail_to_serve(&format!("error: {error:#}"), &words);
-            Ok(1)
-        }),
-        "plan" => super::plan::run(options(matches)?, matches),
-        "status" => super::status::run(matches),
-        "url" => super::url::run(matches),
-        "logs" => super::logs::run(matches),
-        "stop" => super::stop::run(matches),
-        "doctor" => super::doctor::run(matches),
-        "generate" => super::generate::run(matches),
-        "submit" => submit::run(matches),
-        "table" => table::print(matches),
-        _ => table::print_address(matches),
     }
-}
 
-/// Takes what it can from words that may not parse, for those who wait for this service.
-fn fail_to_serve(report: &str, words: &[String]) {
-    let mut split =
-        words.iter().flat_map(|word| word.splitn(2, '=')).take_while(|word| *word != "--");
-    let name = split.find(|word| *word == "--name").and(split.next()).map(String::from);
-    let flags = Flags::parse(
-        &ServerCommand::recognise(&words[2..]).map(|server| server.args).unwrap_or_default(),
-    );
-    service::fail_before_start(&Redactor::new(&flags.secrets()).text(report.into()), name, &flags);
-}
+    #[test]
+    fn the_definition_is_consistent() {
+        CommandLine::command().debug_assert();
+    }
 
-fn serve(matches: &ArgMatches) -> Result<i32> {
-    let (mut options, words, name) =
-        (options(matches)?, texts_of(matches, "words"), text_of(matches, "name"));
-    crate::host::slurm::expand_model(&mut options)?;
-    if options.starts_first() && !words.is_empty() {
-        return wrapper::run_with_service(options, name, &words);
+    #[test]
+    fn the_servers_words_are_kept_byte_for_byte() {
+        let odd = text::from_bytes(b"caf\xe9");
+        let serve = serve(&["--name", &odd, "vllm", "serve", "--tp", "", &odd]);
+        assert_eq!(serve.words, ["vllm", "serve", "--tp", "", &odd]);
+        assert_eq!(serve.name, Some(odd));
     }
-    crate::host::site::Site::load()?.complete(&mut options);
-    let call = Call::from_options(&options, &words)?;
-    if let Some(flag) = call.flags.reason_to_pass() {
-        anyhow::bail!(
-            "this command has --{flag}, so it is not a server that can be spread over nodes; run it directly, or drop that flag"
-        );
+
+    #[test]
+    fn the_last_value_wins_and_a_typed_size_drops_the_jobs() {
+        let over_job = |words| {
+            let job = Options::decode("tp=4 instances=2 log-dir=logs").unwrap();
+            serve(words).options.over(job).unwrap().encode()
+        };
+        let encoded = |line| Options::decode(line).unwrap().encode();
+        assert_eq!(over_job(&["--ep"]), encoded("tp=4 instances=2 log-dir=logs ep"));
+        assert_eq!(over_job(&["--tp=8", "--tp", "2"]), encoded("tp=2 log-dir=logs"));
     }
-    service::serve(call, options, name)
 }

@@ -27,7 +27,7 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
         false => server.runner.is_empty(),
     });
     // The job's Ray must not start again; with no other option, a server runs on it as written.
-    let options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?;
+    let options = super::job_options()?;
     let options = Options::default().over(&options)?;
     let mut environment = env::current();
     if let Some(server) = server.filter(|_| !options.is_empty()) {

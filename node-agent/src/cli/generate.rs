@@ -1,9 +1,9 @@
 //! `slurm-vllm generate`: man pages and shell completions, laid out as below `/usr/share`.
 
-use super::arguments::{self, text_of};
+use super::arguments::{CommandLine, Generate};
 use crate::host::os::env;
 use anyhow::{Context, Result};
-use clap::{ArgMatches, Command};
+use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, italic, roman};
@@ -17,13 +17,13 @@ const COMPLETIONS: [(Shell, &str); 3] = [
     (Shell::Fish, "fish/vendor_completions.d/slurm-vllm.fish"),
 ];
 
-pub fn run(matches: &ArgMatches) -> Result<i32> {
-    let folder = env::path(&text_of(matches, "into").unwrap_or_default());
+pub fn run(arguments: &Generate) -> Result<i32> {
+    let folder = env::path(&arguments.into);
     for (shell, path) in COMPLETIONS {
         let mut script = Vec::new();
         clap_complete::generate(
             shell,
-            &mut public(&arguments::command()),
+            &mut public(&CommandLine::command()),
             "slurm-vllm",
             &mut script,
         );
@@ -31,7 +31,7 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
         let script = String::from_utf8(script)?.replace("slurm__subcmd__vllm", "slurm__vllm");
         write(&folder.join(path), script.as_bytes())?;
     }
-    let mut command = public(&arguments::command()).version(env!("CARGO_PKG_VERSION"));
+    let mut command = public(&CommandLine::command()).version(env!("CARGO_PKG_VERSION"));
     command.build();
     for command in command.get_subcommands().chain([&command]) {
         let (man, mut page) = (Man::new(command.clone()).source(SOURCE), Vec::new());

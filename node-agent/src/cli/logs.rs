@@ -1,10 +1,9 @@
 //! `slurm-vllm logs`.
 
+use super::arguments::Logs;
 use super::print;
 use super::services::{Found, LOOK_AGAIN, Services, some_of};
-use crate::cli::arguments::text_of;
 use anyhow::{Context, Result, ensure};
-use clap::ArgMatches;
 use slurm_vllm_plan::text;
 use std::collections::HashMap;
 use std::fs::File;
@@ -20,7 +19,7 @@ struct Log {
 
 fn chosen(found: &[Found], rank: Option<usize>, node: Option<&str>) -> Vec<Log> {
     let mut logs: Vec<Log> = Vec::new();
-    for Found { folder, record } in found {
+    for Found { folder, record, .. } in found {
         let ranks = record.ranks.iter().filter(|each| rank.is_none_or(|rank| each.rank == rank));
         for place in ranks
             .flat_map(|each| &each.nodes)
@@ -43,13 +42,9 @@ fn chosen(found: &[Found], rank: Option<usize>, node: Option<&str>) -> Vec<Log> 
     logs
 }
 
-pub fn run(matches: &ArgMatches) -> Result<i32> {
-    let mut services = Services::one(matches)?;
-    let (rank, node, follow) = (
-        matches.get_one::<usize>("rank").copied(),
-        text_of(matches, "node"),
-        matches.get_flag("follow"),
-    );
+pub fn run(arguments: &Logs) -> Result<i32> {
+    let mut services = Services::one(&arguments.selection)?;
+    let (rank, node, follow) = (arguments.rank, arguments.node.as_deref(), arguments.follow);
     let mut printed: HashMap<PathBuf, u64> = HashMap::new();
     loop {
         let found = if follow && !services.job_is_over() {
@@ -59,7 +54,7 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
         };
         let is_last = !follow
             || (!found.is_empty() && found.iter().all(|found| found.record.state.is_over()));
-        let logs = chosen(&found, rank, node.as_deref());
+        let logs = chosen(&found, rank, node);
         let is_planned = found.iter().any(|found| !found.record.ranks.is_empty());
         ensure!(
             !logs.is_empty() || !(is_planned || is_last),
@@ -79,7 +74,7 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
             while file.read_until(b'\n', &mut bytes)? > 0 && (is_last || bytes.ends_with(b"\n")) {
                 *position += bytes.len() as u64;
                 let line = text::from_bytes(bytes.strip_suffix(b"\n").unwrap_or(&bytes));
-                print(&match matches.get_flag("json") {
+                print(&match arguments.selection.json {
                     true => serde_json::json!({ "service": log.service, "node": log.node, "process": log.label, "line": line }).to_string(),
                     false if logs.len() > 1 => format!("[{} {}] {line}", log.node, log.label),
                     false => line,

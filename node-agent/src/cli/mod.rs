@@ -1,23 +1,25 @@
 //! The command line, and the commands that report on services or on what would run.
 
-pub(crate) mod arguments;
+mod arguments;
 mod catch;
 mod doctor;
 mod free;
 mod generate;
 mod logs;
 mod plan;
+mod serve;
 mod services;
 mod status;
 mod stop;
 mod table;
 mod url;
 
-use crate::host::os::{self, env};
+use crate::host::os::env;
 use crate::host::say;
-use crate::host::site::Site;
-use crate::{agent, wrapper};
-use anyhow::Result;
+use crate::{agent, submit, wrapper};
+use anyhow::{Context, Result};
+use arguments::{Command, CommandLine};
+use clap::Parser;
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::{names, text};
 use std::io::Write;
@@ -39,37 +41,82 @@ fn run() -> Result<i32> {
     let words: Vec<String> = std::env::args_os().map(text::from_os).collect();
     let own_id = format!("{}:", std::process::id());
     if let Some(program) =
-        os::env::get(names::WRAPPED).as_deref().and_then(|value| value.strip_prefix(&own_id))
+        env::get(names::WRAPPED).as_deref().and_then(|value| value.strip_prefix(&own_id))
     {
         return wrapper::run_in_task(&[&[program.to_owned()], &words[1..]].concat());
     }
-    // These take other programs' words as they are, and are in the path of every start.
+    // These roles skip clap: they take other programs' words as they are, and every start waits
+    // for them.
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [_, "run", "--", _, ..] => wrapper::run_in_task(&words[3..]),
         [_, "catch", executable, ..] => catch::run(executable, &words[3..]),
-        [_, "first", ..] => run_first(words.get(2).cloned()),
+        [_, "first", ..] => serve::run_managed(words.get(2).cloned()),
         [_, "agent"] => agent::run(),
         [_, "anchor"] => agent::anchor::run(),
         [_, role @ ("witness" | "guard")] => wrapper::run_witness(role == "guard"),
         [_, "keep"] => agent::keeper::run(),
-        _ => arguments::run(),
+        _ => run_command(&words),
     }
 }
 
-/// The supervisor of what starts first, as the wrapper runs it.
-fn run_first(name: Option<String>) -> Result<i32> {
-    let mut options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?;
-    Site::load()?.complete(&mut options);
-    crate::service::serve(
-        crate::invocation::call::Call::from_options(&options, &[])?,
-        options,
-        name,
-    )
+fn run_command(words: &[String]) -> Result<i32> {
+    let line = match CommandLine::try_parse() {
+        Err(error) if error.use_stderr() && words.get(1).is_some_and(|verb| verb == "serve") => {
+            serve::fail(error.to_string().trim_end(), words);
+            return Ok(error.exit_code());
+        }
+        line => line.unwrap_or_else(|error| error.exit()),
+    };
+    match line.command {
+        Command::Serve(arguments) => serve::run(arguments).or_else(|error| {
+            serve::fail(&format!("error: {error:#}"), words);
+            Ok(1)
+        }),
+        Command::Plan(arguments) => plan::run(arguments.options.over(job_options()?)?, &arguments),
+        Command::Status(arguments) => status::run(&arguments),
+        Command::Url(arguments) => url::run(&arguments),
+        Command::Logs(arguments) => logs::run(&arguments),
+        Command::Stop(arguments) => stop::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Submit(arguments) => submit::run(submission(arguments)?),
+        Command::Table(arguments) => table::print(&arguments),
+        Command::Address(arguments) => answer_step(table::address(&arguments)),
+        Command::Generate(arguments) => generate::run(&arguments),
+    }
+}
+
+fn submission(arguments: arguments::Submit) -> Result<submit::Submission> {
+    let (name, words) = arguments.words.split_first().context("there is no command")?;
+    let current = arguments.current.iter().filter_map(|pair| pair.split_once('='));
+    let current = current.map(|(name, value)| (name.into(), value.into())).collect();
+    Ok(submit::Submission {
+        client: arguments.client,
+        program: arguments.program,
+        name: name.clone(),
+        arguments: words.into(),
+        option_words: arguments.option_words,
+        slurm_options: current,
+        are_options_hidden: arguments.unreadable,
+        options: job_options()?,
+    })
+}
+
+/// The options that the plugin or a wrapper has passed down.
+fn job_options() -> Result<Options> {
+    Ok(Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?)
+}
+
+/// Answers [`crate::host::slurm::run_on`]. The cause of a failure goes to standard output as well,
+/// where the lines of `srun` and of the log do not mix with it.
+fn answer_step(answer: Result<String>) -> Result<i32> {
+    let status = i32::from(answer.is_err());
+    print(&answer.unwrap_or_else(|error| format!("{error:#}")))?;
+    Ok(status)
 }
 
 /// Prints a line. Unlike `println!`, it does not panic when the reader has gone.
 fn print(line: &str) -> Result<()> {
-    Ok(std::io::stdout().write_all(&slurm_vllm_plan::text::to_bytes(&format!("{line}\n")))?)
+    Ok(std::io::stdout().write_all(&text::to_bytes(&format!("{line}\n")))?)
 }
 
 fn print_json(value: &impl serde::Serialize) -> Result<()> {

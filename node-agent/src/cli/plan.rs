@@ -1,7 +1,7 @@
 //! `slurm-vllm plan`: what `serve` would run, with no Slurm needed.
 
+use super::arguments;
 use super::{print, print_json};
-use crate::cli::arguments::{text_of, texts_of};
 use crate::host::Redactor;
 use crate::host::say;
 use crate::host::site::Site;
@@ -9,7 +9,6 @@ use crate::host::slurm::{self, Job};
 use crate::invocation::call::Call;
 use crate::invocation::model;
 use anyhow::{Context, Result, anyhow, bail};
-use clap::ArgMatches;
 use serde_json::json;
 use slurm_vllm_model::Location;
 use slurm_vllm_plan::network::Interface;
@@ -44,10 +43,10 @@ fn parse_cluster(text: &str) -> Result<Vec<u32>> {
 }
 
 /// Names and GPU counts.
-fn cluster(matches: &ArgMatches) -> Result<Option<Vec<(String, u32)>>> {
-    if let Some(text) = text_of(matches, "cluster") {
+fn cluster(arguments: &arguments::Plan) -> Result<Option<Vec<(String, u32)>>> {
+    if let Some(text) = &arguments.cluster {
         return Ok(Some(
-            parse_cluster(&text)?
+            parse_cluster(text)?
                 .into_iter()
                 .enumerate()
                 .map(|(at, gpus)| (format!("node{at}"), gpus))
@@ -81,10 +80,10 @@ fn imagined(position: usize, (name, gpus): &(String, u32), prefix: &str) -> Node
     }
 }
 
-fn software(call: &Call, matches: &ArgMatches) -> Result<Software> {
-    if let Some(text) = text_of(matches, "vllm-version") {
-        let version = Version::parse(&text).with_context(|| {
-            format!("--vllm-version cannot be {}: give one such as 0.11.2", quoted(&text))
+fn software(call: &Call, arguments: &arguments::Plan) -> Result<Software> {
+    if let Some(text) = &arguments.vllm_version {
+        let version = Version::parse(text).with_context(|| {
+            format!("--vllm-version cannot be {}: give one such as 0.11.2", quoted(text))
         })?;
         return Ok(Software::assumed(Some(version), call.server.interpreter()));
     }
@@ -95,16 +94,16 @@ fn software(call: &Call, matches: &ArgMatches) -> Result<Software> {
     Ok(installed.unwrap_or_else(|_| Software::assumed(None, call.server.interpreter())))
 }
 
-pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
+pub fn run(mut options: Options, arguments: &arguments::Plan) -> Result<i32> {
     let site = Site::load()?;
     site.complete(&mut options);
-    let call = Call::from_options(&options, &texts_of(matches, "words"))?;
+    let call = Call::from_options(&options, &arguments.words)?;
     let request = call.request(&options)?;
-    let memory = text_of(matches, "gpu-memory").map(|text| {
-        slurm_vllm_model::parse_memory(&text)
-            .map_err(|advice| anyhow!("--gpu-memory cannot be {}: {advice}", quoted(&text)))
+    let memory = arguments.gpu_memory.as_ref().map(|text| {
+        slurm_vllm_model::parse_memory(text)
+            .map_err(|advice| anyhow!("--gpu-memory cannot be {}: {advice}", quoted(text)))
     });
-    let (memory, nodes) = (memory.transpose()?, cluster(matches)?);
+    let (memory, nodes) = (memory.transpose()?, cluster(arguments)?);
     let location = model::locate(&call);
     if let Location::Missing(reason) = &location
         && memory.is_none_or(|_| {
@@ -120,7 +119,7 @@ pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
         .zip(memory)
         .and_then(|(found, memory)| slurm_vllm_model::advise(found, memory, gpus_a_node));
     let advice_json = advice.as_ref().map(|advice| json!({ "tp": advice.tp, "pp": advice.pp, "gpus": advice.gpus, "weight_bytes": found.as_ref().and_then(|found| found.weight_bytes), "text": advice.text }));
-    let as_json = matches.get_flag("json");
+    let as_json = arguments.json;
     match &advice {
         Some(advice) if !as_json => print(&advice.text)?,
         None if memory.is_some() => say(
@@ -152,7 +151,7 @@ pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
         nodes = choice.choose(&nodes, |(name, _)| name)?;
     }
     // The job's other nodes are taken to have the same kind of GPUs as this one.
-    let on_slices = !matches.contains_id("cluster")
+    let on_slices = arguments.cluster.is_none()
         && call.variable("CUDA_VISIBLE_DEVICES").is_some_and(|gpus| gpus.starts_with("MIG-"));
     let prefix = if on_slices { "MIG-" } else { "" };
     let mut inventory = Inventory {
@@ -162,7 +161,7 @@ pub fn run(mut options: Options, matches: &ArgMatches) -> Result<i32> {
             .map(|(position, node)| imagined(position, node, prefix))
             .collect(),
         script_node: (nodes[0].0 == first).then_some(0),
-        software: software(&call, matches)?,
+        software: software(&call, arguments)?,
         env: call.env.clone(),
         site_env: site.env.clone(),
         site_layout: site.layout,

@@ -1,11 +1,10 @@
 //! Finds a job's services, from any host that sees their log folder.
 
-use crate::cli::arguments::text_of;
+use super::arguments::Selection;
 use crate::host::os;
-use crate::host::record;
-use crate::host::slurm::{self, Job};
+use crate::host::record::{self, Access};
+use crate::host::slurm::{self, Cause, Job};
 use anyhow::{Context, Result, bail, ensure};
-use clap::ArgMatches;
 use slurm_vllm_control::record::{Condition, Record};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -21,6 +20,7 @@ const STALE_AFTER: u64 = 12 * slurm_vllm_control::record::REFRESH.as_secs();
 pub struct Found {
     pub folder: PathBuf,
     pub record: Record,
+    pub access: Access,
 }
 
 /// The services of one job, perhaps of one name.
@@ -35,9 +35,9 @@ pub struct Services {
 
 impl Services {
     /// The job that the arguments name, or each task of an array that has started.
-    pub fn from_arguments(matches: &ArgMatches) -> Result<Vec<Self>> {
-        let (own, name) = (slurm::own_job(), text_of(matches, "name"));
-        let id = matches.get_one::<String>("job").cloned().or(own.map(|job| job.to_string()));
+    pub fn selected(selection: &Selection) -> Result<Vec<Self>> {
+        let (own, name) = (slurm::own_job(), selection.name.clone());
+        let id = selection.job.clone().or(own.map(|job| job.to_string()));
         let id = id.context("this is not a job; give a job id")?;
         // `sbatch --parsable` may add the cluster's name.
         let id = id.trim().split(';').next().unwrap_or("");
@@ -72,9 +72,9 @@ impl Services {
         }
     }
 
-    /// As [`Self::from_arguments`], for a command that needs one job.
-    pub fn one(matches: &ArgMatches) -> Result<Self> {
-        let mut all = Self::from_arguments(matches)?;
+    /// As [`Self::selected`], for a command that needs one job.
+    pub fn one(selection: &Selection) -> Result<Self> {
+        let mut all = Self::selected(selection)?;
         let example = all.iter().find_map(|services| services.shown.as_ref()?.array_task());
         ensure!(
             all.len() == 1,
@@ -91,7 +91,7 @@ impl Services {
 
     fn shown(job: u32, shown: Result<Job>, name: Option<String>) -> Self {
         let is_forgotten =
-            shown.as_ref().is_err_and(|error| error.to_string().contains("Invalid job id"));
+            shown.as_ref().is_err_and(|error| slurm::cause(error) == Some(Cause::UnknownJob));
         Self { job, name, shown: shown.ok(), is_forgotten, asked: Instant::now() }
     }
 
@@ -118,13 +118,13 @@ impl Services {
         let mut found = Vec::new();
         for folder in record::folders(self.job, self.shown.as_ref()) {
             for path in record::paths(self.job, &folder) {
-                let mut record = record::read(&path)?;
+                let (mut record, access) = record::read_with_access(&path)?;
                 if !record.state.is_over() && !self.is_alive(&record, &path) {
                     // It may have ended in good order since it was read.
                     record = record::read(&path)?;
                     mark_lost(&mut record);
                 }
-                found.push(Found { folder: folder.clone(), record });
+                found.push(Found { folder: folder.clone(), record, access });
             }
         }
         found.retain(|found| self.name.as_ref().is_none_or(|name| *name == found.record.name));
@@ -151,7 +151,7 @@ impl Services {
     }
 
     fn is_alive(&self, record: &Record, path: &Path) -> bool {
-        // A lease is named for its user.
+        // A lease's name includes its user, so only this user's own can be checked.
         let is_own = path.metadata().is_ok_and(|file| file.uid() == nix::unistd::getuid().as_raw());
         if record.host == os::host_name() && is_own {
             return crate::host::lease::is_held(&crate::service::name_lease(

@@ -1,13 +1,12 @@
 //! `slurm-vllm status`.
 
+use super::arguments::Status;
 use super::services::{Found, Services, some_of};
 use super::{free, print, print_json};
-use crate::cli::arguments::text_of;
 use crate::host::os;
 use crate::host::record;
 use crate::host::slurm;
 use anyhow::Result;
-use clap::ArgMatches;
 use slurm_vllm_control::record::{Condition, Record};
 use slurm_vllm_plan::values::show_duration;
 use std::io::IsTerminal;
@@ -15,13 +14,13 @@ use std::time::Duration;
 
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 
-pub fn run(matches: &ArgMatches) -> Result<i32> {
-    let one_job = matches.contains_id("job") || slurm::own_job().is_some();
+pub fn run(&Status { ref selection, watch }: &Status) -> Result<i32> {
+    let one_job = selection.job.is_some() || slurm::own_job().is_some();
     let mut jobs = match one_job {
-        true => Services::from_arguments(matches)?,
-        false => own_jobs(text_of(matches, "name"))?,
+        true => Services::selected(selection)?,
+        false => own_jobs(selection.name.clone())?,
     };
-    let (watch, mut shown) = (matches.get_flag("watch"), None);
+    let mut shown = None;
     loop {
         let found = match one_job && !watch {
             true => some_of(&mut jobs)?,
@@ -40,7 +39,7 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
             let job = jobs.first().filter(|_| {
                 one_job
                     && jobs.len() == 1
-                    && !matches.contains_id("name")
+                    && selection.name.is_none()
                     && found.iter().all(|found| found.record.tp > 0 || found.record.state.is_over())
             });
             let free = job
@@ -48,7 +47,7 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
                 .filter(|job| job.allocation_lines().next().is_some())
                 .map(|job| free::gpus(job, &found))
                 .transpose()?;
-            if matches.get_flag("json") {
+            if selection.json {
                 let services: Vec<_> = found.iter().map(as_json).collect::<Result<_>>()?;
                 let document = serde_json::json!({ "services": services, "free": free });
                 if watch { print(&document.to_string())? } else { print_json(&document)? }
@@ -103,7 +102,7 @@ fn as_json(found: &Found) -> Result<serde_json::Value> {
     Ok(value)
 }
 
-fn describe(Found { folder, record }: &Found) -> String {
+fn describe(Found { folder, record, .. }: &Found) -> String {
     let ready =
         record.seconds_to_ready.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let ready =

@@ -1,30 +1,29 @@
-//! `slurm-vllm stop`: signals each supervisor on its own host, and waits until it has let go.
+//! `slurm-vllm stop`: signals each supervisor on its own host, and waits until it has ended.
 
+use super::arguments::Stop;
 use super::services::{Found, Services, some_of};
-use super::{print, print_json};
-use crate::cli::arguments::text_of;
+use super::{answer_step, print, print_json};
 use crate::host::lease;
 use crate::host::os;
 use crate::host::slurm;
 use crate::service::{DISMISS, name_lease};
 use anyhow::{Context, Result, bail, ensure};
-use clap::ArgMatches;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 use std::os::unix::fs::MetadataExt;
 
-pub fn run(matches: &ArgMatches) -> Result<i32> {
-    if matches.get_flag("here") {
-        let job = matches.get_one::<String>("job").context("there is no job")?.parse()?;
-        return stop_here(job, &text_of(matches, "name").unwrap_or_default()).map(|()| 0);
+pub fn run(Stop { selection, here }: &Stop) -> Result<i32> {
+    if *here {
+        let job = selection.job.as_ref().context("there is no job")?.parse()?;
+        let stopped = stop_here(job, selection.name.as_deref().unwrap_or_default());
+        return answer_step(stopped.map(|()| String::new()));
     }
-    let mut jobs = Services::from_arguments(matches)?;
+    let mut jobs = Services::selected(selection)?;
     let job = jobs.iter().map(|services| services.job).min().unwrap_or(0);
     let live: Vec<_> =
         some_of(&mut jobs)?.into_iter().filter(|found| !found.record.state.is_over()).collect();
-    for Found { folder, record } in &live {
-        let is_own = folder
-            .join(format!("{}.{}.json", record.job, record.name))
+    for Found { folder, record, .. } in &live {
+        let is_own = crate::host::record::path(record, folder)
             .metadata()
             .is_ok_and(|file| file.uid() == nix::unistd::getuid().as_raw());
         ensure!(is_own, "service {} is not yours to stop", record.name);
@@ -48,7 +47,7 @@ pub fn run(matches: &ArgMatches) -> Result<i32> {
         }
     }
     let names: Vec<&str> = live.iter().map(|found| found.record.name.as_str()).collect();
-    match matches.get_flag("json") {
+    match selection.json {
         true => print_json(&serde_json::json!({ "job": job, "stopped": names }))?,
         false if names.is_empty() => print(&format!("job {job} has no running service"))?,
         false => print(&format!("stopped {}", names.join(", ")))?,

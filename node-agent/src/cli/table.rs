@@ -1,16 +1,15 @@
 //! The hidden commands through which the plugin and the wrapper get a job's table.
 
-use crate::cli::arguments::text_of;
+use super::arguments::{Address, Table};
 use crate::host::os::env;
 use crate::host::site::Site;
 use crate::host::slurm::{self, Job};
 use crate::host::table::{make, own_address};
 use anyhow::{Context, Result};
-use clap::ArgMatches;
 use slurm_vllm_plan::network::Iface;
-use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
+use slurm_vllm_plan::options::DEFAULT_TIMEOUT;
 use slurm_vllm_plan::slurm::records;
-use slurm_vllm_plan::{names, placement, tasks};
+use slurm_vllm_plan::{placement, tasks};
 
 /// srun's own variables do not describe its step yet, or describe the step that it runs in.
 fn step_hosts(job: u32) -> Result<String> {
@@ -21,16 +20,15 @@ fn step_hosts(job: u32) -> Result<String> {
 }
 
 /// For the plugin in `srun`.
-pub fn print(matches: &ArgMatches) -> Result<i32> {
-    let mut options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default())?;
+pub fn print(arguments: &Table) -> Result<i32> {
+    let mut options = super::job_options()?;
     let site = Site::load()?;
     site.complete(&mut options);
-    let id = matches.get_one::<u32>("job").context("there is no job")?;
     let patience = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
     // The plugin takes all that is printed on standard error for the refusal.
-    let job = slurm::retry(patience, |_| {}, || Job::show(&id.to_string()))?;
+    let job = slurm::retry(patience, |_| {}, || Job::show(&arguments.job.to_string()))?;
     // Options typed on a step are for that step's nodes.
-    let typed = matches.get_flag("check");
+    let typed = arguments.check;
     let hosts = typed.then(|| slurm::retry(patience, |_| {}, || step_hosts(job.id))).transpose()?;
     let table = make(&job, &options, &site, hosts.as_deref())?;
     if typed && (options.names_a_size() || !options.ray) {
@@ -47,8 +45,8 @@ pub fn print(matches: &ArgMatches) -> Result<i32> {
     Ok(0)
 }
 
-pub fn print_address(matches: &ArgMatches) -> Result<i32> {
-    let iface = text_of(matches, "iface").map(|text| Iface::parse(&text)).transpose()?;
-    println!("{}", own_address(iface.as_ref(), text_of(matches, "towards").as_deref())?);
-    Ok(0)
+/// This node's address, for a table that is being made on another host.
+pub fn address(arguments: &Address) -> Result<String> {
+    let iface = arguments.iface.as_deref().map(Iface::parse).transpose()?;
+    Ok(own_address(iface.as_ref(), arguments.towards.as_deref())?.to_string())
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 /// Logs and state may hold prompts, so they are the user's alone unless `log-mode` says otherwise.
 pub const PRIVATE: u32 = 0o600;
-/// The ending of the part of a state file that colleagues may read, as far as the umask lets them.
+/// The extension of the copy that other users may read, as far as the umask lets them.
 const PUBLIC: &str = "url";
 const MAX_BYTES: u64 = 16 << 20;
 /// Links of jobs older than this are dropped from the user's index.
@@ -95,14 +95,26 @@ pub fn paths(job: u32, folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
         .filter(|path| path.extension().is_some_and(|extension| extension == "json"))
 }
 
+/// How much of a state file this user may read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Whole,
+    /// Only what [`Record::public`] keeps.
+    Public,
+}
+
 pub fn read(path: &Path) -> Result<Record> {
-    let bytes = || match os::read_limited(path, MAX_BYTES) {
+    read_with_access(path).map(|(record, _)| record)
+}
+
+pub fn read_with_access(path: &Path) -> Result<(Record, Access)> {
+    let (bytes, access) = match os::read_limited(path, MAX_BYTES) {
         Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-            os::read_limited(&path.with_extension(PUBLIC), MAX_BYTES)
+            (os::read_limited(&path.with_extension(PUBLIC), MAX_BYTES), Access::Public)
         }
-        bytes => bytes,
+        bytes => (bytes, Access::Whole),
     };
-    let read = || anyhow::Ok(Record::parse(&bytes()?)?);
+    let read = || anyhow::Ok((Record::parse(&bytes?)?, access));
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 

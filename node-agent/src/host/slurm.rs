@@ -27,7 +27,7 @@ pub const AGENTS_STEP: &str = "engines";
 pub const FIRST_PAUSE: Duration = Duration::from_secs(1);
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
-/// Whether a command's error says that the controller is down, busy or being restarted.
+/// Whether a Slurm command's own words say that the controller is down, busy or being restarted.
 pub fn is_passing(error: &str) -> bool {
     let signs = [
         "Unable to contact slurm controller",
@@ -49,15 +49,16 @@ pub fn is_passing(error: &str) -> bool {
 /// Asks until the controller answers, for `patience` at most.
 pub fn retry<T>(patience: Duration, say: impl Fn(&str), ask: impl Fn() -> Result<T>) -> Result<T> {
     let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
+    let is_away = |error: &anyhow::Error| cause(error) == Some(Cause::ControllerAway);
     loop {
         match ask() {
-            Err(error) if is_passing(&error.to_string()) && began.elapsed() >= patience => {
+            Err(error) if is_away(&error) && began.elapsed() >= patience => {
                 bail!(
                     "{error}; Slurm's controller has been away for {}, and the timeout option says how long to wait",
                     show_duration(began.elapsed())
                 )
             }
-            Err(error) if is_passing(&error.to_string()) => {}
+            Err(error) if is_away(&error) => {}
             answer => return answer,
         }
         if pause == FIRST_PAUSE {
@@ -69,15 +70,48 @@ pub fn retry<T>(patience: Duration, say: impl Fn(&str), ask: impl Fn() -> Result
 }
 
 /// A command that runs while the caller starts others.
-pub struct Query(String, Child);
+pub struct Query {
+    shown: String,
+    child: Child,
+}
+
+/// Why a Slurm command failed, as far as a caller can act on it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    ControllerAway,
+    /// The job never existed, or the controller has forgotten it.
+    UnknownJob,
+    Crashed,
+    Other,
+}
 
 #[derive(Debug)]
-struct Crashed(String);
+struct Failure {
+    cause: Cause,
+    message: String,
+}
 
-impl std::fmt::Display for Crashed {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "`{}` was killed by a signal", self.0)
+impl Failure {
+    /// Slurm's commands exit with 1 whatever went wrong, so only what they `said` tells the cause.
+    fn of(command: &str, said: &str) -> Self {
+        let cause = match said {
+            _ if is_passing(said) => Cause::ControllerAway,
+            _ if said.contains("Invalid job id") => Cause::UnknownJob,
+            _ => Cause::Other,
+        };
+        Self { cause, message: format!("`{command}` failed: {said}") }
     }
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+/// Nothing if the error is not that of a Slurm command.
+pub fn cause(error: &anyhow::Error) -> Option<Cause> {
+    error.downcast_ref::<Failure>().map(|failure| failure.cause)
 }
 
 pub fn query(name: &str, args: &[&str]) -> Result<Query> {
@@ -92,14 +126,14 @@ pub fn query(name: &str, args: &[&str]) -> Result<Query> {
     raw::start_tied_to_caller(&mut command);
     let shown = format!("{name} {}", args.join(" "));
     let child = command.spawn().with_context(|| format!("cannot run `{shown}`"))?;
-    Ok(Query(shown, child))
+    Ok(Query { shown, child })
 }
 
 impl Query {
     /// What it printed, for a caller whose children another thread reaps.
     pub fn output(mut self) -> String {
         let mut bytes = Vec::new();
-        let _ = self.1.stdout.take().map(|mut output| output.read_to_end(&mut bytes));
+        let _ = self.child.stdout.take().map(|mut output| output.read_to_end(&mut bytes));
         text::from_bytes(&bytes)
     }
 
@@ -109,14 +143,15 @@ impl Query {
 
     /// An output that begins with `start` counts, even if the command also complained.
     fn answer_with(self, start: Option<&str>) -> Result<String> {
-        let output = self.1.wait_with_output()?;
+        let output = self.child.wait_with_output()?;
         if output.status.code().is_none() {
-            bail!(Crashed(self.0));
+            let message = format!("`{}` was killed by a signal", self.shown);
+            bail!(Failure { cause: Cause::Crashed, message });
         }
         let has_answered = start.is_some_and(|start| output.stdout.starts_with(start.as_bytes()));
         if !output.status.success() && !has_answered {
             let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
-            bail!("`{}` failed: {}", self.0, text::from_bytes(said.trim_ascii()));
+            bail!(Failure::of(&self.shown, &text::from_bytes(said.trim_ascii())));
         }
         Ok(text::from_bytes(&output.stdout))
     }
@@ -184,8 +219,8 @@ impl Config {
     }
 }
 
-/// When Slurm's KILL comes, if the TERM that has just come is the job's end and no mere warning.
-/// Nothing can clear up after that.
+/// When Slurm will send KILL, if the TERM that has just come ends the job. It may also be a warning
+/// that the user asked for with `--signal`.
 pub fn time_of_kill(job: u32) -> Option<Instant> {
     let (now, id) = (Instant::now(), job.to_string());
     let record = query("scontrol", &["show", "job", &id]).ok()?.output();
@@ -214,7 +249,7 @@ impl Job {
         // Under PrivateData=nodes, `--details` answers and then fails; up to Slurm 23.11 it crashes.
         let details = query("scontrol", &["--details", "show", "job", id])?;
         let output = match details.answer_with(Some("JobId=")) {
-            Err(error) if error.is::<Crashed>() => {
+            Err(error) if cause(&error) == Some(Cause::Crashed) => {
                 query("scontrol", &["show", "job", id])?.answer()
             }
             answer => answer,
@@ -365,14 +400,33 @@ pub fn step_on(job: u32, node: &str) -> Result<Command> {
     Ok(step)
 }
 
-/// Runs this program on one node of a job, and returns what it prints.
+/// Runs this program on one node of a job. It prints its answer, or the cause of its failure, on
+/// standard output.
 pub fn run_on(job: u32, node: &str, args: &[&str]) -> Result<String> {
     let mut step = step_on(job, node)?;
     let output = step.arg(crate::host::os::own_path()?).args(args).output()?;
     if !output.status.success() {
-        let said = text::from_bytes(&output.stderr);
-        let ours = said.lines().find_map(|line| line.strip_prefix("slurm-vllm: error: "));
-        bail!("{}", ours.unwrap_or(said.trim()));
+        // With nothing there, the step did not start, and srun says why.
+        let said = if output.stdout.is_empty() { &output.stderr } else { &output.stdout };
+        bail!("{}", text::from_bytes(said.trim_ascii()));
     }
     Ok(text::from_bytes(output.stdout.trim_ascii()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_keeps_its_cause_whatever_is_said_around_it() {
+        let cause_of = |said| {
+            let error = anyhow::anyhow!(Failure::of("scontrol show job 7", said));
+            cause(&error.context("cannot plan"))
+        };
+        let unknown = "slurm_load_jobs error: Invalid job id specified";
+        assert_eq!(cause_of(unknown), Some(Cause::UnknownJob));
+        assert_eq!(cause_of("Unable to contact slurm controller"), Some(Cause::ControllerAway));
+        assert_eq!(cause_of("Access/permission denied"), Some(Cause::Other));
+        assert_eq!(cause(&anyhow::anyhow!(unknown)), None);
+    }
 }

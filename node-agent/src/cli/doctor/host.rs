@@ -1,6 +1,6 @@
 //! The checks of one host.
 
-use super::Report;
+use super::Checklist;
 use super::plugstack::{self, Line};
 use crate::host::os::{self, env, private_dir};
 use crate::host::site::Site;
@@ -22,11 +22,11 @@ pub struct Installation {
     pub settings_file: Option<PathBuf>,
 }
 
-pub fn check(report: &mut Report) -> Installation {
-    let line = slurm_release(report).and_then(|release| plugin(report, &release));
-    let agent = line.as_ref().and_then(|line| agent(report, line));
+pub fn check(checklist: &mut Checklist) -> Installation {
+    let line = slurm_release(checklist).and_then(|release| plugin(checklist, &release));
+    let agent = line.as_ref().and_then(|line| agent(checklist, line));
     let settings_file = line.and_then(|line| line.value("config")).or_else(Site::path);
-    let site = settings(report, settings_file.as_deref());
+    let site = settings(checklist, settings_file.as_deref());
     Installation { agent, site, settings_file }
 }
 
@@ -42,7 +42,7 @@ fn release_in(version: &str) -> Option<String> {
     Some(format!("{}.{}", numbers.next()?, numbers.next()?))
 }
 
-fn slurm_release(report: &mut Report) -> Option<String> {
+fn slurm_release(checklist: &mut Checklist) -> Option<String> {
     // scontrol loads no plugin, so it answers whatever is wrong with ours.
     let version = slurm::program("srun")
         .and_then(|_| slurm::query("scontrol", &["--version"]))
@@ -50,7 +50,7 @@ fn slurm_release(report: &mut Report) -> Option<String> {
     let version = match version {
         Ok(version) => version,
         Err(error) => {
-            report.fail("slurm", format!("{error:#}"), "install and configure Slurm's commands");
+            checklist.fail("slurm", format!("{error:#}"), "install and configure Slurm's commands");
             return None;
         }
     };
@@ -59,21 +59,21 @@ fn slurm_release(report: &mut Report) -> Option<String> {
     let daemon = env::which("slurmd", Some(&search))
         .and_then(|slurmd| release_in(&output_of(&slurmd, "-V").ok()?.0));
     match daemon.filter(|daemon| *daemon != release) {
-        Some(daemon) => report.fail(
+        Some(daemon) => checklist.fail(
             "slurm",
             format!("the commands are release {release}, but slurmd is {daemon}"),
             "install one release on this host: a plugin loads into only one",
         ),
-        None => report.pass("slurm", version.trim()),
+        None => checklist.pass("slurm", version.trim()),
     }
     Some(release)
 }
 
-fn plugin(report: &mut Report, release: &str) -> Option<Line> {
+fn plugin(checklist: &mut Checklist, release: &str) -> Option<Line> {
     let (file, mut lines) = match plugstack::find() {
         Ok(found) => found,
         Err(error) => {
-            report.fail("plugin", format!("{error:#}"), "set SLURM_CONF to slurm.conf's path");
+            checklist.fail("plugin", format!("{error:#}"), "set SLURM_CONF to slurm.conf's path");
             return None;
         }
     };
@@ -82,7 +82,7 @@ fn plugin(report: &mut Report, release: &str) -> Option<Line> {
         let prefix = program.ancestors().nth(2).unwrap_or(Path::new("/usr"));
         let snippet = prefix.join("share/slurm-vllm/10-vllm.conf");
         let first = if snippet.exists() { "" } else { "install slurm-vllm-plugin, then " };
-        report.fail(
+        checklist.fail(
             "plugin",
             "it is not activated, so only `slurm-vllm serve` works",
             format!("{first}add `include {}` to {}", snippet.display(), file.display()),
@@ -93,10 +93,10 @@ fn plugin(report: &mut Report, release: &str) -> Option<Line> {
     let (plugin, file) = (line.plugin.display(), line.file.display());
     if let Some(second) = lines.first() {
         let fix = format!("remove the line in {}", second.file.display());
-        report.fail("plugin", format!("it is listed in {file}, and then again"), fix);
+        checklist.fail("plugin", format!("it is listed in {file}, and then again"), fix);
     }
     if line.required {
-        report.warn(
+        checklist.warn(
             "plugin",
             "it is `required`, so the next Slurm upgrade will stop every job",
             format!("write `optional` in {file}"),
@@ -105,7 +105,7 @@ fn plugin(report: &mut Report, release: &str) -> Option<Line> {
     let is_known = |word: &&String| word.starts_with("agent=") || word.starts_with("config=");
     if let Some(word) = line.words.iter().find(|word| !is_known(word)) {
         let found = format!("its line has {}", text::quoted(word));
-        report.fail("plugin", found, format!("keep only agent= and config= in {file}"));
+        checklist.fail("plugin", found, format!("keep only agent= and config= in {file}"));
     }
 
     let (help, complaints) = output_of(&slurm::program("srun").ok()?, "--help").unwrap_or_default();
@@ -113,18 +113,26 @@ fn plugin(report: &mut Report, release: &str) -> Option<Line> {
     let install =
         format!("install the slurm-vllm-plugin {VERSION} that was built for Slurm {release}");
     if line.plugin.is_absolute() && !line.plugin.exists() {
-        report.fail("plugin", format!("{plugin} is missing"), install);
+        checklist.fail("plugin", format!("{plugin} is missing"), install);
     } else if !help.contains("--vllm-") {
         let reason = complaints.lines().find(|said| said.contains("spank_vllm"));
         let reason = reason.map_or(String::new(), |said| format!(" ({said})"));
-        report.fail("plugin", format!("Slurm {release} does not load {plugin}{reason}"), install);
+        checklist.fail(
+            "plugin",
+            format!("Slurm {release} does not load {plugin}{reason}"),
+            install,
+        );
     } else if let Some(spec) = lacking {
-        report.fail("plugin", format!("{plugin} is older: it lacks --vllm-{}", spec.name), install);
+        checklist.fail(
+            "plugin",
+            format!("{plugin} is older: it lacks --vllm-{}", spec.name),
+            install,
+        );
     } else {
-        report.pass("plugin", format!("Slurm {release} loads {plugin}"));
+        checklist.pass("plugin", format!("Slurm {release} loads {plugin}"));
     }
     if let Some(open) = open_to_users(&line.plugin) {
-        report.fail(
+        checklist.fail(
             "plugin",
             format!("root loads it, and a user can change {}", open.display()),
             format!("give {} to root, and let nobody else write to it", open.display()),
@@ -145,52 +153,52 @@ fn open_to_users(file: &Path) -> Option<PathBuf> {
     file.canonicalize().ok()?.ancestors().find(is_open).map(PathBuf::from)
 }
 
-fn agent(report: &mut Report, line: &Line) -> Option<PathBuf> {
+fn agent(checklist: &mut Checklist, line: &Line) -> Option<PathBuf> {
     let fix = format!(
         "install slurm-vllm {VERSION} there, or give its absolute path as agent= in {}",
         line.file.display()
     );
     let Some(agent) = line.agent().filter(|agent| agent.is_absolute()) else {
-        report.fail("agent", "the plugin's line leads to no slurm-vllm", fix);
+        checklist.fail("agent", "the plugin's line leads to no slurm-vllm", fix);
         return None;
     };
     let path = agent.display();
     match output_of(&agent, "--version") {
         Ok((version, _)) if version == format!("slurm-vllm {VERSION}") => {
-            report.pass("agent", format!("{path} is {VERSION}"));
+            checklist.pass("agent", format!("{path} is {VERSION}"));
         }
         Ok((version, complaint)) => {
             let said = text::quoted(if version.is_empty() { &complaint } else { &version });
-            report.fail("agent", format!("{path} says {said}, and this is {VERSION}"), fix);
+            checklist.fail("agent", format!("{path} says {said}, and this is {VERSION}"), fix);
         }
-        Err(error) => report.fail("agent", format!("cannot run {path}: {error}"), fix),
+        Err(error) => checklist.fail("agent", format!("cannot run {path}: {error}"), fix),
     }
     Some(agent)
 }
 
-fn settings(report: &mut Report, file: Option<&Path>) -> Site {
+fn settings(checklist: &mut Checklist, file: Option<&Path>) -> Site {
     let site = match file.map(|file| (file.display(), file.metadata(), Site::read(file))) {
         None => {
-            report.pass("settings", "there is no file, so the defaults hold");
+            checklist.pass("settings", "there is no file, so the defaults hold");
             Site::default()
         }
         Some((file, _, Err(error))) => {
             let fix = "correct the file; until then, jobs with --vllm options are refused";
-            report.fail("settings", format!("{file}: {error:#}"), fix);
+            checklist.fail("settings", format!("{file}: {error:#}"), fix);
             return Site::default();
         }
         Some((file, Ok(metadata), Ok(site))) if metadata.mode() & 0o044 == 0 => {
-            report.fail("settings", format!("users cannot read {file}"), "give it mode 644");
+            checklist.fail("settings", format!("users cannot read {file}"), "give it mode 644");
             site
         }
         Some((file, _, Ok(site))) => {
-            report.pass("settings", format!("{file} is valid"));
+            checklist.pass("settings", format!("{file} is valid"));
             site
         }
     };
     if let Err(error) = private_dir::PrivateDir::open(&private_dir::fresh_name(site.tmp_dir())) {
         let fix = "give tmp_dir a local folder with mode 1777";
-        report.fail("settings", format!("{error:#}"), fix);
+        checklist.fail("settings", format!("{error:#}"), fix);
     }
     // Only warnings, since a login host needs none of these.
     for (key, folder) in [("scratch_dir", &site.scratch_dir), ("cache_dir", &site.cache_dir)] {
@@ -199,14 +207,14 @@ fn settings(report: &mut Report, file: Option<&Path>) -> Site {
         };
         if let Some(folder) = folder.as_ref().filter(|folder| !is_usable(folder)) {
             let found = format!("{key} {} is no folder that users can write to", folder.display());
-            report.warn("settings", found, "make it on the compute nodes, with mode 1777");
+            checklist.warn("settings", found, "make it on the compute nodes, with mode 1777");
         }
     }
     let mut options = Options::default();
     site.complete(&mut options);
     if network::choose("", &os::net::interfaces(), options.iface.as_ref(), None).is_err() {
         let fix = "on a compute node, correct iface or bring that interface up";
-        report.warn("settings", "no interface of this host matches iface", fix);
+        checklist.warn("settings", "no interface of this host matches iface", fix);
     }
     site
 }

@@ -3,7 +3,7 @@
 //! They talk through `srun`'s standard streams, so that a broken network cannot hide itself.
 
 use super::host::{self, Installation};
-use super::{Check, Report};
+use super::{Check, Checklist};
 use crate::host::os::{self, env};
 use crate::host::slurm;
 use anyhow::{Context, Result, ensure};
@@ -44,7 +44,7 @@ fn settings_digest(installation: &Installation) -> String {
 }
 
 /// The nodes of a partition that can start a job now. The others are reported.
-fn available(report: &mut Report, partition: Option<&str>) -> Result<Vec<String>> {
+fn available(checklist: &mut Checklist, partition: Option<&str>) -> Result<Vec<String>> {
     let listing =
         slurm::query("sinfo", &["--noheader", "--Node", "--format=%P %N %t"])?.answer()?;
     let (mut free, mut others) = (Vec::new(), Vec::new());
@@ -61,19 +61,19 @@ fn available(report: &mut Report, partition: Option<&str>) -> Result<Vec<String>
     }
     if !others.is_empty() {
         let found = format!("not checked: {}", others.join(", "));
-        report.warn("nodes", found, "run `slurm-vllm doctor` on them, or check them later");
+        checklist.warn("nodes", found, "run `slurm-vllm doctor` on them, or check them later");
     }
     ensure!(!free.is_empty(), "{} has no free node", partition.unwrap_or("the default partition"));
     Ok(free)
 }
 
-fn check_partitions(report: &mut Report, installation: &Installation) -> Result<()> {
+fn check_partitions(checklist: &mut Checklist, installation: &Installation) -> Result<()> {
     let listing = slurm::query("scontrol", &["--oneliner", "--all", "show", "partition"])?;
     let listing = listing.answer()?;
     for name in installation.site.partitions.keys() {
         if !listing.lines().any(|line| records::field(line, "PartitionName") == Some(name)) {
             let found = format!("Slurm has no partition {}", text::quoted(name));
-            report.warn("settings", found, "correct its name under [partitions]");
+            checklist.warn("settings", found, "correct its name under [partitions]");
         }
     }
     Ok(())
@@ -109,15 +109,15 @@ fn gather(answers: &Receiver<Answer>, count: usize, mut patience: Duration) -> V
 }
 
 pub fn check(
-    report: &mut Report,
+    checklist: &mut Checklist,
     installation: &Installation,
     list: &str,
     partition: Option<&str>,
 ) -> Result<()> {
-    check_partitions(report, installation)?;
+    check_partitions(checklist, installation)?;
     let mut nodes = match (list, env::get("SLURM_JOB_NODELIST")) {
         ("", Some(own)) => hostlist::expand(&own)?,
-        ("", None) => available(report, partition)?,
+        ("", None) => available(checklist, partition)?,
         _ => hostlist::expand(list)?,
     };
     nodes.sort();
@@ -148,7 +148,7 @@ pub fn check(
     ensure!(!first.is_empty(), "the job did not run; srun says why above");
 
     for node in &nodes {
-        let mut own = Report::new(node);
+        let mut own = Checklist::new(node);
         let [checked, connected] = [&first, &second].map(|round| {
             round.iter().find(|answer| answer.node == *node && !answer.checks.is_empty())
         });
@@ -161,7 +161,7 @@ pub fn check(
             let found = format!("they differ from those on {}", os::host_name());
             own.warn("settings", found, "give every host the same file");
         }
-        report.checks.extend(own.checks);
+        checklist.checks.extend(own.checks);
     }
     Ok(())
 }
@@ -203,28 +203,28 @@ fn call(peer: &str, address: &SocketAddr) -> Result<()> {
 /// The task on one node.
 pub fn answer() -> Result<i32> {
     let node = env::get("SLURMD_NODENAME").context("this is not a Slurm job")?;
-    let mut report = Report::new(&node);
-    let installation = host::check(&mut report);
-    if env::get(names::HOOKS).is_some() && !report.has_failed("plugin") {
+    let mut checklist = Checklist::new(&node);
+    let installation = host::check(&mut checklist);
+    if env::get(names::HOOKS).is_some() && !checklist.has_failed("plugin") {
         let fix = "check the plugstack.conf that slurmd reads, then run `scontrol reconfigure`";
-        report.fail("plugin", "slurmstepd did not load it", fix);
+        checklist.fail("plugin", "slurmstepd did not load it", fix);
     }
     let advice = "open `ports` between the nodes, or set `iface` to a network that joins them";
     let address = listen(&node, &installation)
-        .map_err(|error| report.fail("network", format!("{error:#}"), advice))
+        .map_err(|error| checklist.fail("network", format!("{error:#}"), advice))
         .ok();
     let settings = settings_digest(&installation);
     let send = |checks| {
         let answer = Answer { node: node.clone(), checks, address, settings: settings.clone() };
         std::io::stdout().write_all(&crate::channel::encode(&answer))
     };
-    send(report.checks)?;
+    send(checklist.checks)?;
 
     let mut input = std::io::stdin().lines();
     let addresses: Addresses = serde_json::from_str(&input.next().context("no peers came")??)?;
     let (before, after): (Vec<_>, Vec<_>) =
         addresses.iter().filter(|(peer, _)| **peer != node).partition(|(peer, _)| **peer < node);
-    let mut report = Report::new(&node);
+    let mut checklist = Checklist::new(&node);
     let peers: Vec<_> = after.into_iter().chain(before).take(PEERS).collect();
     let outcomes: Vec<Result<()>> = std::thread::scope(|scope| {
         let calls: Vec<_> = peers.iter().map(|(peer, at)| scope.spawn(|| call(peer, at))).collect();
@@ -232,15 +232,15 @@ pub fn answer() -> Result<i32> {
     });
     for ((peer, at), outcome) in peers.iter().zip(outcomes) {
         if let Err(error) = outcome {
-            report.fail("network", format!("cannot reach {peer} at {at}: {error}"), advice);
+            checklist.fail("network", format!("cannot reach {peer} at {at}: {error}"), advice);
         }
     }
-    if report.checks.is_empty() {
+    if checklist.checks.is_empty() {
         let from = address.map_or(node.clone(), |address| address.ip().to_string());
-        report
+        checklist
             .pass("network", format!("{from} reaches {}", text::count(peers.len(), "other node")));
     }
-    send(report.checks)?;
+    send(checklist.checks)?;
     // The others may still be calling.
     input.for_each(drop);
     Ok(0)

@@ -1,0 +1,52 @@
+//! Asks the controller for the nodes on which a job may run.
+
+use crate::host::os::env;
+use crate::host::site::Site;
+use crate::host::slurm;
+use anyhow::Result;
+use slurm_vllm_plan::sizing::{self, Ask};
+use slurm_vllm_plan::slurm::records::{Node, Partition};
+use slurm_vllm_plan::text;
+use std::sync::mpsc;
+use std::time::Duration;
+
+/// How long a submission waits for each answer.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// The job's partitions with their nodes, or why this user cannot see them now.
+pub fn find(ask: &Ask, site: &Site, slurm_bin: &str) -> Result<Result<Vec<Partition>, String>> {
+    let scontrol = env::which("scontrol", Some(slurm_bin)).map_or("scontrol".into(), text::from_os);
+    let listed = show(&scontrol, &["partition"]).and_then(|listing| {
+        let config = show(&scontrol, &["config"])?;
+        let all: Vec<_> =
+            listing.lines().filter_map(|line| Partition::parse(line, &config)).collect();
+        if all.is_empty() { Err("scontrol shows no partitions".into()) } else { Ok(all) }
+    });
+    let mut partitions = match listed {
+        Ok(all) => sizing::partitions_for(ask, all)?,
+        Err(cause) => return Ok(Err(cause)),
+    };
+    for partition in partitions.iter_mut().filter(|partition| !partition.hosts.is_empty()) {
+        partition.nodes = match show(&scontrol, &["node", &partition.hosts]) {
+            Ok(nodes) => nodes.lines().filter_map(Node::parse).collect(),
+            Err(cause) => return Ok(Err(cause)),
+        };
+        if partition.nodes.is_empty() {
+            return Ok(Err(format!("scontrol shows no nodes of {}", partition.name)));
+        }
+        partition.max_gpus_per_node =
+            site.partitions.get(&partition.name).and_then(|settings| settings.gpus).map(u32::from);
+    }
+    Ok(Ok(partitions))
+}
+
+/// What `scontrol show` prints, or one line on why it does not.
+fn show(scontrol: &str, what: &[&str]) -> Result<String, String> {
+    let query = slurm::query(scontrol, &[&["--oneliner", "--all", "show"], what].concat());
+    let (sender, receiver) = mpsc::channel();
+    std::thread::spawn(move || sender.send(query.and_then(slurm::Query::answer)));
+    match receiver.recv_timeout(PATIENCE) {
+        Ok(answer) => answer.map_err(|error| format!("{error:#}").replace('\n', "; ")),
+        Err(_) => Err(format!("scontrol gave no answer in {} s", PATIENCE.as_secs())),
+    }
+}
