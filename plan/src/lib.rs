@@ -1,6 +1,7 @@
 //! Everything slurm-vllm decides, as pure functions over plain data.
 #![forbid(unsafe_code)]
 
+pub mod command_line;
 pub mod layout;
 pub mod names;
 pub mod network;

@@ -43,6 +43,23 @@ pub const PASS: &str = "SLURM_VLLM_PASS";
 /// The job's log folder, as an absolute path.
 pub const LOG_DIR: &str = "SLURM_VLLM_LOG_DIR";
 
+/// Every variable that tasks get.
+pub const TASK_VARIABLES: [&str; 13] = [
+    "HEAD_NODE_IP",
+    "RAY_HEAD_NODE_IP",
+    "DP_SIZE",
+    "DP_SIZE_LOCAL",
+    "DP_START_RANK",
+    "DP_RANK",
+    "DP_RANK_LOCAL",
+    "SLURM_VLLM_TP",
+    "SLURM_VLLM_PP",
+    "SLURM_VLLM_ROLE",
+    "SLURM_VLLM_RPC_PORT",
+    "SLURM_VLLM_GPUS",
+    "SLURM_VLLM_NODES",
+];
+
 /// Whether a variable describes one job, so that a job submitted from it must not inherit it.
 pub fn belongs_to_one_job(name: &str) -> bool {
     let private = [
@@ -65,7 +82,7 @@ pub fn belongs_to_one_job(name: &str) -> bool {
         PASS,
         LOG_DIR,
     ];
-    private.contains(&name) || crate::tasks::VARIABLES.contains(&name) || is_option_carrier(name)
+    private.contains(&name) || TASK_VARIABLES.contains(&name) || is_option_carrier(name)
 }
 
 /// Whether a variable's value must stay out of command lines and of what is printed.

@@ -11,23 +11,6 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-/// Every variable that tasks get.
-pub const VARIABLES: [&str; 13] = [
-    "HEAD_NODE_IP",
-    "RAY_HEAD_NODE_IP",
-    "DP_SIZE",
-    "DP_SIZE_LOCAL",
-    "DP_START_RANK",
-    "DP_RANK",
-    "DP_RANK_LOCAL",
-    "SLURM_VLLM_TP",
-    "SLURM_VLLM_PP",
-    "SLURM_VLLM_ROLE",
-    "SLURM_VLLM_RPC_PORT",
-    "SLURM_VLLM_GPUS",
-    "SLURM_VLLM_NODES",
-];
-
 /// Where Slurm lists a task's GPUs, for NVIDIA, AMD and Intel.
 pub const GPU_VARIABLES: [&str; 4] =
     ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"];

@@ -5,11 +5,11 @@ mod seeded;
 use proptest::prelude::*;
 use proptest::sample::select;
 use slurm_vllm_plan::Result;
+use slurm_vllm_plan::command_line::{self, READ};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::script_shape::ScriptShape;
 use slurm_vllm_plan::sizing::{self, Ask, Hints, Policy, Sized, Surroundings};
-use slurm_vllm_plan::slurm::command_line::{self, READ};
-use slurm_vllm_plan::slurm::records::{Node, Partition};
+use slurm_vllm_plan::slurm::records::{NodeRecord, Partition};
 use std::collections::BTreeMap;
 
 /// The GPUs, CPUs and megabytes of one node.
@@ -18,7 +18,7 @@ const STANDARD: [Machine; 4] = [(8, 16, 64_000); 4];
 
 fn partition(machines: &[Machine]) -> Partition {
     let node = |(gpus, cpus, memory): &Machine| {
-        Node::parse(&format!(
+        NodeRecord::parse(&format!(
             "NodeName=n CPUTot={cpus} Gres=gpu:h100:{gpus} RealMemory={memory} State=IDLE"
         ))
     };

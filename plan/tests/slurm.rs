@@ -3,11 +3,11 @@
 mod seeded;
 
 use proptest::prelude::*;
+use slurm_vllm_plan::command_line::scan;
 use slurm_vllm_plan::sizing::Hints;
-use slurm_vllm_plan::slurm::command_line::scan;
 use slurm_vllm_plan::slurm::gres::{self, Gpus};
 use slurm_vllm_plan::slurm::hostlist;
-use slurm_vllm_plan::slurm::records::{self, Node, Partition};
+use slurm_vllm_plan::slurm::records::{self, NodeRecord, Partition};
 
 fn words(line: &str) -> Vec<String> {
     line.split_whitespace().map(String::from).collect()
@@ -51,7 +51,7 @@ proptest! {
         PartitionName=|DefCpuPerGPU|-tp|-N|--|[0-9]{1,21}|[ \n,()=x$é-]){0,24}") {
         let held = records::holdings(&text).unwrap_or_default();
         prop_assert!(held.len() <= text.lines().count());
-        prop_assert!(Node::parse(&text).is_none_or(|node| node.threads_per_core > 0));
+        prop_assert!(NodeRecord::parse(&text).is_none_or(|node| node.threads_per_core > 0));
         prop_assert!(Partition::parse(&text, &text).is_none_or(|found| text.contains(&found.name)));
         prop_assert!(hostlist::expand_counts(&text).unwrap_or_default().len() <= 65_536);
         prop_assert!(text.contains("-tp") || Hints::read(&text) == Hints::default());

@@ -3,8 +3,9 @@
 mod seeded;
 
 use proptest::prelude::*;
+use slurm_vllm_plan::names;
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::tasks::{self, Table, Task};
+use slurm_vllm_plan::tasks::{Table, Task};
 use std::collections::{BTreeMap, BTreeSet};
 
 type Variables = BTreeMap<&'static str, String>;
@@ -139,7 +140,7 @@ fn the_list_of_variables_is_the_one_that_tasks_get() {
     let own = step(&[1], &[1], "").unwrap().concat().remove(0);
     let of_job = table(&[1]).job_variables(&Options::default());
     let names: BTreeSet<&str> = own.into_iter().chain(of_job).map(|(name, _)| name).collect();
-    assert_eq!(names, BTreeSet::from(tasks::VARIABLES));
+    assert_eq!(names, BTreeSet::from(names::TASK_VARIABLES));
 }
 
 #[test]

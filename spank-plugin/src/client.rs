@@ -3,8 +3,8 @@
 use crate::settings::Settings;
 use crate::spank::{self, Client};
 use crate::{Outcome, given, script_copy, step};
+use slurm_vllm_plan::command_line;
 use slurm_vllm_plan::script_shape::ScriptShape;
-use slurm_vllm_plan::slurm::command_line;
 use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;

@@ -1,7 +1,7 @@
 //! Keeps a script that arrives through a pipe, which sbatch could otherwise read only once.
 
 use crate::spank;
-use slurm_vllm_plan::slurm::command_line;
+use slurm_vllm_plan::command_line;
 use std::fs::File;
 use std::io::{self, Seek};
 use std::os::unix::fs::FileTypeExt;

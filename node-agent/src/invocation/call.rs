@@ -29,7 +29,7 @@ impl Call {
         env::remove_hooks(&mut environment);
         let is_private = |name: &str| {
             slurm_vllm_plan::names::belongs_to_one_job(name)
-                && !slurm_vllm_plan::tasks::VARIABLES.contains(&name)
+                && !slurm_vllm_plan::names::TASK_VARIABLES.contains(&name)
         };
         environment.retain(|name, _| !is_private(name));
         let cwd = std::env::current_dir()

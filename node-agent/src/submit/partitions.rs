@@ -5,7 +5,7 @@ use crate::host::site::Site;
 use crate::host::slurm;
 use anyhow::Result;
 use slurm_vllm_plan::sizing::{self, Ask};
-use slurm_vllm_plan::slurm::records::{Node, Partition};
+use slurm_vllm_plan::slurm::records::{NodeRecord, Partition};
 use slurm_vllm_plan::text;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -28,7 +28,7 @@ pub fn find(ask: &Ask, site: &Site, slurm_bin: &str) -> Result<Result<Vec<Partit
     };
     for partition in partitions.iter_mut().filter(|partition| !partition.hosts.is_empty()) {
         partition.nodes = match show(&scontrol, &["node", &partition.hosts]) {
-            Ok(nodes) => nodes.lines().filter_map(Node::parse).collect(),
+            Ok(nodes) => nodes.lines().filter_map(NodeRecord::parse).collect(),
             Err(cause) => return Ok(Err(cause)),
         };
         if partition.nodes.is_empty() {

@@ -2,7 +2,7 @@
 
 use crate::host::os::{self, env};
 use anyhow::{Result, bail};
-use slurm_vllm_plan::slurm::command_line::CommandLine;
+use slurm_vllm_plan::command_line::CommandLine;
 use slurm_vllm_plan::text;
 use std::io::Seek;
 use std::os::fd::AsFd;

@@ -2,7 +2,7 @@
 
 use super::Ask;
 use crate::slurm::gres;
-use crate::slurm::records::{Node, Partition};
+use crate::slurm::records::{NodeRecord, Partition};
 use crate::text::count;
 use std::collections::{BTreeMap, HashSet};
 
@@ -29,11 +29,11 @@ impl<'a> Pool<'a> {
     pub fn new(partition: &'a Partition, ask: &Ask) -> Self {
         let excluded: HashSet<&String> = ask.exclude.iter().collect();
         let required: HashSet<&String> = ask.nodelist.iter().collect();
-        let allowed = |node: &&Node| {
+        let allowed = |node: &&NodeRecord| {
             !excluded.contains(&node.name)
                 && ask.constraint.as_deref().is_none_or(|features| may_satisfy(node, features))
         };
-        let offer = |node: &Node| {
+        let offer = |node: &NodeRecord| {
             let threads = if ask.whole_cores { node.threads_per_core } else { 1 };
             let memory_mb = node.memory_mb.min(partition.max_memory_per_node.unwrap_or(u64::MAX));
             let cpus = node.cpus.min(partition.max_cpus_per_node.unwrap_or(u32::MAX)) / threads;
@@ -84,7 +84,7 @@ impl<'a> Pool<'a> {
 }
 
 /// Evaluates `a&b` and `a|b`. Any node may satisfy a richer expression, which Slurm then decides.
-fn may_satisfy(node: &Node, features: &str) -> bool {
+fn may_satisfy(node: &NodeRecord, features: &str) -> bool {
     let has = |feature: &str| node.features.iter().any(|own| own == feature);
     match (features.contains(['&', ',']), features.contains('|')) {
         _ if features.contains(['[', '(', '*', '!']) => true,

@@ -1,6 +1,5 @@
-//! Reads what Slurm prints and what users type to it.
+//! Reads what Slurm prints, and its ways to write hosts and GPUs.
 
-pub mod command_line;
 pub mod gres;
 pub mod hostlist;
 pub mod records;

@@ -98,7 +98,7 @@ pub fn by_node(holdings: &[Holding]) -> Result<Vec<(String, &Holding)>> {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Node {
+pub struct NodeRecord {
     pub name: String,
     /// What jobs can use of the node's CPUs and memory.
     pub cpus: u32,
@@ -108,7 +108,7 @@ pub struct Node {
     pub features: Vec<String>,
 }
 
-impl Node {
+impl NodeRecord {
     /// Reads one line of `scontrol --oneliner show node`.
     pub fn parse(line: &str) -> Option<Self> {
         let features = field(line, "AvailableFeatures").unwrap_or("");
@@ -131,7 +131,7 @@ pub struct Partition {
     pub is_default: bool,
     /// Its nodes as a host list, and then in full.
     pub hosts: String,
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<NodeRecord>,
     pub min_nodes: u32,
     pub max_nodes: Option<u32>,
     /// From the site's settings: the most GPUs a node that sizing asks for.

@@ -1,8 +1,9 @@
 //! Tells what an expanded command starts.
 
 use super::variables::{GPU_COUNT, UNKNOWN, is_known};
+use crate::command_line;
 use crate::sizing::hints::Step;
-use crate::slurm::{command_line, hostlist};
+use crate::slurm::hostlist;
 use crate::text::base_name;
 use crate::vllm::command::{ServerCommand, container_parts};
 use crate::vllm::flags::Flags;
