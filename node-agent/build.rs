@@ -6,7 +6,7 @@ use std::process::Command;
 
 fn main() {
     let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}"));
-    println!("cargo::rerun-if-changed=preload/lib.rs");
+    println!("cargo::rerun-if-changed=preload");
     let mut rustc = Command::new(variable("RUSTC"));
     rustc
         .args(["preload/lib.rs", "--edition=2024", "--crate-type=cdylib", "--target"])

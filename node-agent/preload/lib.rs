@@ -1,12 +1,15 @@
-//! A library on `LD_PRELOAD` that catches a vLLM server before its `main` runs. It is the net for
+//! A library on `LD_PRELOAD` that catches a vLLM server before its `main` runs. It is needed for
 //! scripts that overwrite `PYTHONPATH`, and for Apptainer, which has to be caught on the host.
 //!
 //! It replaces no function. Its one constructor looks at the command line and, for Python or
 //! Apptainer alone, may hand it to `slurm-vllm`, which decides.
 #![no_std]
 
+mod filter;
+
 use core::ffi::{CStr, c_char, c_int};
 use core::ptr::null;
+use filter::may_start_a_server;
 
 type Words = *const *const c_char;
 
@@ -28,22 +31,6 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
 #[used]
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: unsafe extern "C" fn(c_int, Words, Words) = on_load;
-
-fn base_name(path: &[u8]) -> &[u8] {
-    path.rsplit(|byte| *byte == b'/').next().unwrap_or(path)
-}
-
-fn may_start_a_server<'a>(mut words: impl Iterator<Item = &'a [u8]>) -> bool {
-    match words.next().map(base_name) {
-        Some(b"apptainer" | b"singularity") => true,
-        Some(program) if program.starts_with(b"python") => words.any(|word| {
-            base_name(word) == b"vllm"
-                || word.strip_prefix(b"-m").unwrap_or(word).starts_with(b"vllm.entrypoints.")
-                || word.ends_with(b"openai/api_server.py")
-        }),
-        _ => false,
-    }
-}
 
 /// Whether `mark` is `PID:WORDS` for this very command, which `slurm-vllm` has sent back.
 fn is_passed(mark: &[u8], pid: usize, words: usize) -> bool {

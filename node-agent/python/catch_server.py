@@ -6,7 +6,7 @@ Every Python of the job runs this, however old, so it keeps to Python 2.7's synt
 import os
 
 
-def _may_start_a_server(word):  # type: (bytes) -> bool
+def _names_vllm(word):  # type: (bytes) -> bool
     module = word[2:] if word.startswith(b"-m") else word
     return (
         os.path.basename(word) == b"vllm"
@@ -15,12 +15,17 @@ def _may_start_a_server(word):  # type: (bytes) -> bool
     )
 
 
+def _may_start_a_server(words):  # type: (list[bytes]) -> bool
+    """A cheap filter. It may pass too much, since slurm-vllm decides, but never drops a server."""
+    return any(map(_names_vllm, words[1:]))
+
+
 def _catch():  # type: () -> None
     program = os.environ.get("SLURM_VLLM_PROGRAM")
     with open("/proc/self/cmdline", "rb") as command_line:
         words = command_line.read().split(b"\0")[:-1]
     passed = os.environ.get("SLURM_VLLM_PASS") == str(os.getpid()) + ":" + str(len(words))
-    if program and not passed and any(map(_may_start_a_server, words[1:])):
+    if program and not passed and _may_start_a_server(words):
         executable = os.readlink(b"/proc/self/exe")
         os.execv(program, (program, "catch", executable) + tuple(words))
 

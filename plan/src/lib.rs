@@ -7,6 +7,7 @@ pub mod names;
 pub mod network;
 pub mod options;
 pub mod placement;
+pub mod runtime;
 pub mod script_shape;
 pub mod service;
 pub mod shape;

@@ -4,9 +4,9 @@ mod seeded;
 
 use proptest::prelude::*;
 use proptest::sample::select;
+use slurm_vllm_plan::runtime::{container_options, container_parts};
 use slurm_vllm_plan::vllm::command::{
-    ServerCommand, container_options, container_parts, is_offline_engine, server_of_run_script,
-    unwrap_plain_shell,
+    ServerCommand, is_offline_engine, server_of_run_script, unwrap_plain_shell,
 };
 
 fn words(line: &str) -> Vec<String> {
@@ -34,6 +34,22 @@ fn other_commands_are_no_servers() {
     }
     assert!(is_offline_engine(&words("python /e/bin/vllm bench throughput")));
     assert!(!is_offline_engine(&words("python /e/bin/vllm bench serve")));
+}
+
+#[test]
+fn a_step_is_taken_over_only_if_its_tasks_do_nothing_but_start_a_plain_server() {
+    for (line, is_taken) in [
+        ("vllm serve m", true),
+        ("env A=b uv run vllm serve m", true),
+        ("apptainer exec --nv i.sif python3 -m vllm.entrypoints.openai.api_server", true),
+        ("vllm serve m --headless", false),
+        ("vllm serve m --nnodes 2", false),
+        ("./rank.sh vllm serve m", false),
+        ("ray symmetric-run -- vllm serve m", false),
+        ("apptainer exec i.sif bash rank.sh vllm serve m", false),
+    ] {
+        assert_eq!(ServerCommand::of_task(&words(line)).is_some(), is_taken, "{line}");
+    }
 }
 
 #[test]

@@ -85,7 +85,7 @@ pub fn prepare(typed: &Options) -> Outcome {
         spank::set_slurm_option("exclude", &excluded);
     }
     let command = &words[line.operand.unwrap_or(words.len())..];
-    let serves = ServerCommand::recognise(command).is_some();
+    let serves = ServerCommand::of_task(command).is_some();
     let is_pty = spank::slurm_option("pty").is_some();
     spank::set_variable(names::PTY, is_pty.then_some("1"));
     // All tasks but the first end at once, which must not start Slurm's WaitTime.

@@ -7,7 +7,6 @@ use slurm_vllm_plan::options::{Options, TABLE};
 use slurm_vllm_plan::slurm::hostlist;
 use slurm_vllm_plan::tasks::{self, Table, Task};
 use slurm_vllm_plan::vllm::command::ServerCommand;
-use slurm_vllm_plan::vllm::flags::Flags;
 use slurm_vllm_plan::{names, text};
 
 const BATCH_STEP: u32 = 0xffff_fffb;
@@ -41,9 +40,7 @@ pub fn init(spank: &Spank, settings: &Settings) -> Outcome {
     }
 
     let command = spank.command();
-    let serves = ServerCommand::recognise(&command).is_some_and(|server| {
-        server.is_all_that_runs() && Flags::parse(&server.args).reason_to_pass().is_none()
-    });
+    let serves = ServerCommand::of_task(&command).is_some();
     let is_pty = spank.variable(names::PTY).is_some();
     spank.set_variable(names::PTY, None);
     let alone = is_batch || spank.task_count() == Some(1) || (is_pty && is_first);

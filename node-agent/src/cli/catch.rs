@@ -5,15 +5,15 @@ use crate::invocation::call::{Call, with_hidden_server_shown};
 use crate::service;
 use anyhow::{Context, Result};
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::vllm::command::{self, ServerCommand};
+use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::vllm::flags::Flags;
-use slurm_vllm_plan::{names, tasks, text};
+use slurm_vllm_plan::{names, runtime, tasks, text};
 use std::os::unix::process::CommandExt;
 
 /// `executable` is the file that was running, and `words` its command line.
 pub fn run(executable: &str, words: &[String]) -> Result<i32> {
     let first = words.first().context("there is no command")?;
-    let in_container = command::is_container_runtime(first);
+    let in_container = runtime::is_container_runtime(first);
     let mut shown = with_hidden_server_shown(words);
     let same_file = |program: std::path::PathBuf| {
         program.canonicalize().ok() == env::path(executable).canonicalize().ok()
@@ -21,11 +21,7 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
     if !env::which(first, env::get("PATH").as_deref()).is_some_and(same_file) {
         shown[0] = executable.into();
     }
-    // `conda run vllm serve` and `ray job submit -- vllm serve` are Python too, but only start it.
-    let server = ServerCommand::recognise(&shown).filter(|server| match in_container {
-        true => command::container_parts(&server.runner).is_some(),
-        false => server.runner.is_empty(),
-    });
+    let server = ServerCommand::of_process(&shown);
     // The job's Ray must not start again; with no other option, a server runs on it as written.
     let options = super::job_options()?;
     let options = Options::default().over(&options)?;

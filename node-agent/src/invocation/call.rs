@@ -3,10 +3,10 @@
 use crate::host::os::{self, env};
 use anyhow::{Context, Result, bail};
 use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::runtime::{APPTAINER, container_options, container_parts};
 use slurm_vllm_plan::service::Request;
-use slurm_vllm_plan::service::paths::BIND_VARIABLES;
 use slurm_vllm_plan::text;
-use slurm_vllm_plan::vllm::command::{self, ServerCommand, container_options, container_parts};
+use slurm_vllm_plan::vllm::command::{self, ServerCommand};
 use slurm_vllm_plan::vllm::config::{self, Config};
 use slurm_vllm_plan::vllm::flags::Flags;
 use std::path::PathBuf;
@@ -109,7 +109,8 @@ impl Call {
         let command = container_parts(runner).map_or(&runner[..], |(_, image)| &runner[image..]);
         let by_env = command.iter().filter_map(|word| word.strip_prefix(name)?.strip_prefix('='));
         let assigned = assignments.chain(by_env).last();
-        let for_container = ["APPTAINERENV_", "SINGULARITYENV_"]
+        let for_container = APPTAINER
+            .variable_prefixes
             .iter()
             .find_map(|prefix| self.variable(&format!("{prefix}{name}")));
         let cleaning = ["--cleanenv", "-e", "--containall", "-C", "--compat"];
@@ -145,7 +146,7 @@ impl Call {
         }
         let lists = container_options(runner, &["-B", "--bind"])
             .into_iter()
-            .chain(BIND_VARIABLES.into_iter().filter_map(|name| self.variable(name)));
+            .chain(APPTAINER.bind_variables.into_iter().filter_map(|name| self.variable(name)));
         let bind = |entry: &str| {
             let mut parts = entry.split(':');
             let source = parts.next().filter(|source| !source.is_empty())?;
@@ -202,7 +203,7 @@ impl Call {
 /// `words` with the server spelled out, where an image's run script or a plain `bash -c` hides it.
 pub fn with_hidden_server_shown(words: &[String]) -> Vec<String> {
     let Some((verb, image)) =
-        command::container_parts(words).filter(|_| ServerCommand::recognise(words).is_none())
+        container_parts(words).filter(|_| ServerCommand::recognise(words).is_none())
     else {
         return words.to_vec();
     };

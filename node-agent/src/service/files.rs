@@ -4,9 +4,9 @@ use super::listing;
 use crate::host::os::{self, env};
 use crate::invocation::call::Call;
 use sha2::{Digest, Sha256};
+use slurm_vllm_plan::runtime::{container_options, container_parts};
 use slurm_vllm_plan::service::paths::mentions;
 use slurm_vllm_plan::text;
-use slurm_vllm_plan::vllm::command::{container_options, container_parts};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 

@@ -70,7 +70,8 @@ fn is_under_a_server(engine: Pid, tree: &Tree) -> bool {
 }
 
 fn explain(kind: &str, pid: Pid) -> String {
-    let is_contained = ["APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"]
+    let is_contained = slurm_vllm_plan::runtime::APPTAINER
+        .inside_variables
         .iter()
         .any(|name| processes::variable(pid, name).is_some());
     let (what, fix) = match kind {

@@ -1,12 +1,12 @@
 //! The variables of a launch, and how they get past a container's walls.
 
 use super::engine::{PATIENCE_SECONDS, Shared};
-use super::paths::{BIND_VARIABLES, replace_in_binds, replace_in_runner};
+use super::paths::{replace_in_binds, replace_in_runner};
 use super::{Cache, Launch, Node, Planner, Vendor};
 use crate::names::is_secret;
 use crate::network::{self, bypass_proxy};
+use crate::runtime::{APPTAINER, container_options, container_parts};
 use crate::values::Backend;
-use crate::vllm::command::{container_options, container_parts};
 use crate::vllm::version::Feature;
 use std::collections::BTreeMap;
 
@@ -49,8 +49,11 @@ impl Planner<'_> {
     fn script_variable(&self, name: &str) -> Option<&str> {
         let server = &self.request.server;
         let exported = |prefix: &str| self.inventory.env.get(&format!("{prefix}{name}"));
-        let prefixes: &[&str] =
-            if server.in_container() { &["APPTAINERENV_", "SINGULARITYENV_", ""] } else { &[""] };
+        let prefixes: &[&str] = if server.in_container() {
+            &[APPTAINER.variable_prefixes[0], APPTAINER.variable_prefixes[1], ""]
+        } else {
+            &[""]
+        };
         let options = container_options(&server.runner, &["--env"]);
         let assigned = (options.into_iter().flat_map(|list| list.split(',')))
             .chain(server.runner.iter().map(String::as_str))
@@ -97,7 +100,8 @@ impl Planner<'_> {
         if self.request.server.in_container() {
             for (name, value) in env.clone().into_iter().filter(|(name, _)| is_secret(name)) {
                 env.extend(
-                    ["APPTAINERENV_", "SINGULARITYENV_"]
+                    APPTAINER
+                        .variable_prefixes
                         .map(|prefix| (format!("{prefix}{name}"), value.clone())),
                 );
             }
@@ -261,7 +265,7 @@ impl Planner<'_> {
         }
         let mut argv = replace_in_runner(&self.request.server.runner, &other);
         if let Some((verb, _)) = container_parts(&argv) {
-            for name in BIND_VARIABLES {
+            for name in APPTAINER.bind_variables {
                 let Some(own) = self.inventory.env.get(name) else { continue };
                 let binds = replace_in_binds(own, &other);
                 env.extend((binds != *own).then(|| (name.into(), Some(binds))));

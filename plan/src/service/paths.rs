@@ -1,13 +1,10 @@
 //! Finds the paths in a server's words, and puts others in their place.
 
-use crate::vllm::command::{container_options, container_parts};
+use crate::runtime::{container_options, container_parts};
 use crate::vllm::flags::Flags;
 use std::collections::BTreeMap;
 use yaml_rust2::{Yaml, YamlLoader};
 
-/// The variables that list a container's binds.
-pub const BIND_VARIABLES: [&str; 4] =
-    ["APPTAINER_BIND", "APPTAINER_BINDPATH", "SINGULARITY_BIND", "SINGULARITY_BINDPATH"];
 /// The values of these flags and JSON keys are names, even where a file has the same one.
 const NAMES: [&str; 5] = ["served-model-name", "name", "base-model-name", "api-key", "hf-token"];
 /// What flags that start or end so name is not for copying: the server writes there, or looks there

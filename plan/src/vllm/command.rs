@@ -1,6 +1,11 @@
-//! Recognises a command line that starts a vLLM server, and takes it apart.
+//! The one rule for what is a vLLM server: recognises its command line, and takes it apart.
+//!
+//! [`ServerCommand::recognise`] finds a server anywhere in a command. The hooks' catcher narrows
+//! that with [`ServerCommand::of_process`], and the plugin with [`ServerCommand::of_task`].
 
+use super::flags::Flags;
 use crate::names::is_secret;
+use crate::runtime::{container_parts, is_container_runtime};
 use crate::text::base_name;
 
 const CLI_MODULE: &str = "vllm.entrypoints.cli.main";
@@ -22,11 +27,13 @@ fn is_python(word: &str) -> bool {
     version.is_some_and(|version| version.chars().all(|c| c.is_ascii_digit() || ".tdm".contains(c)))
 }
 
-pub fn is_container_runtime(word: &str) -> bool {
-    ["apptainer", "singularity"].contains(&base_name(word))
+fn is_vllm_program(word: &str) -> bool {
+    word == "vllm" || word.ends_with("/vllm")
 }
 
 impl ServerCommand {
+    /// The server that `words` name, whatever stands before it.
+    ///
     /// `api_server` ignores `--headless`, so it is rewritten to the `serve` that it equals.
     pub fn recognise(words: &[String]) -> Option<Self> {
         (0..words.len()).find_map(|at| {
@@ -45,9 +52,26 @@ impl ServerCommand {
         })
     }
 
+    /// The server that a running process is: its Python, or the runtime of its container.
+    /// `conda run vllm serve` is Python too, but only starts one.
+    pub fn of_process(words: &[String]) -> Option<Self> {
+        Self::recognise(words).filter(|server| match server.runner.first() {
+            Some(first) => is_container_runtime(first) && container_parts(&server.runner).is_some(),
+            None => !server.python.is_empty(),
+        })
+    }
+
+    /// The server that we take over from a step, whose other tasks then have nothing to do.
+    /// A server that places itself runs in every task, as written.
+    pub fn of_task(words: &[String]) -> Option<Self> {
+        Self::recognise(words).filter(|server| {
+            server.is_all_that_runs() && Flags::parse(&server.args).reason_to_pass().is_none()
+        })
+    }
+
     /// Whether every task that runs this command only starts the server. A program of the user's
     /// own, or `ray symmetric-run`, may give each task a part to play.
-    pub fn is_all_that_runs(&self) -> bool {
+    fn is_all_that_runs(&self) -> bool {
         let plain = [
             "env",
             "nohup",
@@ -99,7 +123,7 @@ impl ServerCommand {
 /// Whether `words` run vLLM in a way that builds its own engine, which cannot span nodes.
 pub fn is_offline_engine(words: &[String]) -> bool {
     words.windows(3).any(|run| {
-        let program = base_name(&run[0]) == "vllm" || run[0] == CLI_MODULE;
+        let program = is_vllm_program(&run[0]) || run[0] == CLI_MODULE;
         program
             && (run[1] == "run-batch"
                 || (run[1] == "bench" && ["latency", "throughput"].contains(&run[2].as_str())))
@@ -120,7 +144,7 @@ fn entry_at(words: &[String]) -> Option<(Vec<String>, &[String])> {
     match (module, rest.split_first()) {
         (API_SERVER_MODULE, _) => Some((as_module(), rest)),
         (CLI_MODULE, Some((verb, args))) if verb == "serve" => Some((as_module(), args)),
-        ("", Some((verb, args))) if verb == "serve" && base_name(first) == "vllm" => {
+        ("", Some((verb, args))) if verb == "serve" && is_vllm_program(first) => {
             Some((vec![first.clone()], args))
         }
         _ => None,
@@ -140,99 +164,6 @@ fn python_before(words: &[String]) -> Option<usize> {
         }
     }
     Some(python)
-}
-
-/// Apptainer's options that take the next word as their value.
-const CONTAINER_OPTIONS_WITH_VALUE: &[&str] = &[
-    "-B",
-    "--bind",
-    "--mount",
-    "--env",
-    "--env-file",
-    "-H",
-    "--home",
-    "--pwd",
-    "--cwd",
-    "-W",
-    "--workdir",
-    "-S",
-    "--scratch",
-    "-o",
-    "--overlay",
-    "--app",
-    "--hostname",
-    "--network",
-    "--network-args",
-    "--dns",
-    "--no-mount",
-    "--security",
-    "--add-caps",
-    "--drop-caps",
-    "--apply-cgroups",
-    "--cpus",
-    "--cpuset-cpus",
-    "--cpuset-mems",
-    "--cpu-shares",
-    "--memory",
-    "--memory-swap",
-    "--pids-limit",
-    "--fusemount",
-    "--pem-path",
-    "--authfile",
-    "--device",
-    "--cdi-dirs",
-    "--netns-path",
-    "--docker-host",
-    "--memory-reservation",
-    "--blkio-weight",
-    "--blkio-weight-device",
-    "--runscript-timeout",
-];
-
-/// `apptainer [flags] exec|run [options] IMAGE …`: the positions of the verb and of the image.
-pub fn container_parts(words: &[String]) -> Option<(usize, usize)> {
-    let runtime = words.iter().position(|word| is_container_runtime(word))?;
-    let verb =
-        runtime + words[runtime..].iter().position(|word| word == "exec" || word == "run")?;
-    let mut at = verb + 1;
-    while words.get(at)?.starts_with('-') {
-        at += 1 + usize::from(matches!(container_option(&words[at]).last(), Some((_, None))));
-    }
-    Some((verb, at))
-}
-
-/// The options in one word, with their values: `""` for a switch, `None` if it is the next word.
-fn container_option(word: &str) -> Vec<(String, Option<&str>)> {
-    let takes_value = |name: &str| CONTAINER_OPTIONS_WITH_VALUE.contains(&name);
-    if word.starts_with("--") {
-        return vec![match word.split_once('=') {
-            Some((name, value)) => (name.into(), Some(value)),
-            None => (word.into(), (!takes_value(word)).then_some("")),
-        }];
-    }
-    let mut options = Vec::new();
-    for (at, letter) in word.char_indices().skip(1) {
-        let (name, rest) = (format!("-{letter}"), &word[at + letter.len_utf8()..]);
-        if takes_value(&name) {
-            options.push((name, (!rest.is_empty()).then(|| rest.trim_start_matches('='))));
-            break;
-        }
-        options.push((name, Some("")));
-    }
-    options
-}
-
-/// The values of Apptainer's options that have one of `names`; a switch gives an empty one.
-pub fn container_options<'a>(words: &'a [String], names: &[&str]) -> Vec<&'a str> {
-    let options = container_parts(words).map_or(&[][..], |(verb, image)| &words[verb + 1..image]);
-    let (mut options, mut values) = (options.iter(), Vec::new());
-    while let Some(word) = options.next() {
-        for (name, value) in container_option(word) {
-            let value = value.or_else(|| options.next().map(String::as_str));
-            values.extend(value.filter(|_| names.contains(&name.as_str())));
-        }
-    }
-    values
 }
 
 /// The server that an image's run script starts with the arguments of `apptainer run`, if that is

@@ -7,6 +7,7 @@ mod variables;
 pub use variables::{GPU_COUNT, is_known};
 
 use super::hints::{Hints, Server, Step, Surroundings};
+use crate::runtime::APPTAINER;
 use crate::tasks::GPU_VARIABLES;
 use crate::vllm::config::Config;
 use crate::vllm::flags::Flags;
@@ -266,7 +267,7 @@ impl<'a> Reader<'a> {
     }
 
     fn pin(&self) -> Option<Vec<u32>> {
-        let for_container = ["APPTAINERENV_", "SINGULARITYENV_", ""];
+        let for_container = [&APPTAINER.variable_prefixes[..], &[""]].concat();
         let names = for_container.iter().flat_map(|start| GPU_VARIABLES.map(|name| [start, name]));
         names.filter_map(|name| numbers(self.variables.get(&name.concat())?)).min_by_key(Vec::len)
     }

@@ -2,10 +2,11 @@
 
 use super::variables::{GPU_COUNT, UNKNOWN, is_known};
 use crate::command_line;
+use crate::runtime::container_parts;
 use crate::sizing::hints::Step;
 use crate::slurm::hostlist;
 use crate::text::base_name;
-use crate::vllm::command::{ServerCommand, container_parts};
+use crate::vllm::command::ServerCommand;
 use crate::vllm::flags::Flags;
 
 pub enum Program<'a> {

@@ -1,0 +1,18 @@
+//! A cheap filter on command lines. It may let too much through, since `slurm-vllm` decides, but it
+//! must never drop a server. `tests/hooks.rs` checks that against the rule in `plan`.
+
+fn base_name(path: &[u8]) -> &[u8] {
+    path.rsplit(|byte| *byte == b'/').next().unwrap_or(path)
+}
+
+pub fn may_start_a_server<'a>(mut words: impl Iterator<Item = &'a [u8]>) -> bool {
+    match words.next().map(base_name) {
+        Some(b"apptainer" | b"singularity") => true,
+        Some(program) if program.starts_with(b"python") => words.any(|word| {
+            base_name(word) == b"vllm"
+                || word.strip_prefix(b"-m").unwrap_or(word).starts_with(b"vllm.entrypoints.")
+                || word.ends_with(b"openai/api_server.py")
+        }),
+        _ => false,
+    }
+}

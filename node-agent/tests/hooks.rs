@@ -1,0 +1,99 @@
+//! The hooks cannot link the rule for what is a server, so each has a filter of its own. These
+//! tests hold the rule and both filters to one table of command lines.
+
+#[path = "../preload/filter.rs"]
+mod filter;
+
+use slurm_vllm_plan::runtime::APPTAINER;
+use slurm_vllm_plan::vllm::command::ServerCommand;
+use std::process::Command;
+
+const PYTHONS: [&str; 4] =
+    ["python", "python3 -u", "/env/bin/python3.13t -X utf8 -W ignore", "./python3.12 -sE"];
+const ENTRIES: [&str; 9] = [
+    "vllm serve",
+    "/env/bin/vllm serve",
+    "./vllm serve",
+    "-m vllm.entrypoints.cli.main serve",
+    "-mvllm.entrypoints.cli.main serve",
+    "-m vllm.entrypoints.openai.api_server",
+    "-mvllm.entrypoints.openai.api_server",
+    "vllm/entrypoints/openai/api_server.py",
+    "/src/vllm/entrypoints/openai/api_server.py",
+];
+/// The filters may hand these over, and the rule sends them back.
+const NEAR_MISSES: [&str; 7] = [
+    "python /env/bin/vllm bench serve",
+    "python /env/bin/conda run vllm serve m",
+    "python /env/bin/ray job submit -- vllm serve m",
+    "python -m pip install vllm",
+    "python vllm/ serve m",
+    "apptainer pull vllm serve",
+    "vllm serve m",
+];
+/// These must not even cost the start of `slurm-vllm`.
+const UNRELATED: [&str; 4] =
+    ["python", "python train.py --engine=vllm", "python3 -m http.server", "bash job.sh"];
+
+fn python_servers() -> Vec<String> {
+    PYTHONS.iter().flat_map(|python| ENTRIES.map(|entry| format!("{python} {entry} m"))).collect()
+}
+
+fn container_servers() -> Vec<String> {
+    let mut lines = Vec::new();
+    for program in APPTAINER.programs {
+        for verb in APPTAINER.verbs {
+            lines.push(format!("{program} {verb} --nv i.sif vllm serve m"));
+            lines.push(format!("/usr/bin/{program} -q {verb} i.sif python3 {}", ENTRIES[5]));
+        }
+    }
+    lines
+}
+
+fn rule_accepts(line: &str) -> bool {
+    ServerCommand::of_process(&line.split(' ').map(String::from).collect::<Vec<_>>()).is_some()
+}
+
+fn preload_hands_over(line: &str) -> bool {
+    filter::may_start_a_server(line.split(' ').map(str::as_bytes))
+}
+
+/// Those of `lines` that the Python hook would hand over.
+fn python_hands_over(lines: &[String]) -> Vec<String> {
+    let driver = "
+import sys
+for line in sys.argv[1:]:
+    if _may_start_a_server(line.encode().split()):
+        print(line)
+";
+    let output = Command::new("python3")
+        .args(["-I", "-c", &[include_str!("../python/catch_server.py"), driver].concat()])
+        .args(lines)
+        .env_remove(slurm_vllm_plan::names::PROGRAM)
+        .output()
+        .expect("python3 is installed");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap().lines().map(String::from).collect()
+}
+
+#[test]
+fn no_hook_drops_what_the_rule_accepts() {
+    for line in [python_servers(), container_servers()].concat() {
+        assert!(rule_accepts(&line), "{line}");
+        assert!(preload_hands_over(&line), "{line}");
+    }
+    assert_eq!(python_hands_over(&python_servers()), python_servers());
+}
+
+#[test]
+fn the_rule_sends_back_what_only_looks_like_a_server() {
+    for line in NEAR_MISSES.into_iter().chain(UNRELATED) {
+        assert!(!rule_accepts(line), "{line}");
+    }
+}
+
+#[test]
+fn the_hooks_leave_unrelated_programs_alone() {
+    assert_eq!(UNRELATED.map(preload_hands_over), [false; 4]);
+    assert_eq!(python_hands_over(&UNRELATED.map(String::from)), [""; 0]);
+}
