@@ -17,10 +17,12 @@ pub struct Spec {
     pub value: Option<&'static str>,
     pub help: &'static str,
     apply: fn(&mut Options, &str) -> Result<()>,
+    /// The field's value as `apply` reads it back; `None` if the field is not set.
+    show: fn(&Options) -> Option<String>,
 }
 
 macro_rules! spec {
-    ($name:literal, $value:expr, $help:literal, |$text:pat_param| $field:ident = $parsed:expr) => {
+    ($name:literal, $value:expr, $help:literal, |$text:pat_param| $field:ident = $parsed:expr, $show:expr) => {
         Spec {
             name: $name,
             value: $value,
@@ -29,56 +31,80 @@ macro_rules! spec {
                 options.$field = $parsed;
                 Ok(())
             },
+            show: |options| $show(&options.$field),
         }
     };
+}
+
+fn plain(value: &Option<impl ToString>) -> Option<String> {
+    value.as_ref().map(ToString::to_string)
+}
+
+fn switch(is_on: &bool) -> Option<String> {
+    is_on.then(String::new)
+}
+
+fn words(words: &Option<Vec<String>>) -> Option<String> {
+    words.as_ref().map(shell_words::join)
+}
+
+fn time(time: &Option<Duration>) -> Option<String> {
+    time.map(|time| match time {
+        values::NEVER => "off".into(),
+        _ => format!("{}.{:09}s", time.as_secs(), time.subsec_nanos()),
+    })
+}
+
+fn octal(mode: &Option<u32>) -> Option<String> {
+    mode.map(|mode| format!("{mode:o}"))
 }
 
 #[rustfmt::skip]
 pub const TABLE: &[Spec] = &[
     spec!("tp", Some("N"), "tensor parallel size of one instance (default: the script's flag, else 1)",
-        |text| tp = Some(values::whole_number(text, 1, MAX_COUNT)?)),
+        |text| tp = Some(values::whole_number(text, 1, MAX_COUNT)?), plain),
     spec!("pp", Some("N"), "pipeline parallel size of one instance (default: the script's flag, else 1)",
-        |text| pp = Some(values::whole_number(text, 1, MAX_COUNT)?)),
+        |text| pp = Some(values::whole_number(text, 1, MAX_COUNT)?), plain),
     spec!("instances", Some("N|auto"), "copies of the model; auto is as many as fit (default: the script's DP size, else 1)",
-        |text| instances = Some(values::instances(text)?)),
+        |text| instances = Some(values::instances(text)?), plain),
     spec!("ep", None, "expert parallel across the instances",
-        |_| ep = true),
+        |_| ep = true, switch),
     spec!("layout", Some("dp|replicas"), "one data-parallel group, or independent servers behind a gateway",
-        |text| layout = Some(values::layout(text)?)),
+        |text| layout = Some(values::layout(text)?), plain),
     spec!("backend", Some("auto|ray|mp"), "what joins nodes (default: auto)",
-        |text| backend = values::backend(text)?),
+        |text| backend = values::backend(text)?, plain),
     spec!("ray", None, "start only a Ray cluster before the script, and export RAY_ADDRESS",
-        |_| ray = true),
+        |_| ray = true, switch),
     spec!("model", Some("MODEL"), "serve MODEL first, then run the script with OPENAI_BASE_URL and OPENAI_API_KEY",
-        |text| model = Some(text.into())),
+        |text| model = Some(text.into()), plain),
     spec!("args", Some("WORDS"), "more vLLM flags for the managed service",
-        |text| args = Some(values::words(text)?)),
+        |text| args = Some(values::words(text)?), words),
     spec!("port", Some("N"), "port of the managed service (default: a free one)",
-        |text| port = Some(values::whole_number(text, 1024, 65_535)? as u16)),
+        |text| port = Some(values::whole_number(text, 1024, 65_535)? as u16), plain),
     spec!("command", Some("WORDS"), "how to run vllm for a managed service or a Ray cluster (default: vllm)",
-        |text| command = Some(values::words(text)?)),
+        |text| command = Some(values::words(text)?), words),
     spec!("only", Some("MODEL"), "apply the options to this server alone, when a script starts several",
-        |text| only = Some(text.into())),
+        |text| only = Some(text.into()), plain),
     spec!("nodes", Some("LIST"), "the nodes to use, by name or position (0-1), leaving the rest to the script",
-        |text| nodes = Some(NodeChoice::parse(text)?)),
+        |text| nodes = Some(NodeChoice::parse(text)?), plain),
     spec!("iface", Some("NAME|CIDR"), "network for rendezvous (default: the one that reaches the head)",
-        |text| iface = Some(Iface::parse(text)?)),
+        |text| iface = Some(Iface::parse(text)?), plain),
     spec!("timeout", Some("DURATION|off"), "give up when a start makes no progress for this long (default: 30m)",
-        |text| timeout = Some(values::limit(text)?)),
+        |text| timeout = Some(values::limit(text)?), time),
     spec!("stall-timeout", Some("DURATION|off"), "give up on a server that has work and makes no token for this long (default: vLLM's own limit, 5m)",
-        |text| stall_timeout = Some(values::limit(text)?)),
+        |text| stall_timeout = Some(values::limit(text)?), time),
     spec!("silence-timeout", Some("DURATION|off"), "give up on a node that has been silent for this long; requests leave it after 12s (default: Slurm's SlurmdTimeout)",
-        |text| silence_timeout = Some(values::limit(text)?)),
+        |text| silence_timeout = Some(values::limit(text)?), time),
     spec!("script-timeout", Some("DURATION|off"), "end a script that has waited for a dead service for this long (default: 1m)",
-        |text| script_timeout = Some(values::limit(text)?)),
+        |text| script_timeout = Some(values::limit(text)?), time),
     spec!("restarts", Some("N"), "restarts of a group that had been serving; serving earns them back (default: 3 for replicas, else 0)",
-        |text| restarts = Some(values::whole_number(text, 0, MAX_COUNT)?)),
+        |text| restarts = Some(values::whole_number(text, 0, MAX_COUNT)?), plain),
     spec!("idle-timeout", Some("DURATION"), "end a service that has had no request for this long (default: off)",
-        |text| idle_timeout = if text.eq_ignore_ascii_case("off") { None } else { Some(values::duration(text)?) }),
+        |text| idle_timeout = if text.eq_ignore_ascii_case("off") { None } else { Some(values::duration(text)?) }, time),
     spec!("log-dir", Some("DIR"), "per-rank logs and the service's state (default: slurm-JOB.vllm beside the job's output)",
-        |text| log_dir = Some(text.into())),
+        |text| log_dir = Some(text.into()), plain),
     spec!("log-mode", Some("MODE"), "permissions of the logs and the state, such as 640 for your group (default: 600)",
-        |text| log_mode = Some(values::file_mode(text)?)),
+        |text| log_mode = Some(values::file_mode(text)?), octal),
 ];
 
 /// How the user spells an option where it is being read: `--vllm-tp` or `--tp`.
@@ -123,8 +149,9 @@ pub struct Options {
     pub log_dir: Option<String>,
     pub log_mode: Option<u32>,
     pub spelling: Spelling,
-    /// Each option as it was written, for passing on.
-    written: BTreeMap<&'static str, String>,
+    /// The options that were given the word for their default, `auto` or `off`, which leaves the
+    /// field unset. They count as given, and beat an inherited value.
+    defaults: BTreeMap<&'static str, String>,
 }
 
 /// What only the command that was given it acts on: steps and caught servers never inherit it.
@@ -136,28 +163,42 @@ impl Options {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.written.is_empty()
+        self.given().next().is_none()
     }
 
-    /// Sets one option; the last value wins. A switch ignores `value`.
+    /// The name and the value of each option that is set, in the table's order.
+    fn given(&self) -> impl Iterator<Item = (&'static str, String)> {
+        TABLE.iter().filter_map(|spec| {
+            let value = (spec.show)(self).or_else(|| self.defaults.get(spec.name).cloned())?;
+            Some((spec.name, value))
+        })
+    }
+
+    /// Sets one option as a user typed it; the last value wins. A switch ignores `value`.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        let flag = self.flag(name);
-        let Some(spec) = TABLE.iter().find(|spec| spec.name == name) else {
-            refuse!("{} is not an option of this release", quoted(&flag));
-        };
+        let (spec, flag) = (self.spec(name)?, self.flag(name));
         if value.len() > MAX_VALUE {
             refuse!("{flag}: the value is longer than {MAX_VALUE} bytes; shorten it");
         }
-        let value = match spec.value {
-            Some(_) => value.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}'),
-            None => "",
-        };
+        let value = value.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
         if let (Some(kind), "") = (spec.value, value) {
             refuse!("{flag} has no value; write {flag}={kind}");
         }
+        self.apply(spec, value)
+    }
+
+    fn spec(&self, name: &str) -> Result<&'static Spec> {
+        match TABLE.iter().find(|spec| spec.name == name) {
+            Some(spec) => Ok(spec),
+            None => refuse!("{} is not an option of this release", quoted(&self.flag(name))),
+        }
+    }
+
+    fn apply(&mut self, spec: &Spec, value: &str) -> Result<()> {
         if let Err(advice) = (spec.apply)(self, value) {
+            let flag = self.flag(spec.name);
             // The words of `args` may hold a key.
-            if name == "args" {
+            if spec.name == "args" {
                 refuse!("{flag}: {advice}");
             }
             let hint = match value.contains('$') {
@@ -166,7 +207,10 @@ impl Options {
             };
             refuse!("{flag} cannot be {}: {advice}{hint}", quoted(value));
         }
-        self.written.insert(spec.name, value.into());
+        match (spec.show)(self) {
+            Some(_) => self.defaults.remove(spec.name),
+            None => self.defaults.insert(spec.name, value.into()),
+        };
         Ok(())
     }
 
@@ -187,8 +231,8 @@ impl Options {
                 flag("backend")
             );
         }
-        for name in ["args", "port"] {
-            if self.model.is_none() && self.written.contains_key(name) {
+        for (name, is_given) in [("args", self.args.is_some()), ("port", self.port.is_some())] {
+            if self.model.is_none() && is_given {
                 refuse!(
                     "{} is for a managed service; add {model}, or put vLLM's own flags on the `vllm serve` command",
                     flag(name)
@@ -225,9 +269,8 @@ impl Options {
 
     /// These options over those that `job` passes down.
     pub fn over(&self, job: &Self) -> Result<Self> {
-        let inherited = job.written.iter();
-        let inherited = inherited.filter(|(name, _)| !NOT_INHERITED.contains(name));
-        self.rebuilt(inherited.chain(&self.written))
+        let inherited = job.given().filter(|(name, _)| !NOT_INHERITED.contains(name));
+        self.rebuilt(inherited.chain(self.given()))
     }
 
     /// Only the options that say nothing about a server's size or place.
@@ -241,16 +284,13 @@ impl Options {
             "log-dir",
             "log-mode",
         ];
-        self.rebuilt(self.written.iter().filter(|(name, _)| general.contains(name)))
+        self.rebuilt(self.given().filter(|(name, _)| general.contains(name)))
     }
 
-    fn rebuilt<'a>(
-        &self,
-        written: impl Iterator<Item = (&'a &'static str, &'a String)>,
-    ) -> Result<Self> {
+    fn rebuilt<'a>(&self, given: impl Iterator<Item = (&'a str, String)>) -> Result<Self> {
         let mut options = Self::spelled(self.spelling);
-        for (name, value) in written {
-            options.set(name, value)?;
+        for (name, value) in given {
+            options.apply(self.spec(name)?, &value)?;
         }
         Ok(options)
     }
@@ -259,18 +299,15 @@ impl Options {
         Self { spelling, ..Self::default() }
     }
 
-    /// One line for an environment variable.
+    /// One line for an environment variable, with every option that is set. It uses the documented
+    /// names and values, so that a later release reads it too.
     pub fn encode(&self) -> String {
-        let words = self.written.iter().map(|(name, value)| format!("{name}={value}"));
-        shell_words::join(words)
+        shell_words::join(self.given().map(|(name, value)| format!("{name}={value}")))
     }
 
     pub fn decode(line: &str) -> Result<Self> {
-        let mut options = Self::default();
-        for word in values::words(line)? {
-            let (name, value) = word.split_once('=').unwrap_or((&word, ""));
-            options.set(name, value)?;
-        }
-        Ok(options)
+        let words = values::words(line)?;
+        let pairs = words.iter().map(|word| word.split_once('=').unwrap_or((word, "")));
+        Self::default().rebuilt(pairs.map(|(name, value)| (name, value.into())))
     }
 }

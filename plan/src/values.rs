@@ -38,6 +38,24 @@ pub enum Backend {
     Mp,
 }
 
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Dp => "dp",
+            Self::Replicas => "replicas",
+        })
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Ray => "ray",
+            Self::Mp => "mp",
+        })
+    }
+}
+
 pub fn whole_number(text: &str, least: u32, most: u32) -> Result<u32> {
     match text.parse() {
         Ok(number) if (least..=most).contains(&number) => Ok(number),
@@ -162,7 +180,17 @@ pub fn show_duration(duration: Duration) -> String {
 
 /// `nodes=LIST`: names, host ranges and positions in the job.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct NodeChoice(Vec<NodePick>);
+pub struct NodeChoice {
+    /// As it was written, since its ranges can expand to far more text.
+    text: String,
+    picks: Vec<NodePick>,
+}
+
+impl fmt::Display for NodeChoice {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 enum NodePick {
@@ -187,14 +215,14 @@ impl NodeChoice {
         if picks.is_empty() {
             refuse!("name at least one node");
         }
-        Ok(Self(picks))
+        Ok(Self { text: text.into(), picks })
     }
 
     /// The chosen ones of the job's nodes, in the job's order.
     pub fn choose<T: Clone>(&self, all: &[T], name: impl Fn(&T) -> &str) -> Result<Vec<T>> {
         let nodes: Vec<&str> = all.iter().map(name).collect();
         let mut chosen = std::collections::BTreeSet::new();
-        for pick in &self.0 {
+        for pick in &self.picks {
             match pick {
                 NodePick::Positions(_, last) if *last >= nodes.len() => refuse!(
                     "the nodes option names position {last}, but the job has {}, counted from 0",
@@ -216,7 +244,7 @@ impl NodeChoice {
     /// How many nodes are chosen, and the fewest that a job needs to have them all.
     pub fn extent(&self) -> (u32, u32) {
         let (mut ranges, mut names) = (Vec::new(), std::collections::BTreeSet::new());
-        for pick in &self.0 {
+        for pick in &self.picks {
             match pick {
                 NodePick::Positions(first, last) => ranges.push((*first, last.saturating_add(1))),
                 NodePick::Name(name) => drop(names.insert(name)),

@@ -14,7 +14,8 @@ use std::time::Duration;
 fn settings() -> impl Strategy<Value = Vec<(&'static str, String)>> {
     let value = prop_oneof![
         "[0-9]{1,22}",
-        "auto|ray|MP|dp|replicas|off|ib0|10\\.0\\.0\\.0/[0-9]{1,3}",
+        "[0-9]{1,3}(\\.[0-9]{1,12})?(ms|s|h|d)",
+        "auto|ray|MP|640|dp|replicas|off|ib0|10\\.0\\.0\\.0/[0-9]{1,3}",
         r#"[-0-9:.,smhd/\[\] '"\\$=#\n]{0,12}"#,
         "\\PC{0,80}",
     ];
@@ -92,6 +93,27 @@ fn a_step_inherits_all_but_what_starts_first() {
     let job = Options::decode("tp=2 instances=8 model=m port=8000 args=-q").unwrap();
     let step = Options::decode("tp=4").unwrap().over(&job).unwrap();
     assert_eq!(step, Options::decode("tp=4 instances=8").unwrap());
+}
+
+#[test]
+fn a_field_that_is_set_directly_is_passed_on() {
+    let mut options = Options::decode("tp=2 backend=auto ep=").unwrap();
+    (options.tp, options.ep) = (None, false);
+    options.backend = Some(values::Backend::Mp);
+    options.iface = Iface::parse("10.1.0.0/16").ok();
+    options.command = Some(vec!["/my env/vllm".into()]);
+    options.silence_timeout = Some(Duration::from_millis(1500));
+    let expected = r#"backend=mp iface=10.1.0.0/16 "command='/my env/vllm'" silence-timeout=1.5s"#;
+    assert_eq!(Options::decode(&options.encode()), Options::decode(expected));
+}
+
+#[test]
+fn the_word_for_a_default_counts_as_given_and_beats_the_job() {
+    let job = Options::decode("backend=ray idle-timeout=5m").unwrap();
+    let typed = Options::decode("backend=auto idle-timeout=off").unwrap();
+    assert!(!typed.is_empty());
+    let step = Options::decode(&typed.over(&job).unwrap().encode()).unwrap();
+    assert_eq!((step.backend, step.idle_timeout, step.is_empty()), (None, None, false));
 }
 
 #[test]
