@@ -32,6 +32,22 @@ fn the_command_line_wins_and_then_the_last_entry() {
 }
 
 #[test]
+fn a_repeated_key_takes_its_last_value_wherever_it_stands() {
+    for text in [
+        "\u{feff}port: 1\r\nhost: a\r\nport: 2\r\n",
+        "{port: 1, host: a, port: 2}",
+        "  port: 1\n  host: a\n  port: 2\n",
+        "seed: &n 2\nport: 1\nport: *n\nhost: a\n",
+        "hf-overrides: {b: 1, b: 2}\nport: !!int 2\nhost: a\n",
+    ] {
+        let flags = with_config("m", text);
+        assert_eq!((flags.value("port"), flags.value("host")), (Some("2"), Some("a")), "{text}");
+        let rest = with_config("m", &flags.without(&["port"], "").1.unwrap());
+        assert_eq!((rest.value("port"), rest.value("host")), (None, Some("a")), "{text}");
+    }
+}
+
+#[test]
 fn switches_are_read_in_every_spelling() {
     let is_on =
         |word| with_config("m", &format!("enable-expert-parallel: {word}")).expert_parallel();

@@ -1,14 +1,11 @@
 //! The YAML file of `vllm serve --config`.
 
 use super::flags::long_name;
+use super::yaml;
 use crate::{Result, refuse};
-use yaml_rust2::parser::{Event, Parser};
-use yaml_rust2::{Yaml, YamlEmitter, YamlLoader};
+use yaml_rust2::{Yaml, YamlEmitter};
 
 pub const MAX_BYTES: u64 = 1024 * 1024;
-const MAX_DEPTH: usize = 64;
-/// Each alias copies what it names, so a few nested ones can fill all memory.
-const MAX_ALIASES: usize = 16;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Config {
@@ -93,17 +90,7 @@ fn key_of(block: &str) -> Option<&str> {
 }
 
 fn entries(text: &str) -> std::result::Result<Vec<Entry>, String> {
-    check_size(text)?;
-    let documents = match YamlLoader::load_from_str(text) {
-        Ok(documents) => documents,
-        // vLLM lets a repeated key win, which this parser refuses: read one key at a time.
-        Err(error) if error.info().contains("duplicated key") => {
-            let each: std::result::Result<Vec<_>, _> =
-                blocks(text).map(YamlLoader::load_from_str).collect();
-            each.map_err(|_| error.to_string())?.concat()
-        }
-        Err(error) => return Err(error.to_string()),
-    };
+    let documents = yaml::documents(text)?;
     if documents.iter().all(|document| matches!(document, Yaml::Null | Yaml::BadValue)) {
         return Err("it is empty".into());
     }
@@ -118,21 +105,6 @@ fn entries(text: &str) -> std::result::Result<Vec<Entry>, String> {
         }
     }
     Ok(entries)
-}
-
-fn check_size(text: &str) -> std::result::Result<(), String> {
-    let mut parser = Parser::new_from_str(text);
-    let (mut depth, mut aliases) = (0, 0);
-    while depth <= MAX_DEPTH && aliases <= MAX_ALIASES {
-        match parser.next_token().map_err(|error| error.to_string())?.0 {
-            Event::StreamEnd => return Ok(()),
-            Event::SequenceStart(..) | Event::MappingStart(..) => depth += 1,
-            Event::SequenceEnd | Event::MappingEnd => depth -= 1,
-            Event::Alias(_) => aliases += 1,
-            _ => {}
-        }
-    }
-    Err(format!("it nests more than {MAX_DEPTH} deep or has more than {MAX_ALIASES} aliases"))
 }
 
 fn strings(value: &Yaml) -> Vec<&str> {

@@ -6,3 +6,4 @@ pub mod flags;
 pub mod log;
 pub mod news;
 pub mod version;
+mod yaml;
