@@ -35,6 +35,7 @@ fn write_missing(folder: &Path) -> std::io::Result<()> {
 
 impl Hooks {
     pub fn install(site: &Site, environment: &mut Environment) -> Result<Self> {
+        // A site may mount /tmp `noexec`, or it may be full, so there are other places to try.
         let parents = private_dir::parents(site.tmp_dir());
         let write = |parent: &Path| {
             let folder = PrivateDir::open(&private_dir::fresh_name(parent))?;

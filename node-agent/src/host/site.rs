@@ -42,7 +42,7 @@ pub struct Site {
     #[serde(deserialize_with = "format")]
     format: Option<i64>,
     #[serde(deserialize_with = "sizing")]
-    sizing: bool,
+    sizing: Sizing,
     max_added_nodes: Option<u32>,
     #[serde(deserialize_with = "iface")]
     iface: Option<Iface>,
@@ -65,6 +65,16 @@ pub struct Site {
     #[serde(deserialize_with = "variables")]
     pub env: BTreeMap<String, String>,
     pub partitions: BTreeMap<String, PartitionSettings>,
+}
+
+/// What happens to a job that is too small for its options.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum Sizing {
+    /// It gets what it lacks.
+    #[default]
+    Raise,
+    /// It is refused, with the flags that would do.
+    Check,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -94,11 +104,12 @@ impl Site {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(&decode(&os::read_limited(path, MAX_BYTES)?)?)
+        Self::parse(
+            &String::from_utf8(os::read_limited(path, MAX_BYTES)?).context("save it as UTF-8")?,
+        )
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
         let located = |error: toml::de::Error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or("");
             anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())
@@ -117,7 +128,7 @@ impl Site {
 
     pub fn policy(&self) -> Policy {
         Policy {
-            check_only: self.sizing,
+            check_only: self.sizing == Sizing::Check,
             max_added_nodes: self.max_added_nodes,
             layout: self.layout,
         }
@@ -147,16 +158,6 @@ fn default_ports(ephemeral: RangeInclusive<u16>) -> RangeInclusive<u16> {
     outside.into_iter().find(|ports| ports.len() >= 1000).unwrap_or(DEFAULT_PORTS[0].clone())
 }
 
-/// TOML is UTF-8. Other bytes do no harm in a comment, so they are kept as they are.
-fn decode(bytes: &[u8]) -> Result<String> {
-    match bytes {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..] => {
-            Err(anyhow!("line 1: the file is UTF-16; save it as UTF-8"))
-        }
-        _ => Ok(text::from_bytes(bytes)),
-    }
-}
-
 /// Reads a string and checks it here, so that an error carries its line.
 fn checked<'de, D: Deserializer<'de>, T, E: std::fmt::Display>(
     from: D,
@@ -177,13 +178,13 @@ fn format<'de, D: Deserializer<'de>>(from: D) -> Result<Option<i64>, D::Error> {
     }
 }
 
-fn sizing<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
-    let check_only = checked(from, |text| match text.to_ascii_lowercase().as_str() {
-        "raise" => Ok(false),
-        "check" => Ok(true),
+fn sizing<'de, D: Deserializer<'de>>(from: D) -> Result<Sizing, D::Error> {
+    let sizing = checked(from, |text| match text.to_ascii_lowercase().as_str() {
+        "raise" => Ok(Sizing::Raise),
+        "check" => Ok(Sizing::Check),
         _ => Err("give raise or check"),
     })?;
-    Ok(check_only == Some(true))
+    Ok(sizing.unwrap_or_default())
 }
 
 fn iface<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Iface>, D::Error> {
@@ -297,6 +298,15 @@ mod tests {
     }
 
     #[test]
+    fn a_file_that_is_not_utf_8_is_refused_with_the_fix() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for bytes in [&b"\xff\xfef\0o\0"[..], b"format = 1 # caf\xe9\n"] {
+            std::fs::write(&file, bytes).unwrap();
+            assert_eq!(Site::read(file.path()).unwrap_err().to_string(), "save it as UTF-8");
+        }
+    }
+
+    #[test]
     fn the_default_ports_avoid_the_ephemeral_ones_where_they_can() {
         assert_eq!(default_ports(32_768..=60_999), 20_000..=29_999);
         assert_eq!(default_ports(25_000..=65_000), 20_000..=24_999);
@@ -362,7 +372,6 @@ mod tests {
         assert!(error("format = 1\n[env]\nA = 1\n\"B=\" = 1\n").starts_with("line 4: "));
         assert!(error("format = 1\n[env]\nsizing = \"check\"\n").contains("above the first"));
         assert!(error("format = 1\niface = \" \"\n").starts_with("line 2: "));
-        assert!(decode(b"\xff\xfef\0").unwrap_err().to_string().contains("UTF-16"));
         assert!(error("later_key = 1\nformat = 2\n").contains("reads format 1, not 2"));
         assert!(error("sizing = \"check\"\n").contains("`format = 1` is missing"));
     }

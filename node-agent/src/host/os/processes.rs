@@ -4,62 +4,70 @@ use nix::sys::signal::Signal;
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
 use slurm_vllm_plan::text;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::os::unix::fs::DirEntryExt;
 use std::path::PathBuf;
+use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
 fn read(pid: Pid, file: &str) -> Vec<u8> {
     std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()
 }
 
+/// A process, and the inode of its folder in `/proc`, which changes when its id is used again.
+type Entry = (Pid, u64);
+
+fn entries() -> impl Iterator<Item = Entry> {
+    std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
+        Some((Pid::from_raw(entry.file_name().to_str()?.parse().ok()?), entry.ino()))
+    })
+}
+
 pub fn all() -> impl Iterator<Item = Pid> {
-    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Pid::from_raw)
+    entries().map(|(pid, _)| pid)
 }
 
-/// The fields of `stat` after the name, which may itself hold spaces and parentheses.
-fn stat_field<T: std::str::FromStr>(pid: Pid, field: usize) -> Option<T> {
-    let stat = text::from_bytes(&read(pid, "stat"));
-    stat.rsplit_once(") ")?.1.split(' ').nth(field - 3)?.parse().ok()
+/// The line in `/proc/PID/stat`.
+struct StatLine(String);
+
+impl StatLine {
+    fn of(pid: Pid) -> Self {
+        Self(text::from_bytes(&read(pid, "stat")))
+    }
+
+    /// By its number in proc(5), from 3 on. The name before those may hold spaces and parentheses.
+    fn field<T: std::str::FromStr>(&self, number: usize) -> Option<T> {
+        self.0.rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse().ok()
+    }
+
+    fn parent(&self) -> Option<Pid> {
+        self.field(4).map(Pid::from_raw)
+    }
+
+    /// In ticks since the boot.
+    fn start(&self) -> Option<u64> {
+        self.field(22)
+    }
 }
 
-/// Which process is whose child. It reads all of `/proc`, which on a large node has thousands of
-/// entries, only where the kernel does not list a process's children.
-pub enum Tree {
-    Listed,
-    Scanned(HashMap<Pid, Vec<Pid>>),
+fn stat_field<T: std::str::FromStr>(pid: Pid, number: usize) -> Option<T> {
+    StatLine::of(pid).field(number)
+}
+
+/// Which process is whose child, below this step's [`task`].
+pub struct Tree {
+    children: HashMap<Pid, Vec<Pid>>,
 }
 
 impl Tree {
     pub fn now() -> Self {
-        match std::fs::exists("/proc/thread-self/children") {
-            Ok(true) => Self::Listed,
-            _ => Self::scan(),
-        }
-    }
-
-    fn scan() -> Self {
-        let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
-        for pid in all() {
-            if let Some(parent) = stat_field::<i32>(pid, 4) {
-                children.entry(Pid::from_raw(parent)).or_default().push(pid);
-            }
-        }
-        Self::Scanned(children)
+        static SCANNER: LazyLock<Mutex<Scanner>> =
+            LazyLock::new(|| Mutex::new(Scanner::below(task())));
+        SCANNER.lock().unwrap_or_else(PoisonError::into_inner).scan()
     }
 
     pub fn children(&self, parent: Pid) -> Vec<Pid> {
-        if let Self::Scanned(children) = self {
-            return children.get(&parent).cloned().unwrap_or_default();
-        }
-        let mut found = Vec::new();
-        for thread in
-            std::fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten()
-        {
-            let list = std::fs::read_to_string(thread.path().join("children")).unwrap_or_default();
-            found.extend(list.split(' ').filter_map(|pid| pid.parse().ok()).map(Pid::from_raw));
-        }
-        found
+        self.children.get(&parent).cloned().unwrap_or_default()
     }
 
     /// Parents come before their children.
@@ -71,6 +79,39 @@ impl Tree {
             next += 1;
         }
         found
+    }
+}
+
+/// Reads each process's parent, since not every kernel lists a process's children. A large node has
+/// thousands of processes, but most are older than the root and so can never be below it. Each of
+/// those is read only once.
+struct Scanner {
+    root_start: u64,
+    older: HashSet<Entry>,
+}
+
+impl Scanner {
+    fn below(root: Pid) -> Self {
+        Self { root_start: StatLine::of(root).start().unwrap_or(0), older: HashSet::new() }
+    }
+
+    fn scan(&mut self) -> Tree {
+        let known = std::mem::take(&mut self.older);
+        let mut children: HashMap<Pid, Vec<Pid>> = HashMap::new();
+        for entry @ (pid, _) in entries() {
+            if known.contains(&entry) {
+                self.older.insert(entry);
+                continue;
+            }
+            let stat = StatLine::of(pid);
+            let Some((start, parent)) = stat.start().zip(stat.parent()) else { continue };
+            if start < self.root_start {
+                self.older.insert(entry);
+            } else {
+                children.entry(parent).or_default().push(pid);
+            }
+        }
+        Tree { children }
     }
 }
 
@@ -110,13 +151,13 @@ pub struct Stat {
 impl Stat {
     /// Nothing for a process that has ended.
     pub fn of(pid: Pid) -> Option<Self> {
+        let stat = StatLine::of(pid);
         // Linux counts these in hundredths of a second.
-        let time =
-            |field| stat_field(pid, field).map(|ticks: u64| Duration::from_millis(ticks * 10));
+        let time = |field| stat.field(field).map(|ticks: u64| Duration::from_millis(ticks * 10));
         let since_boot: Duration = clock_gettime(ClockId::CLOCK_BOOTTIME).ok()?.into();
-        stat_field(pid, 3).filter(|state: &char| *state != 'Z')?;
+        stat.field(3).filter(|state: &char| *state != 'Z')?;
         Some(Self {
-            parent: Pid::from_raw(stat_field(pid, 4)?),
+            parent: stat.parent()?,
             age: since_boot.saturating_sub(time(22)?),
             cpu: time(14)? + time(15)?,
             children_cpu: time(16)? + time(17)?,
@@ -221,7 +262,7 @@ mod tests {
     use std::process::{Command, Stdio};
 
     #[test]
-    fn both_ways_find_a_child_and_its_child() {
+    fn each_scan_finds_a_child_and_its_child_and_leaves_older_processes_out() {
         let mut shell = Command::new("sh")
             .args(["-c", "sh -c 'echo $$; read _'; :"])
             .stdin(Stdio::piped())
@@ -230,11 +271,19 @@ mod tests {
             .unwrap();
         let inner = BufReader::new(shell.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         let family = [shell.id() as i32, inner.parse().unwrap()].map(Pid::from_raw);
-        for tree in [Tree::now(), Tree::scan()] {
-            let mut found = tree.descendants(Pid::this());
+        for _ in 0..2 {
+            let mut found = Tree::now().descendants(Pid::this());
             found.retain(|pid| family.contains(pid));
             assert_eq!(found, family);
         }
+
+        let mut scanner = Scanner::below(family[0]);
+        assert_eq!(scanner.scan().descendants(family[0]), [family[1]]);
+        let init = entries().find(|(pid, _)| pid.as_raw() == 1).unwrap();
+        assert!(scanner.older.contains(&init));
+        // An id that an older process once had does not hide its present owner.
+        scanner.older.insert((family[1], u64::MAX));
+        assert_eq!(scanner.scan().descendants(family[0]), [family[1]]);
         shell.wait().unwrap();
     }
 }
