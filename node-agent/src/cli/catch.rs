@@ -1,5 +1,6 @@
 //! Where the hooks send a command that may start a server: it is taken over, or sent back.
 
+use crate::host::log;
 use crate::host::os::env;
 use crate::invocation::call::{Call, with_hidden_server_shown};
 use crate::service;
@@ -9,6 +10,7 @@ use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::vllm::flags::Flags;
 use slurm_vllm_plan::{names, runtime, tasks, text};
 use std::os::unix::process::CommandExt;
+use tracing::debug;
 
 /// `executable` is the file that was running, and `words` its command line.
 pub fn run(executable: &str, words: &[String]) -> Result<i32> {
@@ -26,6 +28,12 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
     let options = super::job_options()?;
     let options = Options::default().over(&options)?;
     let mut environment = env::current();
+    // The log gets the program alone, since its arguments may hold a key.
+    match (&server, options.is_empty()) {
+        (None, _) => debug!("passing {executable} on: it does not itself run a server"),
+        (_, true) => debug!("passing {executable} on: the job has no option for a server"),
+        _ => {}
+    }
     if let Some(server) = server.filter(|_| !options.is_empty()) {
         let flags = Flags::parse(&server.args);
         let call = match Call::new(server) {
@@ -37,12 +45,16 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
         };
         match call.flags.reason_to_pass() {
             None => {
+                super::warn_of_a_bad_log_level();
+                debug!(in_container, "taking {executable} over: it runs a server");
+                log::set_role("supervisor");
                 // So that `pkill -x vllm` and `killall vllm` find the service.
                 let _ = nix::sys::prctl::set_name(c"vllm");
                 return service::serve(call, options, None);
             }
-            Some("help") => {}
+            Some("help") => debug!("passing {executable} on: it only prints help"),
             Some(flag) => {
+                debug!("passing {executable} on: it has --{flag}");
                 crate::channel::notes::tell_job(&format!(
                     "this server has --{flag}, so it runs as written and the --vllm options only set variables"
                 ));
@@ -58,10 +70,11 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
     environment.insert(names::PASS.into(), format!("{}:{}", std::process::id(), words.len()));
     let mut original =
         env::command(&[&[executable.to_owned()], &words[1..]].concat(), &environment);
+    log::flush();
     Err(original.arg0(text::to_os(first)).exec()).with_context(|| format!("cannot run {first}"))
 }
 
-/// The GPUs that sizing added are a server's, also one's that places itself and has no pin.
+/// Shows a server that runs as written the GPUs that sizing added, unless the script has pinned it.
 fn show_added_gpus(environment: &mut env::Environment) {
     let own = env::get(names::OWN_GPUS).and_then(|own| own.parse().ok());
     let is_unpinned = tasks::visible_gpus(env::get).map(|gpus| gpus.len()) == own;

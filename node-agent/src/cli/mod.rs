@@ -15,7 +15,7 @@ mod table;
 mod url;
 
 use crate::host::os::env;
-use crate::host::say;
+use crate::host::{log, say};
 use crate::{agent, submit, wrapper};
 use anyhow::{Context, Result};
 use arguments::{Command, CommandLine};
@@ -26,7 +26,9 @@ use std::io::Write;
 
 /// Returns the status to exit with.
 pub fn main() -> i32 {
-    run().unwrap_or_else(|error| {
+    let outcome = run();
+    log::flush();
+    outcome.unwrap_or_else(|error| {
         let is_closed_pipe = error
             .downcast_ref::<std::io::Error>()
             .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe);
@@ -43,19 +45,32 @@ fn run() -> Result<i32> {
     if let Some(program) =
         env::get(names::WRAPPED).as_deref().and_then(|value| value.strip_prefix(&own_id))
     {
-        return wrapper::run_in_task(&[&[program.to_owned()], &words[1..]].concat());
+        let command = [&[program.to_owned()], &words[1..]].concat();
+        return play("wrapper", || wrapper::run_in_task(&command));
     }
     // These roles skip clap: they take other programs' words as they are, and every start waits
     // for them.
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [_, "run", "--", _, ..] => wrapper::run_in_task(&words[3..]),
-        [_, "catch", executable, ..] => catch::run(executable, &words[3..]),
-        [_, "first", ..] => serve::run_managed(words.get(2).cloned()),
-        [_, "agent"] => agent::run(),
-        [_, "anchor"] => agent::anchor::run(),
+        [_, "run", "--", _, ..] => play("wrapper", || wrapper::run_in_task(&words[3..])),
+        [_, "catch", executable, ..] => play("catch", || catch::run(executable, &words[3..])),
+        [_, "first", ..] => play("supervisor", || serve::run_managed(words.get(2).cloned())),
+        [_, "agent"] => play("agent", agent::run),
+        [_, "anchor"] => play("anchor", agent::anchor::run),
+        [_, "keep"] => play("keeper", agent::keeper::run),
         [_, role @ ("witness" | "guard")] => wrapper::run_witness(role == "guard"),
-        [_, "keep"] => agent::keeper::run(),
         _ => run_command(&words),
+    }
+}
+
+fn play(role: &'static str, run: impl FnOnce() -> Result<i32>) -> Result<i32> {
+    log::start(role);
+    run()
+}
+
+/// Only the roles that a user starts say this, so that the agents do not repeat it on every node.
+fn warn_of_a_bad_log_level() {
+    if let Err(error) = log::chosen_level() {
+        say(&format!("warning: {error}"));
     }
 }
 
@@ -67,6 +82,17 @@ fn run_command(words: &[String]) -> Result<i32> {
         }
         line => line.unwrap_or_else(|error| error.exit()),
     };
+    let role = match line.command {
+        // Their callers show what they print on standard error as the cause of a failure.
+        Command::Table(_) | Command::Address(_) => None,
+        Command::Serve(_) => Some("supervisor"),
+        Command::Submit(_) => Some("submit"),
+        _ => Some("command"),
+    };
+    if let Some(role) = role {
+        log::start(role);
+        warn_of_a_bad_log_level();
+    }
     match line.command {
         Command::Serve(arguments) => serve::run(arguments).or_else(|error| {
             serve::fail(&format!("error: {error:#}"), words);

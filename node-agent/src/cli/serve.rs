@@ -3,7 +3,7 @@
 use super::arguments::Serve;
 use super::job_options;
 use crate::host::site::Site;
-use crate::host::{Redactor, slurm};
+use crate::host::{Redactor, log, slurm};
 use crate::invocation::call::Call;
 use crate::{service, wrapper};
 use anyhow::{Result, bail};
@@ -14,6 +14,7 @@ pub fn run(Serve { name, options, words }: Serve) -> Result<i32> {
     let mut options = options.over(job_options()?)?;
     slurm::expand_model(&mut options)?;
     if options.starts_first() && !words.is_empty() {
+        log::set_role("wrapper");
         return wrapper::run_with_service(options, name, &words);
     }
     Site::load()?.complete(&mut options);

@@ -2,6 +2,7 @@
 
 pub mod hooks;
 pub mod lease;
+pub mod log;
 pub mod os;
 pub mod record;
 mod redactor;

@@ -54,6 +54,7 @@ fn is_reached(job: u32, node: &str) -> bool {
     raw::start_tied_to_caller(
         step.args(["/bin/echo"]).stdout(Stdio::piped()).stderr(Stdio::null()),
     );
+    let began = Instant::now();
     let Ok(mut srun) = step.spawn() else { return false };
     let Some(mut output) = srun.stdout.take() else { return false };
     let mut watched = [PollFd::new(output.as_fd(), PollFlags::POLLIN)];
@@ -63,6 +64,8 @@ fn is_reached(job: u32, node: &str) -> bool {
     if !is_reached {
         let _ = srun.kill();
     }
-    let _ = srun.wait();
+    if let Ok(status) = srun.wait() {
+        slurm::log_exit(&format!("srun --nodelist {node} /bin/echo"), status, began);
+    }
     is_reached
 }

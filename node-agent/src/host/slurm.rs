@@ -8,8 +8,9 @@ use slurm_vllm_plan::values::{self, show_duration};
 use slurm_vllm_plan::{names, text};
 use std::io::Read;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
+use tracing::debug;
 
 /// A Slurm command: on `PATH`, or where it was at submission if the script has changed that.
 pub fn program(name: &str) -> Result<PathBuf> {
@@ -73,6 +74,7 @@ pub fn retry<T>(patience: Duration, say: impl Fn(&str), ask: impl Fn() -> Result
 pub struct Query {
     shown: String,
     child: Child,
+    began: Instant,
 }
 
 /// Why a Slurm command failed, as far as a caller can act on it.
@@ -125,8 +127,9 @@ pub fn query(name: &str, args: &[&str]) -> Result<Query> {
     command.args(args).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     raw::start_tied_to_caller(&mut command);
     let shown = format!("{name} {}", args.join(" "));
+    let began = Instant::now();
     let child = command.spawn().with_context(|| format!("cannot run `{shown}`"))?;
-    Ok(Query { shown, child })
+    Ok(Query { shown, child, began })
 }
 
 impl Query {
@@ -134,6 +137,7 @@ impl Query {
     pub fn output(mut self) -> String {
         let mut bytes = Vec::new();
         let _ = self.child.stdout.take().map(|mut output| output.read_to_end(&mut bytes));
+        debug!("`{}` printed {} bytes in {:.1?}", self.shown, bytes.len(), self.began.elapsed());
         text::from_bytes(&bytes)
     }
 
@@ -144,6 +148,7 @@ impl Query {
     /// An output that begins with `start` counts, even if the command also complained.
     fn answer_with(self, start: Option<&str>) -> Result<String> {
         let output = self.child.wait_with_output()?;
+        log_exit(&self.shown, output.status, self.began);
         if output.status.code().is_none() {
             let message = format!("`{}` was killed by a signal", self.shown);
             bail!(Failure { cause: Cause::Crashed, message });
@@ -155,6 +160,10 @@ impl Query {
         }
         Ok(text::from_bytes(&output.stdout))
     }
+}
+
+pub fn log_exit(command: &str, status: ExitStatus, began: Instant) {
+    debug!("`{command}` ended after {:.1?} with {status}", began.elapsed());
 }
 
 /// The job that this process runs in.
@@ -403,8 +412,13 @@ pub fn step_on(job: u32, node: &str) -> Result<Command> {
 /// Runs this program on one node of a job. It prints its answer, or the cause of its failure, on
 /// standard output.
 pub fn run_on(job: u32, node: &str, args: &[&str]) -> Result<String> {
-    let mut step = step_on(job, node)?;
+    let (mut step, began) = (step_on(job, node)?, Instant::now());
     let output = step.arg(crate::host::os::own_path()?).args(args).output()?;
+    log_exit(
+        &format!("srun --nodelist {node} slurm-vllm {}", args.join(" ")),
+        output.status,
+        began,
+    );
     if !output.status.success() {
         // With nothing there, the step did not start, and srun says why.
         let said = if output.stdout.is_empty() { &output.stderr } else { &output.stdout };

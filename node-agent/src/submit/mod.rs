@@ -6,8 +6,8 @@ mod script;
 
 use crate::host::hooks::Hooks;
 use crate::host::os::{self, env};
-use crate::host::say;
 use crate::host::site::Site;
+use crate::host::{log, say};
 use crate::invocation::call::Call;
 use crate::invocation::model;
 use anyhow::{Context, Result, bail, ensure};
@@ -21,6 +21,7 @@ use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use tracing::debug;
 
 /// The most that is read of a script's child scripts and configuration files.
 const MAX_FILE: u64 = 1 << 20;
@@ -72,8 +73,14 @@ pub fn run(mut submission: Submission) -> Result<i32> {
         Client::Sbatch => script::read(&line, operands)?,
         Client::Salloc | Client::Srun => shell_words::join(operands),
     };
+    debug!(
+        "sizing for {:?}, whose script or command has {} bytes",
+        submission.client,
+        script.len()
+    );
     submission.refuse_unsupported(&line, &script)?;
     let sized = submission.size(&line, &script, &site)?;
+    log::flush();
     sized.summary.iter().for_each(|summary| say(summary));
     sized.warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
     submission.run_again(sized, &site)
@@ -146,9 +153,17 @@ impl Submission {
         Hints::read_in(script, &self.options, &surroundings)
     }
 
+    fn log_request(&self, hints: &Hints) {
+        // `--export` may give a variable's value, and that may be a key.
+        let asked = || self.slurm_options.iter().filter(|(name, _)| *name != "export");
+        debug!("Slurm's options: {:?}", BTreeMap::from_iter(asked()));
+        debug!("{}", hints.describe(&self.options));
+    }
+
     fn size(&self, line: &CommandLine, script: &str, site: &Site) -> Result<Sized> {
         let (options, policy) = (&self.options, site.policy());
         let hints = self.read_hints(line, script);
+        self.log_request(&hints);
         let mut ask = Ask::new(&self.slurm_options, &line.typed)?;
         ask.is_interactive = self.client != Client::Sbatch;
         let is_for_another_cluster = self.slurm_option("clusters").is_some();
@@ -159,10 +174,21 @@ impl Submission {
         } else {
             partitions::find(&ask, site, &self.slurm_bin())?
         };
+        match &seen {
+            Ok(partitions) => {
+                partitions.iter().for_each(|one| debug!("{}", partitions::describe(one)))
+            }
+            Err(cause) => debug!("the nodes are not known: {cause}"),
+        }
+        debug!("the site's settings: {policy:?}");
         let sized = match &seen {
             Ok(partitions) => sizing::size(options, &hints, &ask, partitions, policy)?,
             Err(cause) => sizing::unsized_job(options, &hints, &ask, policy, cause),
         };
+        match &sized.flags[..] {
+            [] => debug!("adding no flags"),
+            flags => debug!("adding {}", flags.join(" ")),
+        }
         // Another cluster has files of its own.
         if !is_for_another_cluster {
             let memory = |partition: &Partition| site.partitions.get(&partition.name)?.gpu_memory;

@@ -7,6 +7,7 @@ use anyhow::Result;
 use slurm_vllm_plan::sizing::{self, Ask};
 use slurm_vllm_plan::slurm::records::{NodeRecord, Partition};
 use slurm_vllm_plan::text;
+use std::collections::BTreeMap;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -38,6 +39,19 @@ pub fn find(ask: &Ask, site: &Site, slurm_bin: &str) -> Result<Result<Vec<Partit
             site.partitions.get(&partition.name).and_then(|settings| settings.gpus).map(u32::from);
     }
     Ok(Ok(partitions))
+}
+
+/// One line for the log, with the nodes that are alike counted together.
+pub fn describe(partition: &Partition) -> String {
+    let mut kinds = BTreeMap::<_, usize>::new();
+    for node in &partition.nodes {
+        let gpus: u32 = node.gpus.iter().map(|gpus| gpus.count).sum();
+        *kinds.entry((gpus, node.cpus, node.memory_mb)).or_default() += 1;
+    }
+    let kinds = kinds.into_iter().map(|((gpus, cpus, memory), nodes)| {
+        format!("{} with {gpus} GPUs, {cpus} CPUs and {memory} MB", text::count(nodes, "node"))
+    });
+    format!("partition {} has {}", partition.name, kinds.collect::<Vec<_>>().join("; "))
 }
 
 /// What `scontrol show` prints, or one line on why it does not.

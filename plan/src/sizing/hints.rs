@@ -3,8 +3,8 @@
 use super::script::{GPU_COUNT, Reader, is_known};
 use crate::options::Options;
 use crate::shape::{Shape, Sizes};
-use crate::text::quoted;
-use crate::values::MAX_COUNT;
+use crate::text::{count, quoted};
+use crate::values::{Instances, MAX_COUNT};
 use crate::vllm::config::Config;
 use crate::vllm::flags::Flags;
 use std::collections::{BTreeMap, BTreeSet};
@@ -110,6 +110,33 @@ impl Hints {
         };
         hints.counts_gpus |= hints.servers.iter().any(counts);
         hints
+    }
+
+    /// A line for each finding, for the log. It leaves out the servers' words, which may hold keys.
+    pub fn describe(&self, options: &Options) -> String {
+        let mut lines = vec![format!("the script starts {}", count(self.servers.len(), "server"))];
+        for (server, number) in self.servers.iter().zip(1..) {
+            let (Shape { tp, width, instances }, assumed) = server.shape(options, None);
+            let instances = match instances {
+                Instances::Exactly(number) => count(number, "instance"),
+                Instances::Auto => "as many instances as fit".into(),
+            };
+            let mut facts = vec![format!("{instances} of {}, TP {tp}", count(width, "GPU"))];
+            facts.extend(assumed);
+            facts.extend(server.pin.as_ref().map(|gpus| format!("pinned to GPUs {gpus:?}")));
+            facts.extend(
+                server.step.map(|step| format!("in a step of {}", count(step.nodes, "node"))),
+            );
+            facts.extend(server.follows_a_stop.then(|| "after an earlier one has stopped".into()));
+            lines.push(format!("server {number}: {}", facts.join("; ")));
+        }
+        if !self.claimed.is_empty() {
+            lines.push(format!("its other programs are pinned to GPUs {:?}", self.claimed));
+        }
+        if self.counts_gpus {
+            lines.push("it computes a size from the job's GPUs".into());
+        }
+        lines.join("\n")
     }
 }
 

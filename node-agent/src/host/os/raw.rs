@@ -26,6 +26,7 @@ pub fn is_ignored(signal: Signal) -> bool {
 
 /// Ends this process the way a child was ended.
 pub fn die_of(fatal: i32) -> ! {
+    crate::host::log::flush();
     let _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_CORE, 0, 0);
     // SAFETY: the default action is no handler, and the set is filled before it is read.
     unsafe {
