@@ -5,8 +5,8 @@ mod seeded;
 use proptest::prelude::*;
 use slurm_vllm_control::ending::Activity::{self, Busy, Daemon, FollowingLog, Paused, Relaying};
 use slurm_vllm_control::ending::{
-    Address, DEFAULT_LIMIT, Decision, Exit, Knock, Look, Outcome, Policy, Process, Reason,
-    is_last_command,
+    Address, Attempt, DEFAULT_LIMIT, Decision, Exit, Outcome, Policy, Process, Reason, ServiceKind,
+    Snapshot, is_last_command,
 };
 use std::time::Duration;
 
@@ -33,23 +33,23 @@ fn asleep(left: u64, since: u64) -> Activity {
 }
 
 /// A shell that waits for these children.
-fn shell(children: &[Activity]) -> Look {
+fn shell(children: &[Activity]) -> Snapshot {
     let children = children.iter().zip(2..).map(|(activity, id)| process(id, SCRIPT, *activity));
-    Look {
+    Snapshot {
         processes: [process(SCRIPT, 0, Relaying)].into_iter().chain(children).collect(),
-        ..Look::default()
+        ..Snapshot::default()
     }
 }
 
 fn after(outcome: Outcome) -> Policy {
     let mut policy = Policy::new(Some(DEFAULT_LIMIT));
-    let id = policy.services.started(Address::Port(8000), false);
+    let id = policy.services.started(Address::Port(8000), ServiceKind::Server);
     policy.services.ended(id, outcome, Duration::ZERO);
     policy
 }
 
 /// Looks once a second for an hour. `script` is told the time, and whether its port is listened on.
-fn run(policy: &mut Policy, script: impl Fn(u64, bool) -> Look) -> Option<(u64, Reason)> {
+fn run(policy: &mut Policy, script: impl Fn(u64, bool) -> Snapshot) -> Option<(u64, Reason)> {
     let mut is_listening = false;
     (0..3600).find_map(|now| {
         let decision = policy.decide(seconds(now), &script(now, is_listening));
@@ -59,68 +59,69 @@ fn run(policy: &mut Policy, script: impl Fn(u64, bool) -> Look) -> Option<(u64, 
 }
 
 /// `until curl …; do sleep PERIOD; done`, beside `others`.
-fn polling(now: u64, is_listening: bool, period: u64, others: &[Activity]) -> Look {
-    let (mut look, id) = (shell(others), 100 + (now / period) as i32);
-    let knocks = is_listening && now.is_multiple_of(period);
-    look.processes.push(process(id, SCRIPT, if knocks { Busy } else { asleep(1, 0) }));
-    Look {
+fn polling(now: u64, is_listening: bool, period: u64, others: &[Activity]) -> Snapshot {
+    let (mut snapshot, id) = (shell(others), 100 + (now / period) as i32);
+    let attempts = is_listening && now.is_multiple_of(period);
+    snapshot.processes.push(process(id, SCRIPT, if attempts { Busy } else { asleep(1, 0) }));
+    Snapshot {
         refusals: now.saturating_sub(1) / period,
-        knock: knocks.then_some(Knock::By(id)),
-        ..look
+        attempt: attempts.then_some(Attempt::By(id)),
+        ..snapshot
     }
 }
 
 #[test]
-fn a_script_that_only_knocks_is_ended_after_about_the_limit() {
+fn a_script_that_only_polls_is_ended_after_about_the_limit() {
     for outcome in [Outcome::Failed, Outcome::Stopped, Outcome::Idle, Outcome::Signalled] {
         for (period, others) in
             [(1, &[][..]), (10, &[Daemon, FollowingLog, Relaying]), (30, &[asleep(9999, 9)])]
         {
             let mut policy = after(outcome);
             let ended = run(&mut policy, |now, listens| polling(now, listens, period, others));
-            assert!(matches!(ended, Some((60..=91, Reason::Knocking))), "{period}: {ended:?}");
+            assert!(matches!(ended, Some((60..=91, Reason::Polling))), "{period}: {ended:?}");
             assert_eq!(policy.status(Exit::Status(0)), Exit::Status(1));
         }
     }
 }
 
 #[test]
-fn work_beside_the_knocks_is_left_to_finish() {
+fn work_beside_the_attempts_is_left_to_finish() {
     let beside = |now, listens| polling(now, listens, 1, if now < 500 { &[Busy] } else { &[] });
     let ended = run(&mut after(Outcome::Failed), beside);
-    assert!(matches!(ended, Some((500..=600, Reason::Knocking))), "{ended:?}");
+    assert!(matches!(ended, Some((500..=600, Reason::Polling))), "{ended:?}");
 
     let light_work_in_a_subshell = |now, listens| {
-        let mut look = polling(now, listens, 1, &[Relaying]);
-        look.processes.push(process(9000 + now as i32, 2, asleep(1, 0)));
-        look
+        let mut snapshot = polling(now, listens, 1, &[Relaying]);
+        snapshot.processes.push(process(9000 + now as i32, 2, asleep(1, 0)));
+        snapshot
     };
     assert_eq!(run(&mut after(Outcome::Failed), light_work_in_a_subshell), None);
 }
 
 #[test]
-fn a_program_that_knocks_is_ended_unless_it_also_computes() {
+fn a_program_that_polls_is_ended_unless_it_also_computes() {
     let program = |cpu_percent: u32| {
-        move |now: u64, listens: bool| Look {
+        move |now: u64, listens: bool| Snapshot {
             processes: vec![Process {
                 cpu: seconds(now) * cpu_percent / 100,
                 sleeps: now,
                 ..process(SCRIPT, 0, Busy)
             }],
             refusals: now,
-            knock: listens.then_some(Knock::By(SCRIPT)),
+            attempt: listens.then_some(Attempt::By(SCRIPT)),
             time_left: None,
         }
     };
-    assert_eq!(run(&mut after(Outcome::Failed), program(1)), Some((61, Reason::Knocking)));
+    assert_eq!(run(&mut after(Outcome::Failed), program(1)), Some((61, Reason::Polling)));
     assert_eq!(run(&mut after(Outcome::Failed), program(30)), None);
 }
 
 #[test]
 fn the_port_is_left_alone_unless_the_script_may_only_be_polling() {
-    let never_listened_on = |look: &dyn Fn(u64) -> Look| {
+    let never_listened_on = |snapshot: &dyn Fn(u64) -> Snapshot| {
         let mut policy = after(Outcome::Failed);
-        (0..200).all(|now| !matches!(policy.decide(seconds(now), &look(now)), Decision::Listen(_)))
+        (0..200)
+            .all(|now| !matches!(policy.decide(seconds(now), &snapshot(now)), Decision::Listen(_)))
     };
     assert!(never_listened_on(&|_| shell(&[asleep(1, 0)])));
     assert!(never_listened_on(&|now| polling(now, false, 1, &[Busy])));
@@ -128,21 +129,23 @@ fn the_port_is_left_alone_unless_the_script_may_only_be_polling() {
 }
 
 #[test]
-fn somebody_elses_knocks_do_not_end_a_script_that_has_not_stirred() {
-    let unsigned = |look: Look| Look { knock: Some(Knock::Unsigned), ..look };
-    assert_eq!(run(&mut after(Outcome::Failed), |_, _| unsigned(shell(&[asleep(80, 0)]))), None);
-    let ended = run(&mut after(Outcome::Failed), |now, _| unsigned(polling(now, false, 1, &[])));
-    assert_eq!(ended, Some((60, Reason::Knocking)));
+fn somebody_elses_attempts_do_not_end_a_script_that_has_not_stirred() {
+    let anonymous = |snapshot: Snapshot| Snapshot { attempt: Some(Attempt::Anonymous), ..snapshot };
+    assert_eq!(run(&mut after(Outcome::Failed), |_, _| anonymous(shell(&[asleep(80, 0)]))), None);
+    let ended = run(&mut after(Outcome::Failed), |now, _| anonymous(polling(now, false, 1, &[])));
+    assert_eq!(ended, Some((60, Reason::Polling)));
 }
 
 #[test]
 fn a_script_that_will_never_wake_is_ended_soon_and_loses_nothing() {
-    let past_the_limit = |now| Look { time_left: Some(seconds(100)), ..shell(&[asleep(200, now)]) };
+    let past_the_limit =
+        |now| Snapshot { time_left: Some(seconds(100)), ..shell(&[asleep(200, now)]) };
     for (outcome, status) in [(Outcome::Stopped, 0), (Outcome::Idle, 0), (Outcome::Failed, 1)] {
-        for look in [&past_the_limit as &dyn Fn(u64) -> Look, &|_| shell(&[Paused, Daemon])] {
+        for snapshot in [&past_the_limit as &dyn Fn(u64) -> Snapshot, &|_| shell(&[Paused, Daemon])]
+        {
             let mut policy = after(outcome);
             assert_eq!(
-                run(&mut policy, |now, _| look(now)),
+                run(&mut policy, |now, _| snapshot(now)),
                 Some((5, Reason::Asleep { loses_work: false }))
             );
             assert_eq!(policy.status(Exit::Signal(15)), Exit::Status(status));
@@ -166,7 +169,7 @@ fn a_long_sleep_is_cut_short_only_if_it_began_while_the_service_lived() {
 fn a_script_may_sleep_on_beside_a_live_service_or_one_that_it_stopped_itself() {
     assert_eq!(run(&mut after(Outcome::Signalled), |_, _| shell(&[Paused])), None);
     let mut policy = after(Outcome::Failed);
-    policy.services.started(Address::Port(8001), false);
+    policy.services.started(Address::Port(8001), ServiceKind::Server);
     assert_eq!(run(&mut policy, |_, _| shell(&[Paused])), None);
 }
 
@@ -197,11 +200,11 @@ fn the_limit_can_be_raised_or_turned_off() {
     for (limit, expected) in [(Some(seconds(900)), Some(900)), (None, None)] {
         for polls in [true, false] {
             let mut policy = Policy::new(limit);
-            let id = policy.services.started(Address::Port(8000), false);
+            let id = policy.services.started(Address::Port(8000), ServiceKind::Server);
             policy.services.ended(id, Outcome::Failed, Duration::ZERO);
-            let look =
+            let snapshot =
                 |now, listens| if polls { polling(now, listens, 1, &[]) } else { shell(&[Paused]) };
-            assert_eq!(run(&mut policy, look).map(|(at, _)| at / 10 * 10), expected);
+            assert_eq!(run(&mut policy, snapshot).map(|(at, _)| at / 10 * 10), expected);
         }
     }
 }
@@ -212,7 +215,7 @@ fn a_failure_counts_until_another_service_follows_it() {
     assert_eq!(policy.status(Exit::Status(0)), Exit::Status(1));
     assert_eq!(policy.status(Exit::Status(7)), Exit::Status(7));
     assert_eq!(policy.status(Exit::Signal(34)), Exit::Signal(34));
-    let retry = policy.services.started(Address::Port(8000), false);
+    let retry = policy.services.started(Address::Port(8000), ServiceKind::Server);
     policy.services.ended(retry, Outcome::Signalled, seconds(1));
     assert_eq!(policy.status(Exit::Status(0)), Exit::Status(0));
 }
@@ -238,9 +241,9 @@ proptest! {
     ) {
         let mut policy = after(outcome);
         let ended = run(&mut policy, |now, listens| {
-            let mut look = polling(now, listens, period, &others);
-            look.processes.extend(works.then(|| Process { cpu: seconds(now), sleeps: now, ..process(99, SCRIPT, Busy) }));
-            look
+            let mut snapshot = polling(now, listens, period, &others);
+            snapshot.processes.extend(works.then(|| Process { cpu: seconds(now), sleeps: now, ..process(99, SCRIPT, Busy) }));
+            snapshot
         });
         prop_assert!(!works || ended.is_none());
         let is_success = policy.status(Exit::Status(0)) == Exit::Status(0);

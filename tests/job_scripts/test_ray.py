@@ -75,6 +75,13 @@ def test_the_ray_option_gives_a_ready_cluster_to_offline_vllm(cluster):
     assert f"GPUs: 16.0 at {cluster.address(job.nodes[0])}:" in job.output()
 
 
+def test_url_waits_for_all_of_a_ray_cluster(cluster):
+    script = 'echo "$RAY_ADDRESS is $(slurm-vllm url --wait --all)"'
+    job = submit(cluster, script, (*WHOLE_NODES, "--vllm-ray"))
+    assert job.wait() == 0
+    job.wait_for_output(r"^(\S+:\d+) is \1$")
+
+
 def test_a_server_under_the_ray_option_uses_that_cluster(cluster):
     cluster.set_faults("slow-load=3")  # long enough for a false warning
     script = f"{ON_RAY} & {ASK_AND_STOP}; pkill -f vllm; ray status"

@@ -36,12 +36,18 @@ pub enum Address {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ServiceId(usize);
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ServiceKind {
+    Server,
+    /// A Ray cluster, which the script's servers and programs run on. It answers no requests.
+    Ray,
+}
+
 #[derive(Debug)]
-pub(super) struct Service {
-    pub address: Address,
-    /// A Ray cluster is there for the script's servers and programs, and is none itself.
-    is_ray: bool,
-    pub end: Option<(Outcome, Duration)>,
+struct Service {
+    address: Address,
+    kind: ServiceKind,
+    end: Option<(Outcome, Duration)>,
 }
 
 /// In the order of their starts.
@@ -52,8 +58,8 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn started(&mut self, address: Address, is_ray: bool) -> ServiceId {
-        self.all.push(Service { address, is_ray, end: None });
+    pub fn started(&mut self, address: Address, kind: ServiceKind) -> ServiceId {
+        self.all.push(Service { address, kind, end: None });
         ServiceId(self.all.len() - 1)
     }
 
@@ -65,12 +71,12 @@ impl Services {
         self.all[id.0].end.is_none()
     }
 
-    /// The first word on a service's end stands; false if this is not the first.
+    /// Only the first report of a service's end counts. Returns false for a later one.
     pub fn ended(&mut self, id: ServiceId, outcome: Outcome, now: Duration) -> bool {
         let was_live = self.is_live(id);
         let service = &mut self.all[id.0];
         service.end.get_or_insert((outcome, now));
-        if was_live && (!service.is_ray || outcome != Outcome::Signalled) {
+        if was_live && (service.kind == ServiceKind::Server || outcome != Outcome::Signalled) {
             self.last_ended = Some(id.0);
         }
         was_live
@@ -81,7 +87,7 @@ impl Services {
     }
 
     pub(super) fn any_serves(&self) -> bool {
-        self.all.iter().any(|service| service.end.is_none() && !service.is_ray)
+        self.all.iter().any(|service| service.end.is_none() && service.kind == ServiceKind::Server)
     }
 
     pub(super) fn last_end(&self) -> Option<(Outcome, Duration)> {

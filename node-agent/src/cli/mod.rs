@@ -57,7 +57,8 @@ fn run() -> Result<i32> {
         [_, "agent"] => play("agent", agent::run),
         [_, "anchor"] => play("anchor", agent::anchor::run),
         [_, "keep"] => play("keeper", agent::keeper::run),
-        [_, role @ ("witness" | "guard")] => wrapper::run_witness(role == "guard"),
+        [_, "witness"] => wrapper::run_witness(wrapper::OnWrapperDeath::Exit),
+        [_, "guard"] => wrapper::run_witness(wrapper::OnWrapperDeath::KillGroup),
         _ => run_command(&words),
     }
 }

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 const ASK_EVERY: Duration = Duration::from_secs(10);
 
 /// Returns once Slurm has decided, has had the time to, or can be seen to reach the node.
-pub fn await_verdict(job: u32, node: &str, say: impl Fn(&str)) {
+pub fn wait_for_slurm(job: u32, node: &str, say: impl Fn(&str)) {
     let is_undecided = || {
         Job::show(&job.to_string()).is_ok_and(|shown| {
             let nodes = shown.field("NodeList").and_then(|list| hostlist::expand(list).ok());

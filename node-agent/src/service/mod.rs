@@ -190,7 +190,7 @@ async fn run(service: &Service, hosts: Vec<step::Host>, inbox: Inbox) -> i32 {
     if let Some(node) = lost_node.filter(|_| !service.console.is_under_a_batch_wrapper) {
         let (job, console) = (service.job, service.console.clone());
         tokio::select! {
-            _ = spawn_blocking(move || crate::host::requeue::await_verdict(job, &node, |line| console.say(line))) => {}
+            _ = spawn_blocking(move || crate::host::requeue::wait_for_slurm(job, &node, |line| console.say(line))) => {}
             _ = &mut stopped => {}
         }
     }

@@ -19,18 +19,21 @@ struct Before {
     sleeps: u64,
     written: u64,
     /// The earliest moment at which its present sleep can have begun.
-    stirred: Instant,
+    last_ran: Instant,
     looked: Instant,
 }
 
-#[derive(Default)]
 pub struct Observer {
     /// The text of a batch script.
-    pub script: String,
+    script: String,
     before: HashMap<Pid, Before>,
 }
 
 impl Observer {
+    pub fn new(script: String) -> Self {
+        Self { script, before: HashMap::new() }
+    }
+
     /// `pids` come parents first. `logs` are the files that may hold a server's output.
     pub fn look(&mut self, pids: &[Pid], supervisors: &[Pid], logs: &[PathBuf]) -> Vec<Process> {
         let (mut ours, mut earlier) = (supervisors.to_vec(), std::mem::take(&mut self.before));
@@ -39,14 +42,14 @@ impl Observer {
             let (now, words) = (Instant::now(), processes::command_line(pid));
             let (sleeps, written) = (processes::sleeps(pid), processes::bytes_written(pid));
             let before = earlier.remove(&pid);
-            let stirred = match &before {
-                Some(before) if before.sleeps == sleeps => before.stirred,
+            let last_ran = match &before {
+                Some(before) if before.sleeps == sleeps => before.last_ran,
                 Some(before) => before.looked,
                 None => now.checked_sub(stat.age).unwrap_or(now),
             };
             ours.extend(ours.contains(&stat.parent).then_some(pid));
             let is_quiet = before.is_none_or(|before| before.written == written);
-            let activity = match kernel_view(pid, now - stirred) {
+            let activity = match kernel_view(pid, now - last_ran) {
                 _ if ours.contains(&pid) || is_daemon(&words) => Activity::Daemon,
                 _ if tails_nothing(&words) => Activity::Paused,
                 Activity::Busy | Activity::Asleep { .. } if is_quiet && follows(pid, logs) => {
@@ -54,7 +57,7 @@ impl Observer {
                 }
                 activity => activity,
             };
-            self.before.insert(pid, Before { sleeps, written, stirred, looked: now });
+            self.before.insert(pid, Before { sleeps, written, last_ran, looked: now });
             found.push(Process {
                 id: pid.as_raw(),
                 parent: stat.parent.as_raw(),

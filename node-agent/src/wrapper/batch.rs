@@ -1,6 +1,6 @@
 //! The variables that the wrapper sets for a batch script.
 
-use super::steps::Added;
+use super::state_files::Added;
 use crate::host::os::env::Environment;
 use crate::host::site::Site;
 use crate::host::slurm::Job;

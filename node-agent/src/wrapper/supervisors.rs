@@ -7,7 +7,7 @@ use anyhow::Result;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Pid;
-use slurm_vllm_control::ending::ServiceId;
+use slurm_vllm_control::ending::ConnectionId;
 use slurm_vllm_plan::values::show_duration;
 use std::io::{ErrorKind, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -22,8 +22,9 @@ pub struct Connection {
     unread: Vec<u8>,
     stopped_since: Option<Instant>,
     pub pid: Option<Pid>,
-    /// Set once it has said that it is a supervisor.
-    pub service: Option<ServiceId>,
+    pub id: ConnectionId,
+    /// Whether it has announced a service. Others only pass lines on.
+    pub is_supervisor: bool,
 }
 
 impl Connection {
@@ -44,6 +45,10 @@ impl Connection {
         )
     }
 
+    fn supervisor(&self) -> Option<Pid> {
+        self.pid.filter(|_| self.is_supervisor)
+    }
+
     pub fn answer(&mut self, is_batch: bool) {
         let _ = self.stream.write_all(&[is_batch.into()]);
     }
@@ -52,6 +57,7 @@ impl Connection {
 #[derive(Default)]
 pub struct Supervisors {
     listener: Option<UnixListener>,
+    accepted: u64,
     pub connections: Vec<Connection>,
 }
 
@@ -68,11 +74,13 @@ impl Supervisors {
             let pid = getsockopt(&stream, PeerCredentials).ok().map(|peer| peer.pid());
             let pid = pid.filter(|pid| *pid > 0).map(Pid::from_raw);
             if stream.set_nonblocking(true).is_ok() {
+                self.accepted += 1;
                 self.connections.push(Connection {
                     stream,
                     pid,
                     unread: Vec::new(),
-                    service: None,
+                    id: ConnectionId(self.accepted),
+                    is_supervisor: false,
                     stopped_since: None,
                 });
             }
@@ -85,18 +93,14 @@ impl Supervisors {
     }
 
     pub fn pids(&self) -> Vec<Pid> {
-        self.connections
-            .iter()
-            .filter_map(|connection| connection.service.and(connection.pid))
-            .collect()
+        self.connections.iter().filter_map(Connection::supervisor).collect()
     }
 
-    /// A stopped supervisor watches nothing and closes its gateway, and without a terminal nobody
-    /// is there to continue it.
-    pub fn wake_frozen(&mut self) {
+    /// A supervisor that a signal has stopped watches nothing and answers no request. Without a
+    /// terminal, nobody else is there to continue it.
+    pub fn continue_stopped(&mut self) {
         for connection in &mut self.connections {
-            let Some(pid) =
-                connection.service.and(connection.pid).filter(|pid| processes::is_stopped(*pid))
+            let Some(pid) = connection.supervisor().filter(|pid| processes::is_stopped(*pid))
             else {
                 connection.stopped_since = None;
                 continue;

@@ -33,28 +33,29 @@ pub struct Process {
     pub is_last_command: bool,
 }
 
-/// A sign that somebody still asks for a dead service.
+/// A sign that somebody still tries to reach a dead service.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Knock {
+pub enum Attempt {
     /// This process of the script is connecting to its endpoint.
     By(i32),
-    /// Its log was read again, or it ran on another node and this one was refused a connection.
-    Unsigned,
+    /// Some process read its log again. Or it ran on another node, and some process of this node
+    /// was refused a connection.
+    Anonymous,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Look {
+pub struct Snapshot {
     /// Parents come before their children.
     pub processes: Vec<Process>,
     /// How many connections this node has been refused since it booted.
     pub refusals: u64,
-    pub knock: Option<Knock>,
+    pub attempt: Option<Attempt>,
     /// Until the job's time limit, if it has one.
     pub time_left: Option<Duration>,
 }
 
-impl Look {
-    /// A process and its ancestors.
+impl Snapshot {
+    /// The ids of a process and of its ancestors.
     pub(super) fn lineage(&self, id: i32) -> BTreeSet<i32> {
         let mut lineage = BTreeSet::new();
         let mut next = id;

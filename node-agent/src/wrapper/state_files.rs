@@ -2,10 +2,11 @@
 //! and of GPUs that were added and that nothing uses. Shared storage sends no events and may hang,
 //! so a thread looks again and again.
 
-use crate::host::os::env;
+use crate::host::os::{self, env};
 use crate::host::record;
 use crate::host::say;
 use crate::host::slurm;
+use slurm_vllm_control::ending::{Address, StepService};
 use slurm_vllm_control::record::Record;
 use slurm_vllm_plan::slurm::{hostlist, records};
 use slurm_vllm_plan::text::count;
@@ -26,12 +27,12 @@ pub struct Added {
     pub own: u32,
 }
 
-pub struct Steps {
-    pub records: mpsc::Receiver<Vec<Record>>,
+pub struct StateFiles {
+    records: mpsc::Receiver<Vec<Record>>,
     stop: Option<mpsc::Sender<()>>,
 }
 
-impl Steps {
+impl StateFiles {
     pub fn follow(job: u32, folder: PathBuf, mut added: Vec<Added>) -> Self {
         let ((found, records), (stop, stopped)) = (mpsc::channel(), mpsc::channel::<()>());
         std::thread::spawn(move || {
@@ -47,7 +48,8 @@ impl Steps {
                 let live: Vec<&Record> =
                     all.iter().filter(|record| !record.state.is_over()).collect();
                 let now_used = gpus_in_use(&live, &added);
-                // A service that is not yet placed may take them, and one that has ended is said so.
+                // A service that is not yet placed may still take the GPUs. One that has ended gets
+                // a warning of its own.
                 let is_open = live.iter().any(|record| record.ranks.is_empty())
                     || (live.is_empty() && !all.is_empty());
                 if is_open || (std::mem::replace(&mut used, now_used) != used && !live.is_empty()) {
@@ -72,13 +74,31 @@ impl Steps {
         Self { records, stop: Some(stop) }
     }
 
-    /// The records as they are now, if the storage answers.
-    pub fn finish(&mut self) -> Vec<Record> {
-        self.stop = None;
-        std::iter::from_fn(|| self.records.recv_timeout(LAST_LOOK_TIME).ok())
-            .last()
-            .unwrap_or_default()
+    /// The services in other steps, if the files have been read since the last call.
+    pub fn latest(&self) -> Vec<StepService> {
+        in_steps(self.records.try_iter().last().unwrap_or_default())
     }
+
+    /// Those services as they are now, if the storage answers.
+    pub fn finish(&mut self) -> Vec<StepService> {
+        self.stop = None;
+        let last = std::iter::from_fn(|| self.records.recv_timeout(LAST_LOOK_TIME).ok()).last();
+        in_steps(last.unwrap_or_default())
+    }
+}
+
+fn in_steps(records: Vec<Record>) -> Vec<StepService> {
+    let service = |record: Record| StepService {
+        address: match record.port {
+            _ if record.host != os::host_name() => Address::OtherNode,
+            Some(port) => Address::Port(port),
+            None => Address::Unknown,
+        },
+        name: record.name,
+        started: record.started,
+        outcome: record.outcome,
+    };
+    records.into_iter().filter(|record| record.step.is_some()).map(service).collect()
 }
 
 fn gpus_in_use(live: &[&Record], added: &[Added]) -> Vec<u32> {
@@ -90,7 +110,7 @@ fn gpus_in_use(live: &[&Record], added: &[Added]) -> Vec<u32> {
     added.iter().map(|added| on(&added.node)).collect()
 }
 
-/// The script's own steps may use what they stand on.
+/// The nodes on which the script runs steps of its own, which may be using the GPUs there.
 fn nodes_with_steps(job: u32, added: &[Added]) -> Vec<String> {
     if added.is_empty() {
         return Vec::new();

@@ -1,5 +1,5 @@
-//! Looks over the script's processes for GPUs that are paid for and wasted. No event tells an
-//! unprivileged process what its descendants run, so it looks every second.
+//! Finds vLLM among the script's processes where the hooks did not catch it, which leaves GPUs
+//! idle. No event tells an unprivileged process what its descendants run, so it looks every second.
 
 use crate::host::os::processes::{self, Tree};
 use nix::unistd::Pid;
@@ -9,13 +9,13 @@ use slurm_vllm_plan::vllm::flags::Flags;
 use std::collections::HashSet;
 
 #[derive(Default)]
-pub struct Lookout {
+pub struct UncaughtServers {
     /// A server runs as itself for an instant before the hook takes it, so it must be seen twice.
     seen_once: HashSet<Pid>,
-    warned: HashSet<&'static str>,
+    warned: HashSet<Kind>,
 }
 
-impl Lookout {
+impl UncaughtServers {
     /// A warning about a server that was not caught.
     pub fn look(&mut self, script: Pid) -> Option<String> {
         let tree = Tree::now();
@@ -25,7 +25,7 @@ impl Lookout {
             let words = processes::command_line(pid);
             let Some(kind) = uncaught(&words, has_our_ray) else { continue };
             suspects.insert(pid);
-            let explained = kind == OFFLINE
+            let explained = kind == Kind::Offline
                 && (!self.warned.is_empty() || has_our_ray || is_under_a_server(pid, &tree));
             if self.seen_once.contains(&pid) && !explained && self.warned.insert(kind) {
                 warning = Some(explain(kind, pid));
@@ -36,25 +36,30 @@ impl Lookout {
     }
 }
 
-const SERVER: &str = "server";
-const CONTAINER: &str = "container";
-const OFFLINE: &str = "offline";
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Kind {
+    Server,
+    /// A server in a container runtime that the hooks do not reach.
+    Container,
+    /// An engine inside some program, with no server.
+    Offline,
+}
 
-fn uncaught(words: &[String], has_our_ray: bool) -> Option<&'static str> {
+fn uncaught(words: &[String], has_our_ray: bool) -> Option<Kind> {
     let program = slurm_vllm_plan::text::base_name(words.first()?);
     if program.starts_with("VLLM::EngineCore")
         || command::is_offline_engine(words) && program.starts_with("python")
     {
-        return Some(OFFLINE);
+        return Some(Kind::Offline);
     }
     if ["docker", "podman", "enroot", "ch-run", "shifter"].contains(&program)
         && words.iter().any(|word| word.contains("vllm"))
     {
-        return Some(CONTAINER);
+        return Some(Kind::Container);
     }
     let server = ServerCommand::recognise(words)
         .filter(|server| server.runner.is_empty() && !server.python.is_empty())?;
-    (!has_our_ray && Flags::parse(&server.args).reason_to_pass().is_none()).then_some(SERVER)
+    (!has_our_ray && Flags::parse(&server.args).reason_to_pass().is_none()).then_some(Kind::Server)
 }
 
 /// Whether an engine belongs to a server that was left alone.
@@ -69,17 +74,17 @@ fn is_under_a_server(engine: Pid, tree: &Tree) -> bool {
         .any(|server| tree.descendants(server).contains(&engine))
 }
 
-fn explain(kind: &str, pid: Pid) -> String {
+fn explain(kind: Kind, pid: Pid) -> String {
     let is_contained = slurm_vllm_plan::runtime::APPTAINER
         .inside_variables
         .iter()
         .any(|name| processes::variable(pid, name).is_some());
     let (what, fix) = match kind {
-        OFFLINE => (
+        Kind::Offline => (
             "an offline vLLM engine is no server",
             "submit with --vllm-ray, and give it distributed_executor_backend=\"ray\"",
         ),
-        CONTAINER => (
+        Kind::Container => (
             "a server in this container runtime cannot be taken over",
             "run the image as `apptainer exec --nv IMAGE vllm serve …`",
         ),

@@ -1,11 +1,11 @@
-//! Finds out whether a script still asks for a dead service, without giving it an answer.
+//! Finds out whether a script still tries to reach a dead service, without giving it an answer.
 
 use crate::host::os::processes;
 use crate::host::os::{env, net, sockets};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Pid;
-use slurm_vllm_control::ending::{Address, Knock};
+use slurm_vllm_control::ending::{Address, Attempt};
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -43,19 +43,19 @@ impl Listener {
         }
     }
 
-    fn knock(&mut self, script: &[Pid]) -> Option<Knock> {
+    fn attempt(&mut self, script: &[Pid]) -> Option<Attempt> {
         match self {
             Self::Port(port, _) => {
-                sockets::connecting_to(*port, script).map(|pid| Knock::By(pid.as_raw()))
+                sockets::connecting_to(*port, script).map(|pid| Attempt::By(pid.as_raw()))
             }
             Self::Socket(listener, _, held) => {
                 *held = listener.accept().ok().map(|(client, _)| client);
                 let pid = getsockopt(held.as_ref()?, PeerCredentials).ok()?.pid();
-                script.contains(&Pid::from_raw(pid)).then_some(Knock::By(pid))
+                script.contains(&Pid::from_raw(pid)).then_some(Attempt::By(pid))
             }
             Self::OtherNode(before) => (std::mem::replace(before, sockets::failed_connections())
                 != *before)
-                .then_some(Knock::Unsigned),
+                .then_some(Attempt::Anonymous),
         }
     }
 }
@@ -69,14 +69,14 @@ impl Drop for Listener {
 }
 
 #[derive(Default)]
-pub struct Knocks {
+pub struct AttemptWatch {
     listeners: BTreeMap<Address, Listener>,
     /// The files that the script was writing when a server started or ended.
     pub logs: Vec<PathBuf>,
     log_readers: Option<Inotify>,
 }
 
-impl Knocks {
+impl AttemptWatch {
     /// Listens on these and on no others.
     pub fn listen(&mut self, addresses: &[Address]) {
         self.listeners.retain(|address, _| addresses.contains(address));
@@ -110,11 +110,11 @@ impl Knocks {
         }
     }
 
-    pub fn knock(&mut self, script: &[Pid]) -> Option<Knock> {
+    pub fn attempt(&mut self, script: &[Pid]) -> Option<Attempt> {
         let is_read =
             self.log_readers.as_ref().is_some_and(|readers| readers.read_events().is_ok());
-        let at_endpoint = self.listeners.values_mut().find_map(|listener| listener.knock(script));
-        // Looking for a line in the log is the weaker sign, and must not stand in the other's way.
-        at_endpoint.or((is_read && !self.is_listening()).then_some(Knock::Unsigned))
+        let at_endpoint = self.listeners.values_mut().find_map(|listener| listener.attempt(script));
+        // A read of the log names no process, so it counts only while no address is listened at.
+        at_endpoint.or((is_read && !self.is_listening()).then_some(Attempt::Anonymous))
     }
 }
