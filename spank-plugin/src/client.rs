@@ -1,8 +1,9 @@
 //! In sbatch, salloc and srun: checks the options, and hands a new job to `slurm-vllm submit`.
 
+use crate::process::{arguments, environment, original, variable};
 use crate::settings::Settings;
 use crate::spank::{self, Client};
-use crate::{Outcome, given, script_copy, step};
+use crate::{Outcome, given, script_copy, step, tripwire};
 use slurm_vllm_plan::command_line;
 use slurm_vllm_plan::script_shape::ScriptShape;
 use slurm_vllm_plan::{names, text};
@@ -28,25 +29,6 @@ const FILLED_IN: [&str; 8] = [
     "SLURM_MEM_PER_GPU",
 ];
 
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var_os(name).map(text::from_os)
-}
-
-pub fn environment() -> BTreeMap<String, String> {
-    std::env::vars_os().map(|(name, value)| (text::from_os(name), text::from_os(value))).collect()
-}
-
-/// The NUL-separated words of a file in `/proc/self`, which Slurm's own changes do not reach.
-fn original(file: &str) -> Vec<String> {
-    let bytes = std::fs::read(format!("/proc/self/{file}")).unwrap_or_default();
-    let words = bytes.strip_suffix(b"\0").unwrap_or(&bytes).split(|byte| *byte == 0);
-    words.map(text::from_bytes).collect()
-}
-
-pub fn arguments() -> Vec<String> {
-    original("cmdline").into_iter().skip(1).collect()
-}
-
 pub fn init() -> Outcome {
     if variable(names::SIZED) == Some(std::process::id().to_string()) {
         spank::set_variable(names::SIZED, None);
@@ -71,14 +53,18 @@ pub fn init() -> Outcome {
 }
 
 /// What must change in the environment of one of our jobs before a Slurm command reads it. A step
-/// inherits through our own variable, so Slurm's carriers go; a new job inherits nothing.
+/// inherits the options through our own variable, so Slurm's copies of them are removed. A new job
+/// inherits nothing.
 fn inherited_changes(
     environment: &BTreeMap<String, String>,
     is_step: bool,
 ) -> Vec<(String, Option<String>)> {
-    let goes = if is_step { names::is_option_carrier } else { names::belongs_to_one_job };
-    let mut changes: Vec<_> =
-        environment.keys().filter(|name| goes(name)).map(|name| (name.clone(), None)).collect();
+    let is_removed = if is_step { names::is_option_carrier } else { names::belongs_to_one_job };
+    let mut changes: Vec<_> = environment
+        .keys()
+        .filter(|name| is_removed(name))
+        .map(|name| (name.clone(), None))
+        .collect();
     // The hooks are files on this node alone.
     for path in names::HOOK_PATHS {
         if let (Some(value), Some(hooks)) = (environment.get(path), environment.get(names::HOOKS)) {
@@ -118,7 +104,7 @@ pub fn options_parsed(settings: &Settings) -> Outcome {
         return submit(settings, client, &options.encode());
     }
     if client == Client::Sbatch {
-        crate::tripwire::set(client)?;
+        tripwire::set(client)?;
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! With `--export-file`, sbatch drops its own environment, so what we add must be in that file.
 
-use crate::client::environment;
+use crate::process::environment;
 use crate::spank;
 use slurm_vllm_plan::{names, text};
 use std::fs::File;

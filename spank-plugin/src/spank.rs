@@ -1,14 +1,13 @@
-//! The boundary with Slurm and libc: all of the plugin's `unsafe`.
+//! Safe wrappers for what the plugin calls in Slurm and libc.
 
-use crate::settings::Settings;
-use crate::{Outcome, given};
+use crate::given;
 use slurm_vllm_plan::options::{MAX_VALUE, TABLE};
 use slurm_vllm_plan::text;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::catch_unwind;
 use std::path::PathBuf;
 
 #[allow(dead_code, non_camel_case_types, non_upper_case_globals)]
@@ -28,44 +27,7 @@ pub fn release() -> (u32, u32) {
     (VERSION >> 16, VERSION >> 8 & 0xff)
 }
 
-/// Exports a hook. Those whose failure drains a node are not exported at all.
-macro_rules! hook {
-    ($name:ident, may_end: $may_end:expr, $body:expr) => {
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(
-            handle: sys::spank_t,
-            count: c_int,
-            words: *mut *mut c_char,
-        ) -> c_int {
-            // SAFETY: Slurm passes `count` strings, which outlive the call.
-            let settings = || Settings::new(unsafe { strings(count, words) });
-            guard($may_end, || $body(&Spank(handle), &settings()))
-        }
-    };
-}
-
-hook!(slurm_spank_init, may_end: in_client(), |spank, _| crate::init(spank));
-hook!(slurm_spank_init_post_opt, may_end: in_client(), |_, settings| crate::init_post_opt(settings));
-hook!(slurm_spank_local_user_init, may_end: false, crate::step::created);
-hook!(slurm_spank_task_init, may_end: true, crate::task::init);
-hook!(slurm_spank_exit, may_end: false, |_, _| crate::exit());
-
-/// Runs a hook and always reports success. An `optional` plugin's errors are ignored, so a refusal
-/// ends the process, where that is a user's command or task and never a daemon.
-fn guard(may_end: bool, hook: impl FnOnce() -> Outcome) -> c_int {
-    let message = match catch_unwind(AssertUnwindSafe(hook)) {
-        Ok(Ok(())) => return 0,
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => "the plugin failed unexpectedly; please report this".into(),
-    };
-    log_error(&message);
-    if may_end {
-        end_process(1);
-    }
-    0
-}
-
-fn log_error(message: &str) {
+pub fn log_error(message: &str) {
     // SAFETY: the format takes one string, and both are NUL-terminated.
     unsafe { sys::slurm_error(c"slurm-vllm: %s".as_ptr(), c_string(message).as_ptr()) }
 }
@@ -81,7 +43,7 @@ fn c_string(text: &str) -> CString {
 
 /// # Safety
 /// `words` must point to `count` NUL-terminated strings, or be null.
-unsafe fn strings(count: c_int, words: *const *mut c_char) -> Vec<String> {
+pub unsafe fn strings(count: c_int, words: *const *mut c_char) -> Vec<String> {
     let count = if words.is_null() { 0 } else { count.max(0) as usize };
     // SAFETY: by this function's contract.
     (0..count)
@@ -109,7 +71,7 @@ pub fn context() -> Context {
     }
 }
 
-fn in_client() -> bool {
+pub fn in_client() -> bool {
     matches!(context(), Context::Allocator | Context::Srun)
 }
 
@@ -161,6 +123,7 @@ unsafe extern "C" fn option_given(option: c_int, value: *const c_char, remote: c
 }
 
 /// The handle that Slurm passes to a hook, valid for that call.
+#[repr(transparent)]
 pub struct Spank(sys::spank_t);
 
 impl Spank {

@@ -1,6 +1,6 @@
 //! In srun: prepares a step of a job that has our options.
 
-use crate::client::{arguments, variable};
+use crate::process::{arguments, variable};
 use crate::settings::Settings;
 use crate::spank::{self, Spank};
 use crate::{Outcome, given};

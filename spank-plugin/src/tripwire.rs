@@ -1,7 +1,7 @@
 //! Makes a job fail or complain on a node that has not loaded the plugin. See [`names::TRIPWIRES`].
 
-use crate::client::{environment, variable};
 use crate::export_file;
+use crate::process::{environment, variable};
 use crate::spank::{self, Client, Spank};
 use slurm_vllm_plan::names::{self, EXPORT_TRIPWIRE};
 
