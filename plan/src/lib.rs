@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod command_line;
+pub mod handoff;
 pub mod layout;
 pub mod names;
 pub mod network;

@@ -1,6 +1,10 @@
 //! The private variables through which the plugin, the wrapper and the supervisor talk.
 //!
 //! All start with `SLURM_`, which Slurm passes on even under `--export=NONE`.
+//!
+//! A job can wait in the queue, or run, while slurm-vllm is upgraded. So a release must read what
+//! the one before it wrote into a job, or refuse the job and say why. `tests/handoff.rs` keeps a
+//! sample of each such value.
 
 /// The options in force, as [`crate::options::Options::encode`] writes them.
 pub const OPTIONS: &str = "SLURM_VLLM_OPTIONS";
@@ -12,14 +16,12 @@ pub const SIZED: &str = "SLURM_VLLM_SIZED";
 pub const SCRIPT_SHAPE: &str = "SLURM_VLLM_SCRIPT_SHAPE";
 /// How many GPUs a node the script's own programs see, until a step asks for more.
 pub const OWN_GPUS: &str = "SLURM_VLLM_OWN_GPUS";
-/// Set by `srun --pty`, whose first task alone is the user's.
-pub const PTY: &str = "SLURM_VLLM_PTY";
+/// A [`crate::handoff::StepFacts`].
+pub const STEP: &str = "SLURM_VLLM_STEP";
 /// The `--cpus-per-task` that sizing filled in for a job that had none.
 pub const FILLED_CPUS: &str = "SLURM_VLLM_FILLED_CPUS";
 /// The nodes that sizing added, as a host list.
 pub const ADDED_NODES: &str = "SLURM_VLLM_ADDED_NODES";
-/// Why `srun` refuses its step; the tasks say it, so that the allocation is released.
-pub const REFUSAL: &str = "SLURM_VLLM_REFUSAL";
 /// The `VLLM_HOST_IP` that the wrapper set for a script on Ray; it is wrong on other nodes.
 pub const DRIVER_IP: &str = "SLURM_VLLM_DRIVER_IP";
 /// The `RAY_ADDRESS` that the job started with, which names no cluster of this job.
@@ -32,8 +34,6 @@ pub const CONFIG: &str = "SLURM_VLLM_CONFIG";
 pub const WRAPPED: &str = "SLURM_VLLM_WRAPPED";
 /// Set for the one wrapper on whose own command the options were given.
 pub const OUTERMOST: &str = "SLURM_VLLM_OUTERMOST";
-/// Set by `srun` for a step that runs in a container, where the wrapper does not exist.
-pub const IN_CONTAINER: &str = "SLURM_VLLM_IN_CONTAINER";
 /// The node-local folder with the hooks that catch a server.
 pub const HOOKS: &str = "SLURM_VLLM_HOOKS";
 /// The path of `slurm-vllm`, for the hooks.
@@ -68,15 +68,13 @@ pub fn belongs_to_one_job(name: &str) -> bool {
         SIZED,
         SCRIPT_SHAPE,
         OWN_GPUS,
-        PTY,
+        STEP,
         FILLED_CPUS,
         ADDED_NODES,
-        REFUSAL,
         DRIVER_IP,
         OUTSIDE_RAY,
         WRAPPED,
         OUTERMOST,
-        IN_CONTAINER,
         HOOKS,
         PROGRAM,
         PASS,

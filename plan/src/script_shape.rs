@@ -1,5 +1,7 @@
 //! What a script asked for before sizing. The rest of the job belongs to its server.
 
+use crate::text::quoted;
+use crate::{Refusal, refuse};
 use std::fmt;
 use std::str::FromStr;
 
@@ -33,15 +35,18 @@ impl fmt::Display for ScriptShape {
 }
 
 impl FromStr for ScriptShape {
-    type Err = ();
+    type Err = Refusal;
 
-    fn from_str(text: &str) -> Result<Self, ()> {
+    fn from_str(text: &str) -> Result<Self, Refusal> {
         let numbers: Result<Vec<u32>, _> = text.split(':').map(str::parse).collect();
         match numbers.as_deref() {
             Ok(&[nodes, tasks, gpus, ref claimed @ ..]) if nodes > 0 && tasks > 0 => {
                 Ok(Self { nodes, tasks, gpus, claimed: claimed.to_vec() })
             }
-            _ => Err(()),
+            _ => refuse!(
+                "this release of slurm-vllm cannot read the size that was recorded when the job was submitted ({}); submit the job again",
+                quoted(text)
+            ),
         }
     }
 }

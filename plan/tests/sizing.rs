@@ -289,7 +289,7 @@ fn the_scripts_shape_is_recorded_where_the_job_is_not_all_its_own() {
     let own = ScriptShape { nodes: 1, tasks: 3, gpus: 0, claimed: Vec::new() };
     assert_eq!(shape.as_ref(), Some(&own));
     assert_eq!(own.to_string().parse(), Ok(own));
-    assert_eq!("0:3:0".parse::<ScriptShape>(), Err(()));
+    assert!("0:3:0".parse::<ScriptShape>().is_err());
 }
 
 #[test]

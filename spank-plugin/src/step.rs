@@ -3,8 +3,9 @@
 use crate::process::{arguments, variable};
 use crate::settings::Settings;
 use crate::spank::{self, Spank};
-use crate::{Outcome, given};
+use crate::{Outcome, given, tripwire};
 use slurm_vllm_plan::command_line::{self, CommandLine};
+use slurm_vllm_plan::handoff::{StepFacts, TABLE_REFUSED};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::script_shape::ScriptShape;
 use slurm_vllm_plan::tasks::Table;
@@ -87,14 +88,13 @@ pub fn prepare(typed: &Options) -> Outcome {
     let command = &words[line.operand.unwrap_or(words.len())..];
     let serves = ServerCommand::of_task(command).is_some();
     let is_pty = spank::slurm_option("pty").is_some();
-    spank::set_variable(names::PTY, is_pty.then_some("1"));
-    // All tasks but the first end at once, which must not start Slurm's WaitTime.
+    // All tasks but the first end at once. With a WaitTime, Slurm would then kill the first.
     if (serves || is_pty || typed.starts_first()) && spank::slurm_option("wait").is_none() {
         spank::set_slurm_option("wait", "0");
     }
     let in_container = slurm_vllm_plan::slurm::uses_container(&words, variable)
         || spank::slurm_option("container").is_some();
-    spank::set_variable(names::IN_CONTAINER, in_container.then_some("1"));
+    tell_tasks(&StepFacts { is_pty, in_container, refusal: None });
     match (in_container, serves || typed.starts_first()) {
         (true, true) => Err(slurm_vllm_plan::slurm::CONTAINER.into()),
         (true, false) => {
@@ -108,6 +108,10 @@ pub fn prepare(typed: &Options) -> Outcome {
     }
 }
 
+fn tell_tasks(facts: &StepFacts) {
+    spank::set_variable(names::STEP, Some(&facts.to_string()));
+}
+
 /// The step exists: makes the table that its tasks look themselves up in, unless the job has one.
 pub fn created(spank: &Spank, settings: &Settings) -> Outcome {
     let typed = given::options()?;
@@ -119,13 +123,15 @@ pub fn created(spank: &Spank, settings: &Settings) -> Outcome {
         .and_then(|table| table.parse::<Table>().ok())
         .is_some_and(|table| table.job == job);
     if !typed.is_empty() || !has_table {
-        // Ending srun here would leave its allocation behind, so the tasks refuse instead.
         match make_table(settings, job, spank.step_id(), &typed, inherited.as_deref()) {
             Ok(table) => spank::set_variable(names::TABLE, Some(&table)),
-            Err(refusal) => spank::set_variable(names::REFUSAL, Some(&refusal.to_string())),
+            Err(refusal) => tell_tasks(&StepFacts {
+                refusal: Some(refusal.to_string()),
+                ..StepFacts::default()
+            }),
         }
     }
-    Ok(crate::tripwire::set(spank::Client::Srun)?)
+    Ok(tripwire::set(spank::Client::Srun)?)
 }
 
 fn make_table(
@@ -145,10 +151,13 @@ fn make_table(
         command.arg("--check").env("SLURM_STEP_ID", step.unwrap_or(0).to_string());
     }
     let output = command.stdin(Stdio::null()).output()?;
-    match output.status.success() {
-        true => Ok(text::from_bytes(output.stdout.trim_ascii())),
-        false => Err(text::from_bytes(output.stderr.trim_ascii())
-            .trim_start_matches("slurm-vllm: error: ")
-            .into()),
+    let printed = |bytes: &[u8]| text::from_bytes(bytes.trim_ascii());
+    match output.status.code() {
+        Some(0) => Ok(printed(&output.stdout)),
+        Some(TABLE_REFUSED) => Err(printed(&output.stdout).into()),
+        _ => {
+            let (status, said) = (output.status, printed(&output.stderr));
+            Err(format!("`slurm-vllm table` failed ({status}): {said}").into())
+        }
     }
 }

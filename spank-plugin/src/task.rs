@@ -2,8 +2,10 @@
 
 use crate::settings::Settings;
 use crate::spank::{self, Spank};
-use crate::{Outcome, given};
+use crate::{Outcome, given, tripwire};
+use slurm_vllm_plan::handoff::StepFacts;
 use slurm_vllm_plan::options::{Options, TABLE};
+use slurm_vllm_plan::script_shape::ScriptShape;
 use slurm_vllm_plan::slurm::hostlist;
 use slurm_vllm_plan::tasks::{self, Table, Task};
 use slurm_vllm_plan::vllm::command::ServerCommand;
@@ -23,13 +25,22 @@ pub fn init(spank: &Spank, settings: &Settings) -> Outcome {
     typed.check()?;
     let options = typed.over(&Options::decode(&inherited.unwrap_or_default())?)?;
     let is_first = is_batch || spank.task_id() == Some(0);
-    if let Some(refusal) = spank.variable(names::REFUSAL) {
+    let facts: StepFacts = match spank.variable(names::STEP).filter(|_| !is_batch) {
+        Some(facts) => facts.parse()?,
+        None => StepFacts::default(),
+    };
+    if let Some(refusal) = facts.refusal {
         return if is_first { Err(refusal.into()) } else { spank::end_process(1) };
     }
     clean_environment(spank);
     if is_batch {
-        // Left by a step that submitted this job, it would make the wrapper take this for a step.
+        // A step that submitted this job leaves its id, and the wrapper would take this for a step.
         spank.set_variable("SLURM_STEP_ID", None);
+        // Without its recorded size, the script would run on the nodes that were added for vLLM.
+        spank
+            .variable(names::SCRIPT_SHAPE)
+            .map(|shape| shape.parse::<ScriptShape>())
+            .transpose()?;
     }
     spank.set_variable(names::OPTIONS, Some(&options.encode()));
     if let Some(config) = settings.config() {
@@ -41,14 +52,12 @@ pub fn init(spank: &Spank, settings: &Settings) -> Outcome {
 
     let command = spank.command();
     let serves = ServerCommand::of_task(&command).is_some();
-    let is_pty = spank.variable(names::PTY).is_some();
-    spank.set_variable(names::PTY, None);
-    let alone = is_batch || spank.task_count() == Some(1) || (is_pty && is_first);
+    let alone = is_batch || spank.task_count() == Some(1) || (facts.is_pty && is_first);
     let is_bound = ["SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"]
         .iter()
         .any(|name| spank.variable(name).is_some());
     if serves && is_bound && spank.local_task_count() > Some(1) {
-        // The one server stands for every task, so the GPUs bound to this one are no pin.
+        // The one server replaces every task, so it is not held to the GPUs bound to this one.
         tasks::GPU_VARIABLES
             .into_iter()
             .chain(["SLURM_STEP_GPUS"])
@@ -58,7 +67,7 @@ pub fn init(spank: &Spank, settings: &Settings) -> Outcome {
             spank.set_variable(name, Some(&value));
         }
     }
-    if spank.variable(names::IN_CONTAINER).is_some() || !(alone || serves || typed.starts_first()) {
+    if facts.in_container || !(alone || serves || typed.starts_first()) {
         return Ok(());
     }
     if !is_first {
@@ -95,7 +104,8 @@ fn clean_environment(spank: &Spank) {
     for name in TABLE.iter().flat_map(|spec| names::option_carriers(spec.name)) {
         spank.set_variable(&name, None);
     }
-    crate::tripwire::remove(spank);
+    tripwire::remove(spank);
+    spank.set_variable(names::STEP, None);
     // srun has already taken the hooks off their search paths.
     spank.set_variable(names::HOOKS, None);
     let driver_ip = spank.variable(names::DRIVER_IP);

@@ -111,7 +111,7 @@ def mixed_job(chance, options):
     name, value = chance.choice(options), chance.choice(ODD_VALUES)
     odd = f"--vllm-{name}={value}"
     carrier = f"_SLURM_SPANK_OPTION_vllm_vllm_{name.replace('-', '_')}={value}"
-    private = chance.choice(["OPTIONS", "TABLE", "SCRIPT_SHAPE", "REFUSAL", "WRAPPED", "SIZED"])
+    private = chance.choice(["OPTIONS", "TABLE", "SCRIPT_SHAPE", "STEP", "WRAPPED", "SIZED"])
     batch = ["sbatch", "--wrap=true"]
     kinds = {
         "plain batch": batch,

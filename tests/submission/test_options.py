@@ -213,6 +213,9 @@ def test_bad_values_that_reach_a_node_fail_the_task_and_drain_nothing(cluster):
     """slurmrestd and --export can hand a node options that no command has checked."""
     job = cluster.submit("echo ran", "--export=SLURM_SPANK__SLURM_SPANK_OPTION_vllm_vllm_tp=x")
     assert job.wait() != 0 and "--vllm-tp cannot be 'x'" in job.output()
+    foreign = "SLURM_SPANK__SLURM_SPANK_OPTION_vllm_vllm_tp=1,SLURM_VLLM_SCRIPT_SHAPE=x"
+    job = cluster.submit("echo ran", f"--export={foreign}")
+    assert job.wait() != 0 and "submit the job again" in job.output()
     for damage in ("SLURM_VLLM_OPTIONS=tp=x", "SLURM_VLLM_OPTIONS=tp=1,SLURM_VLLM_TABLE=x"):
         done = cluster.run("srun", f"--export=ALL,{damage}", "echo", "ran", check=False)
         assert done.returncode != 0 and "slurm-vllm" in done.stderr and done.stdout == ""

@@ -6,6 +6,7 @@ use crate::host::site::Site;
 use crate::host::slurm::{self, Job};
 use crate::host::table::{make, own_address};
 use anyhow::{Context, Result};
+use slurm_vllm_plan::handoff::TABLE_REFUSED;
 use slurm_vllm_plan::network::Iface;
 use slurm_vllm_plan::options::DEFAULT_TIMEOUT;
 use slurm_vllm_plan::slurm::records;
@@ -19,13 +20,21 @@ fn step_hosts(job: u32) -> Result<String> {
     Ok(hosts.with_context(|| format!("Slurm lists no nodes for step {step}"))?.into())
 }
 
-/// For the plugin in `srun`.
+/// For the plugin in `srun`, which tells a table from a refusal by the exit status.
 pub fn print(arguments: &Table) -> Result<i32> {
+    let (answer, status) = match checked_table(arguments) {
+        Ok(table) => (table.to_string(), 0),
+        Err(refusal) => (format!("{refusal:#}"), TABLE_REFUSED),
+    };
+    super::print(&answer)?;
+    Ok(status)
+}
+
+fn checked_table(arguments: &Table) -> Result<tasks::Table> {
     let mut options = super::job_options()?;
     let site = Site::load()?;
     site.complete(&mut options);
     let patience = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
-    // The plugin takes all that is printed on standard error for the refusal.
     let job = slurm::retry(patience, |_| {}, || Job::show(&arguments.job.to_string()))?;
     // Options typed on a step are for that step's nodes.
     let typed = arguments.check;
@@ -41,8 +50,7 @@ pub fn print(arguments: &Table) -> Result<i32> {
             )
         })?;
     }
-    println!("{table}");
-    Ok(0)
+    Ok(table)
 }
 
 /// This node's address, for a table that is being made on another host.

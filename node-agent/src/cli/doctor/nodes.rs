@@ -9,6 +9,7 @@ use crate::host::slurm;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use slurm_vllm_plan::handoff::StepFacts;
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::slurm::{hostlist, records};
 use slurm_vllm_plan::{names, network, text};
@@ -97,8 +98,9 @@ fn step(nodes: &[String], partition: Option<&str>) -> Result<Command> {
     srun.args(["--job-name=slurm-vllm-doctor", "--input=all", "--kill-on-bad-exit=0", "--wait=0"]);
     srun.args([format!("--nodes={}", nodes.len()), format!("--nodelist={}", nodes.join(","))]);
     // Given to the tasks alone, these size and wrap nothing, and a working plugin removes the last.
-    let (options, unwrapped, mark) = (names::OPTIONS, names::IN_CONTAINER, names::HOOKS);
-    srun.arg(format!("--export=ALL,{options}=restarts=0,{unwrapped}=1,{mark}=/nonexistent"));
+    let (options, step, mark) = (names::OPTIONS, names::STEP, names::HOOKS);
+    let unwrapped = StepFacts { in_container: true, ..StepFacts::default() };
+    srun.arg(format!("--export=ALL,{options}=restarts=0,{step}={unwrapped},{mark}=/nonexistent"));
     Ok(srun)
 }
 
