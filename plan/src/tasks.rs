@@ -1,11 +1,13 @@
 //! The variables that each task gets.
 
+use crate::layout::Demand;
 use crate::network::host_in_url;
 use crate::options::Options;
 use crate::placement::{self, Instance};
-use crate::shape::{Shape, Sizes};
+use crate::shape::Sizes;
 use crate::slurm::hostlist;
 use crate::text::quoted;
+use crate::vllm::flags::Flags;
 use crate::{Refusal, Result, refuse};
 use std::fmt;
 use std::net::IpAddr;
@@ -90,10 +92,6 @@ pub struct Task {
     pub step: Vec<(String, u32)>,
 }
 
-pub fn shape(options: &Options) -> Shape {
-    Sizes::of_options(options).shape
-}
-
 impl Table {
     /// The names and GPU counts of the nodes that the options leave to vLLM.
     pub fn chosen_nodes(&self, options: &Options) -> Result<Vec<(String, u32)>> {
@@ -110,14 +108,20 @@ impl Table {
         }
     }
 
+    /// Places the instances on [`Self::chosen_nodes`].
+    pub fn instances(&self, options: &Options) -> Result<Vec<Instance>> {
+        place(options, &self.chosen_nodes(options)?)
+    }
+
     /// The variables that hold whether or not the instances fit.
     pub fn job_variables(&self, options: &Options) -> Vec<(&'static str, String)> {
+        let sizes = Sizes::of_options(options);
         vec![
             ("HEAD_NODE_IP", self.head.to_string()),
             ("RAY_HEAD_NODE_IP", format!("{}:{}", host_in_url(self.head), self.ray_port)),
             ("SLURM_VLLM_RPC_PORT", self.rpc_port.to_string()),
-            ("SLURM_VLLM_TP", options.tp.unwrap_or(1).to_string()),
-            ("SLURM_VLLM_PP", options.pp.unwrap_or(1).to_string()),
+            ("SLURM_VLLM_TP", sizes.shape.tp.to_string()),
+            ("SLURM_VLLM_PP", sizes.pp.to_string()),
         ]
     }
 
@@ -127,14 +131,12 @@ impl Table {
         task: &Task,
     ) -> Result<Vec<(&'static str, String)>> {
         let nodes = self.chosen_nodes(options)?;
-        let instances = place_for_step(&shape(options), &nodes, &task.step)?;
+        let instances = place_for_step(options, &nodes, &task.step)?;
         let node = nodes.iter().position(|(name, _)| *name == task.node);
         let here: Vec<_> = instances
             .iter()
             .enumerate()
-            .filter_map(|(rank, shares)| {
-                Some((rank, shares.iter().find(|s| Some(s.node) == node)?))
-            })
+            .filter_map(|(rank, parts)| Some((rank, parts.iter().find(|s| Some(s.node) == node)?)))
             .collect();
         let start = here.first().map_or(instances.len(), |(rank, _)| *rank);
 
@@ -145,7 +147,7 @@ impl Table {
             first..((id + 1) * total / tasks).max(first + 1).min(total)
         };
         let local = portion(here.len());
-        let used = here.last().map_or(0, |(_, share)| share.gpus.end as usize);
+        let used = here.last().map_or(0, |(_, part)| part.gpus.end as usize);
         let positions = match here.len().checked_div(tasks) {
             Some(1..) => {
                 here[local.start].1.gpus.start as usize..here[local.end - 1].1.gpus.end as usize
@@ -160,7 +162,7 @@ impl Table {
         };
         let role = match (here.first(), local.start) {
             (None, _) => "idle",
-            (Some((0, share)), 0) if id == 0 && **share == instances[0][0] => "head",
+            (Some((0, part)), 0) if id == 0 && **part == instances[0][0] => "head",
             _ => "worker",
         };
         Ok(vec![
@@ -176,19 +178,26 @@ impl Table {
     }
 }
 
+/// A table is made before any server is seen, so only the options count. It takes Ray to be
+/// installed, and so refuses only what planning is sure to refuse.
+fn place(options: &Options, nodes: &[(String, u32)]) -> Result<Vec<Instance>> {
+    let gpus: Vec<u32> = nodes.iter().map(|(_, gpus)| *gpus).collect();
+    let shape = Sizes::of_options(options).shape;
+    Demand { options, flags: &Flags::default(), shape }.place(&gpus, true)
+}
+
 /// With one task an instance, the instances go where Slurm put the tasks, if they fit there.
 fn place_for_step(
-    shape: &Shape,
+    options: &Options,
     nodes: &[(String, u32)],
     step: &[(String, u32)],
 ) -> Result<Vec<Instance>> {
-    let gpus: Vec<u32> = nodes.iter().map(|(_, gpus)| *gpus).collect();
-    let placed = placement::place(shape, &gpus, true)?;
+    let (placed, width) = (place(options, nodes)?, Sizes::of_options(options).shape.width);
     let tasks_on: std::collections::HashMap<_, _> = step.iter().cloned().collect();
     let tasks: Vec<u32> =
         nodes.iter().map(|(name, _)| tasks_on.get(name).copied().unwrap_or(0)).collect();
     let one_each =
         placed.len() > 1 && tasks.iter().map(|n| *n as usize).sum::<usize>() == placed.len();
-    let fit = tasks.iter().zip(&gpus).all(|(tasks, gpus)| *tasks <= gpus / shape.width);
-    Ok(if one_each && fit { placement::with_counts(shape.width, &tasks) } else { placed })
+    let fit = tasks.iter().zip(nodes).all(|(tasks, (_, gpus))| *tasks <= gpus / width);
+    Ok(if one_each && fit { placement::with_counts(width, &tasks) } else { placed })
 }

@@ -10,7 +10,7 @@ use slurm_vllm_plan::handoff::TABLE_REFUSED;
 use slurm_vllm_plan::network::Iface;
 use slurm_vllm_plan::options::DEFAULT_TIMEOUT;
 use slurm_vllm_plan::slurm::records;
-use slurm_vllm_plan::{placement, tasks};
+use slurm_vllm_plan::tasks;
 
 /// srun's own variables do not describe its step yet, or describe the step that it runs in.
 fn step_hosts(job: u32) -> Result<String> {
@@ -41,10 +41,7 @@ fn checked_table(arguments: &Table) -> Result<tasks::Table> {
     let hosts = typed.then(|| slurm::retry(patience, |_| {}, || step_hosts(job.id))).transpose()?;
     let table = make(&job, &options, &site, hosts.as_deref())?;
     if typed && (options.names_a_size() || !options.ray) {
-        let gpus: Vec<u32> =
-            table.chosen_nodes(&options)?.into_iter().map(|(_, gpus)| gpus).collect();
-        let placed = placement::place(&tasks::shape(&options), &gpus, true);
-        placed.map_err(|refusal| {
+        table.instances(&options).map_err(|refusal| {
             anyhow::anyhow!(
                 "{refusal}; a step cannot grow its job, so give the options to sbatch or salloc"
             )

@@ -6,9 +6,8 @@ use crate::host::slurm::{self, Job};
 use anyhow::{Context, Result};
 use slurm_vllm_plan::network::{self, Iface};
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::placement;
 use slurm_vllm_plan::slurm::{hostlist, records};
-use slurm_vllm_plan::tasks::{self, Table};
+use slurm_vllm_plan::tasks::Table;
 use std::net::IpAddr;
 
 /// `hosts` narrows the job's nodes to those of one step.
@@ -36,9 +35,7 @@ pub fn make(job: &Job, options: &Options, site: &Site, hosts: Option<&str>) -> R
     };
     let chosen = table.chosen_nodes(options)?;
     // Slurm may leave the first node with too few GPUs for rank 0.
-    let gpus: Vec<u32> = chosen.iter().map(|(_, gpus)| *gpus).collect();
-    let placed = placement::place(&tasks::shape(options), &gpus, true);
-    let first = placed.map_or(0, |instances| instances[0][0].node);
+    let first = table.instances(options).map_or(0, |instances| instances[0][0].node);
     let head = &chosen.get(first).context("the step has no nodes")?.0;
     let peer = chosen.iter().map(|(name, _)| name.as_str()).find(|name| name != head);
     table.head = address_of(job.id, head, peer, options.iface.as_ref())?;

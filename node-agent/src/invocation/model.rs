@@ -3,9 +3,9 @@
 use crate::invocation::call::Call;
 use anyhow::{Result, bail};
 use slurm_vllm_model::{Finding, Location, Model, OddBlocks, Query, Use, check_cut, needs_cut};
+use slurm_vllm_plan::layout::GroupSize;
 use slurm_vllm_plan::service::{Experts, Inventory, Plan, Request};
 use slurm_vllm_plan::text;
-use slurm_vllm_plan::values::{Instances, Layout, MAX_COUNT};
 use slurm_vllm_plan::vllm::version::{Build, Feature};
 
 pub fn locate(call: &Call) -> Location {
@@ -94,10 +94,9 @@ pub fn check_unplanned(
     request: &Request,
     gpu_memory_bytes: Option<u64>,
 ) -> Result<Vec<String>> {
-    let (largest_group, is_sure) = match (request.options.layout, request.shape.instances) {
-        (Some(Layout::Replicas), _) => (1, true),
-        (layout, Instances::Exactly(number)) => (number, layout.is_some()),
-        (_, Instances::Auto) => (MAX_COUNT / request.shape.width.max(1), false),
+    let (largest_group, is_sure) = match request.demand().largest_group() {
+        GroupSize::Exactly(number) => (number, true),
+        GroupSize::AtMost(number) => (number, false),
     };
     let usage = usage(request, largest_group, gpu_memory_bytes);
     let cut = cut(model, request, &usage, None).filter(|_| is_sure);

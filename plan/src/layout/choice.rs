@@ -1,7 +1,7 @@
 //! Chooses the layout, so that by default the instances are independent copies of the model.
 
-use super::{Conditions, Demand, Experts, Spread};
-use crate::values::{Backend, Layout};
+use super::{Conditions, Demand, Experts, GroupSize, Spread};
+use crate::values::{Backend, Instances, Layout, MAX_COUNT};
 use crate::vllm::version::Feature;
 
 impl Demand<'_> {
@@ -9,6 +9,16 @@ impl Demand<'_> {
     pub fn settled_layout(&self) -> Option<Layout> {
         let needs_one_group = self.expert_parallel() || self.flags.has_ray_data_parallel();
         self.options.layout.or(needs_one_group.then_some(Layout::Dp))
+    }
+
+    /// The most instances that can end up in one data-parallel group, before the nodes are known.
+    pub fn largest_group(&self) -> GroupSize {
+        match (self.settled_layout(), self.shape.instances) {
+            (Some(Layout::Replicas), _) | (_, Instances::Exactly(1)) => GroupSize::Exactly(1),
+            (Some(Layout::Dp), Instances::Exactly(number)) => GroupSize::Exactly(number),
+            (None, Instances::Exactly(number)) => GroupSize::AtMost(number),
+            (_, Instances::Auto) => GroupSize::AtMost(MAX_COUNT / self.shape.width.max(1)),
+        }
     }
 
     /// Also gives the one line that explains the layout, or warns of it.

@@ -1,7 +1,7 @@
 //! Decides where a server's instances run, how they are grouped and what joins their nodes.
 //!
 //! Planning calls [`arrange`]. Sizing, the tasks' table and the check of a model know less, so they
-//! call the steps that it is made of: [`Demand::place`], [`Demand::settled_layout`] and
+//! call the steps that it is made of: [`Demand::place`], [`Demand::largest_group`] and
 //! [`Demand::layout`].
 
 mod backend;
@@ -61,6 +61,13 @@ pub enum Experts {
     Whole,
     /// They fit only when they are cut over the instances.
     TooLarge,
+}
+
+/// How many instances share one data-parallel group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum GroupSize {
+    Exactly(u32),
+    AtMost(u32),
 }
 
 /// How placed instances lie on their nodes.

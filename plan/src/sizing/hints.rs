@@ -62,14 +62,14 @@ pub(super) struct Server {
     /// The file of `--config`, if it can be read.
     pub config: Option<Config>,
     pub pin: Option<Vec<u32>>,
-    pub step: Option<Step>,
+    pub step: Option<SrunStep>,
     /// Whether the servers before it may have ended.
     pub follows_a_stop: bool,
 }
 
 /// An `srun` that names its number of nodes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Step {
+pub(super) struct SrunStep {
     pub nodes: u32,
     /// Whether it also says which, so that it need not be on the script's node.
     pub is_placed: bool,

@@ -100,7 +100,10 @@ pub fn size(
 
     let mut flags =
         if policy.check_only { Vec::new() } else { flags::for_choice(ask, pool, &choice) };
-    flags.extend(no_kill(options, &need, ask, &choice, policy));
+    // A node that is taken whole has all its GPUs, however many the job names.
+    let held =
+        if ask.exclusive { Choice { gpus: Some(pool.most_gpus()), ..choice } } else { choice };
+    flags.extend(no_kill(&need, ask, &held, policy));
     let wanted = need.describe();
     let verb = if choice.nodes > ask.typed_or_script_nodes()
         || ask.gpus_a_node().is_some_and(|had| choice.gpus > Some(had))
@@ -142,18 +145,10 @@ fn script_shape(hints: &Hints, ask: &Ask, gpus: u32) -> ScriptShape {
 
 /// Without it, Slurm ends the job when one replica's node is lost. A layout that is chosen only in
 /// the job does not get it, since it would keep Slurm from requeueing a data-parallel job.
-fn no_kill(
-    options: &Options,
-    need: &Need,
-    ask: &Ask,
-    choice: &Choice,
-    policy: Policy,
-) -> Option<String> {
-    let several = !options.ep && need.shape.least() > 1;
-    let independent = options.layout.or(policy.layout.filter(|_| several && !need.chooses_dp))
-        == Some(Layout::Replicas)
-        || (options.layout.is_none() && several && choice.spans(&need.shape));
-    (independent && choice.nodes > 1 && !ask.no_kill).then(|| "--no-kill".into())
+fn no_kill(need: &Need, ask: &Ask, choice: &Choice, policy: Policy) -> Option<String> {
+    let is_needed =
+        choice.nodes > 1 && need.runs_replicas(choice.nodes, choice.gpus, policy.layout);
+    (is_needed && !ask.no_kill).then(|| "--no-kill".into())
 }
 
 /// The best choice that the typed options, the partitions and the site allow.

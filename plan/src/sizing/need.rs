@@ -1,42 +1,50 @@
 //! What a job has to hold: its servers' instances, on the GPUs that its script leaves to them.
 
 use super::Ask;
-use super::hints::{Hints, Server, Step};
+use super::hints::{Hints, Server, SrunStep};
+use crate::layout::{Conditions, Demand, Spread};
 use crate::options::Options;
-use crate::placement::place;
+use crate::placement;
 use crate::shape::{Shape, Sizes};
 use crate::text::{count, quoted};
-use crate::values::{Backend, Instances, NodeChoice};
+use crate::values::{Instances, Layout, MAX_COUNT, NodeChoice};
+use crate::vllm::flags::Flags;
+
+/// A sized job must be sure to hold its instances, and nothing here shows that Ray is installed.
+const HAS_RAY: bool = false;
 
 #[derive(Debug, Clone)]
 pub struct Need {
+    options: Options,
     /// Of the largest server that the options apply to.
     pub shape: Shape,
+    flags: Flags,
+    /// The flags and the shape of every server that the options apply to.
+    chosen: Vec<(Flags, Shape)>,
     assumptions: Vec<String>,
     pub nodes: Option<NodeChoice>,
-    pub uneven: bool,
     /// Whether more GPUs a node would change what the script does, so that nodes are added first.
     pub keeps_shape: bool,
     pub tp_follows_gpus: bool,
-    /// Whether a server's own flags choose data parallel, which beats the site's layout.
-    pub chooses_dp: bool,
     /// The servers that run at one time, for each such time; none if `shape` says it all.
-    rounds: Vec<Vec<Tenant>>,
+    rounds: Vec<Vec<ServerNeed>>,
     claimed: Vec<u32>,
     /// The nodes and the GPUs a node that the script asked for; `None` is all that the job has.
     own_nodes: Option<u32>,
     own_gpus: Option<u32>,
 }
 
+/// What one of the script's servers takes.
 #[derive(Debug, Clone)]
-struct Tenant {
+struct ServerNeed {
+    flags: Flags,
     shape: Shape,
     pin: Option<Vec<u32>>,
-    step: Option<Step>,
+    step: Option<SrunStep>,
     /// Left out by the `only` option.
     bystander: bool,
     /// It leaves room on its GPUs for another server.
-    shares: bool,
+    shares_gpus: bool,
 }
 
 impl Need {
@@ -48,18 +56,22 @@ impl Need {
             if servers.is_empty() { (&unseen[..], vec![true]) } else { (servers, chosen) };
         let own_nodes = ask.nodes_before();
 
-        let (mut rounds, mut ports) = (Vec::<Vec<Tenant>>::new(), Vec::new());
-        let (mut largest, mut is_changed) = (None::<(Shape, Vec<String>)>, options.model.is_some());
+        let (mut rounds, mut ports) = (Vec::<Vec<ServerNeed>>::new(), Vec::new());
+        let mut largest = None::<(Shape, Flags, Vec<String>)>;
+        let (mut shapes, mut is_changed) = (Vec::new(), options.model.is_some());
         for (server, is_chosen) in servers.iter().zip(&chosen) {
             let (own, _) = server.shape(&Options::default(), script_gpus);
             let (mut shape, assumptions) = server.shape(options, script_gpus);
-            if !is_chosen {
+            let flags = server.flags();
+            if *is_chosen {
+                shapes.push((flags.clone(), shape));
+                if largest.as_ref().is_none_or(|(most, ..)| gpus_of(&shape) > gpus_of(most)) {
+                    largest = Some((shape, flags.clone(), assumptions));
+                }
+            } else {
                 shape = own;
-            } else if largest.as_ref().is_none_or(|(most, _)| gpus_of(&shape) > gpus_of(most)) {
-                largest = Some((shape, assumptions));
             }
             is_changed |= shape != own;
-            let flags = server.flags();
             if flags.reason_to_pass().is_some() {
                 continue;
             }
@@ -73,20 +85,21 @@ impl Need {
             ports.push(port);
             let memory = flags.value("gpu-memory-utilization").and_then(|part| part.parse().ok());
             rounds.last_mut().into_iter().for_each(|round| {
-                round.push(Tenant {
+                round.push(ServerNeed {
+                    flags: flags.clone(),
                     shape: Shape { instances: Instances::Exactly(shape.least()), ..shape },
                     pin: server.pin.clone(),
                     step: server
                         .step
                         .filter(|step| step.nodes < own_nodes && options.nodes.is_none()),
                     bystander: !is_chosen,
-                    shares: memory.is_some_and(|part: f64| part <= 0.5),
+                    shares_gpus: memory.is_some_and(|part: f64| part <= 0.5),
                 })
             });
         }
-        let (shape, assumptions) =
-            largest.unwrap_or((Sizes::of_options(options).shape, Vec::new()));
-        let is_plain = |round: &Vec<Tenant>| match &round[..] {
+        let (shape, flags, assumptions) =
+            largest.unwrap_or((Sizes::of_options(options).shape, Flags::default(), Vec::new()));
+        let is_plain = |round: &Vec<ServerNeed>| match &round[..] {
             [only] => {
                 only.pin.is_none()
                     && only.step.is_none()
@@ -98,26 +111,23 @@ impl Need {
         };
         // Servers that keep their own sizes fit as they did without us.
         rounds.retain(|round| is_changed && !is_plain(round));
-        let chooses_dp = servers.iter().zip(&chosen).any(|(server, is_chosen)| {
-            let flags = server.flags();
-            *is_chosen && (flags.asks_for_data_parallel() || flags.expert_parallel())
-        });
         let tp_follows_gpus = options.tp.is_none()
             && servers
                 .iter()
                 .zip(chosen)
                 .any(|(server, is_chosen)| is_chosen && server.computes_tp());
         Self {
+            options: options.clone(),
             shape,
+            flags,
+            chosen: shapes,
             assumptions,
             tp_follows_gpus,
-            chooses_dp,
             nodes: options.nodes.clone(),
-            uneven: options.backend == Some(Backend::Ray),
             keeps_shape: hints.counts_gpus
                 || ask.ntasks_per_gpu.is_some()
                 || tp_follows_gpus
-                || rounds.iter().flatten().any(|tenant| tenant.step.is_some()),
+                || rounds.iter().flatten().any(|server| server.step.is_some()),
             rounds,
             claimed: hints.claimed.iter().copied().collect(),
             own_nodes: Some(own_nodes),
@@ -125,7 +135,7 @@ impl Need {
         }
     }
 
-    /// For a job that asks for everything itself: nothing in it counts as added.
+    /// For a job that asks for everything itself, so that none of its GPUs counts as added.
     pub fn with_nothing_added(&self) -> Self {
         Self { own_nodes: None, own_gpus: None, ..self.clone() }
     }
@@ -143,19 +153,44 @@ impl Need {
         !self.assumptions.is_empty()
     }
 
+    /// Whether the largest server fits on nodes with these numbers of GPUs.
+    pub fn fits_on(&self, gpus: &[u32]) -> bool {
+        let demand = Demand { options: &self.options, flags: &self.flags, shape: self.shape };
+        demand.place(gpus, HAS_RAY).is_ok()
+    }
+
+    /// Whether the job will run replicas and no data-parallel group, as far as is known before it
+    /// starts. `gpus` is the number on each node, if that is known.
+    pub fn runs_replicas(&self, nodes: u32, gpus: Option<u32>, site: Option<Layout>) -> bool {
+        let conditions =
+            Conditions { site_layout: site, own_ray: self.options.ray, ..Conditions::default() };
+        let nodes = self.nodes.as_ref().map_or(nodes, |choice| choice.extent().0);
+        let mut has_replicas = false;
+        for (flags, shape) in &self.chosen {
+            let spread = foreseen_spread(shape, nodes, gpus);
+            let demand = Demand { options: &self.options, flags, shape: *shape };
+            match demand.layout(&conditions, spread).0 {
+                Layout::Replicas => has_replicas = true,
+                Layout::Dp if spread.several => return false,
+                Layout::Dp => {}
+            }
+        }
+        has_replicas
+    }
+
     /// Whether every server finds room on `nodes` of `gpus` each, by the rule of the running job.
     pub fn fits(&self, nodes: u32, gpus: u32) -> bool {
         self.rounds.iter().all(|round| {
             let mut free: Vec<Vec<u32>> = vec![(0..gpus).collect(); nodes as usize];
-            round.iter().all(|tenant| self.seat(tenant, round, &mut free))
+            round.iter().all(|server| self.take_gpus(server, round, &mut free))
         })
     }
 
-    /// Takes the tenant's GPUs out of each node's `free` ones, if they are there.
-    fn seat(&self, tenant: &Tenant, round: &[Tenant], free: &mut [Vec<u32>]) -> bool {
+    /// Takes the server's GPUs out of each node's `free` ones, if they are there.
+    fn take_gpus(&self, server: &ServerNeed, round: &[ServerNeed], free: &mut [Vec<u32>]) -> bool {
         let all: Vec<usize> = (0..free.len()).collect();
         let own_nodes = self.own_nodes.map_or(all.len(), |own| all.len().min(own as usize));
-        let nodes = match (tenant.step, self.nodes.as_ref().filter(|_| !tenant.bystander)) {
+        let nodes = match (server.step, self.nodes.as_ref().filter(|_| !server.bystander)) {
             (Some(step), _) => {
                 let count = own_nodes.min(step.nodes as usize);
                 let first = if step.is_placed { own_nodes - count } else { 0 };
@@ -165,7 +200,7 @@ impl Need {
             (None, Some(choice)) => choice.choose(&all, |_| "").unwrap_or(all),
             (None, None) => all,
         };
-        let home = if tenant.step.is_some() { nodes.first().copied() } else { Some(0) };
+        let home = if server.step.is_some() { nodes.first().copied() } else { Some(0) };
         let may_use = |node: usize, gpu: &u32| {
             let is_added = self.own_gpus.is_some_and(|own| *gpu >= own);
             let is_anothers = || {
@@ -175,7 +210,7 @@ impl Need {
                     .any(|pinned| pinned == gpu)
             };
             let is_left =
-                tenant.pin.as_ref().map_or_else(|| !is_anothers(), |pin| pin.contains(gpu));
+                server.pin.as_ref().map_or_else(|| !is_anothers(), |pin| pin.contains(gpu));
             (Some(node) != home || is_added || is_left) && (node > 0 || !self.claimed.contains(gpu))
         };
         let usable: Vec<Vec<u32>> = nodes
@@ -183,15 +218,17 @@ impl Need {
             .map(|node| free[*node].iter().copied().filter(|gpu| may_use(*node, gpu)).collect())
             .collect();
         let counts: Vec<u32> = usable.iter().map(|gpus| gpus.len() as u32).collect();
-        let at_home = tenant.bystander.then(|| place(&tenant.shape, counts.get(..1)?, false).ok());
-        let Some(instances) =
-            at_home.flatten().or_else(|| place(&tenant.shape, &counts, self.uneven).ok())
+        let none = Options::default();
+        let options = if server.bystander { &none } else { &self.options };
+        let demand = Demand { options, flags: &server.flags, shape: server.shape };
+        let at_home = server.bystander.then(|| demand.place(counts.get(..1)?, HAS_RAY).ok());
+        let Some(instances) = at_home.flatten().or_else(|| demand.place(&counts, HAS_RAY).ok())
         else {
             return false;
         };
-        for share in instances.iter().flatten().filter(|_| !tenant.shares) {
-            let taken = &usable[share.node][share.gpus.start as usize..share.gpus.end as usize];
-            free[nodes[share.node]].retain(|gpu| !taken.contains(gpu));
+        for part in instances.iter().flatten().filter(|_| !server.shares_gpus) {
+            let taken = &usable[part.node][part.gpus.start as usize..part.gpus.end as usize];
+            free[nodes[part.node]].retain(|gpu| !taken.contains(gpu));
         }
         true
     }
@@ -210,11 +247,11 @@ impl Need {
             text += &format!(" (assuming {})", self.assumptions.join("; "));
         }
         let most = self.rounds.iter().map(Vec::len).max().unwrap_or(0);
-        let keeps_gpus = |tenant: &Tenant| {
+        let keeps_gpus = |server: &ServerNeed| {
             let narrows = |pin: &Vec<u32>| {
                 self.own_gpus.is_none_or(|own| (0..own).any(|gpu| !pin.contains(&gpu)))
             };
-            !self.claimed.is_empty() || tenant.pin.as_ref().is_some_and(narrows)
+            !self.claimed.is_empty() || server.pin.as_ref().is_some_and(narrows)
         };
         let others = [
             (most > 1, count(most.saturating_sub(1), "other server")),
@@ -233,7 +270,24 @@ impl Need {
     }
 
     pub fn is_in_a_step(&self) -> bool {
-        self.rounds.iter().flatten().any(|tenant| tenant.step.is_some())
+        self.rounds.iter().flatten().any(|server| server.step.is_some())
+    }
+}
+
+fn foreseen_spread(shape: &Shape, nodes: u32, gpus: Option<u32>) -> Spread {
+    let holds_two = |gpus: u32| {
+        let two = Shape { instances: Instances::Exactly(2), ..*shape };
+        let free = vec![gpus.min(MAX_COUNT); nodes.min(MAX_COUNT) as usize];
+        placement::place(&two, &free, false).is_ok()
+    };
+    Spread {
+        several: match shape.instances {
+            Instances::Exactly(number) => number > 1,
+            Instances::Auto => gpus.is_some_and(holds_two),
+        },
+        spans: gpus.is_some_and(|gpus| gpus < shape.width),
+        on_one_node: nodes == 1,
+        on_slices: false,
     }
 }
 

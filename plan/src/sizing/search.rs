@@ -3,8 +3,6 @@
 use super::Ask;
 use super::need::Need;
 use super::pool::{Offer, Pool};
-use crate::placement::place;
-use crate::shape::Shape;
 use crate::values::{Instances, NodeChoice};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,10 +18,6 @@ impl Choice {
     pub fn grows(&self, ask: &Ask) -> bool {
         self.gpus.is_some()
             && (self.nodes > ask.typed_or_script_nodes() || self.gpus > ask.gpus_a_node())
-    }
-
-    pub fn spans(&self, shape: &Shape) -> bool {
-        self.gpus.is_some_and(|gpus| gpus < shape.width)
     }
 }
 
@@ -91,7 +85,8 @@ fn first_allowed(need: &Need, ask: &Ask, pool: &Pool, gpus: u32, fewest: u32) ->
         .filter_map(|nodes| {
             let tasks = tasks_a_node(ask, nodes, gpus)?;
             let choice = Choice { nodes, gpus: Some(gpus), tasks };
-            (gpus_can_be_spelled(ask, &choice) && exists(ask, pool, &choice)).then_some(choice)
+            let is_allowed = gpus_can_be_spelled(ask, &choice) && exists(ask, pool, &choice);
+            (is_allowed && !may_mix_sizes(need, ask, pool, &choice)).then_some(choice)
         })
         .next()
 }
@@ -164,6 +159,15 @@ fn exists(ask: &Ask, pool: &Pool, choice: &Choice) -> bool {
     required == ask.nodelist.len() && fitting(ask, pool, choice).count() >= choice.nodes as usize
 }
 
+/// A whole node comes with all its GPUs. Once one node can hold an instance, no instance spans
+/// nodes, so the smaller nodes of such a mix would hold nothing.
+fn may_mix_sizes(need: &Need, ask: &Ask, pool: &Pool, choice: &Choice) -> bool {
+    let holds_one = |offer: &Offer| offer.gpus >= need.shape.width;
+    let is_named = ask.nodelist.len() == choice.nodes as usize;
+    let offers = || fitting(ask, pool, choice).filter(|offer| offer.required || !is_named);
+    ask.exclusive && need.shape.least() > 1 && offers().any(holds_one) && !offers().all(holds_one)
+}
+
 /// Whether a request that leaves the division of GPUs to Slurm holds, however Slurm divides them.
 fn holds_unevenly(need: &Need, ask: &Ask, pool: &Pool) -> bool {
     if ask.gres.is_some()
@@ -193,7 +197,7 @@ fn holds_unevenly(need: &Need, ask: &Ask, pool: &Pool) -> bool {
         && counts.len() == nodes as usize
         && counts.iter().any(|n| *n != counts[0])
     {
-        return place(&need.shape, &counts, need.uneven).is_ok();
+        return need.fits_on(&counts);
     }
 
     let Some(total) = total.filter(|_| nodes > 1 && ask.nodes.is_some()) else {

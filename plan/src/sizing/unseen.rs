@@ -45,7 +45,7 @@ pub fn unsized_job(
     let own_gpus = given.gpus.filter(|_| !is_open && !hints.claimed.is_empty());
     let wanted = need.describe();
     Sized {
-        flags: Vec::from_iter(no_kill(options, &need, ask, &given, policy)),
+        flags: Vec::from_iter(no_kill(&need, ask, &given, policy)),
         summary: Some(format!(
             "{wanted}, and this job cannot be sized from here ({cause}); {advice}"
         )),

@@ -6,7 +6,7 @@ mod variables;
 
 pub use variables::{GPU_COUNT, is_known};
 
-use super::hints::{Hints, Server, Step, Surroundings};
+use super::hints::{Hints, Server, SrunStep, Surroundings};
 use crate::runtime::APPTAINER;
 use crate::tasks::GPU_VARIABLES;
 use crate::vllm::config::Config;
@@ -28,7 +28,7 @@ pub struct Reader<'a> {
     functions: BTreeMap<String, Rc<[Command]>>,
     /// The files that the script writes, with their text if it is known.
     written: BTreeMap<String, Option<String>>,
-    step: Option<Step>,
+    step: Option<SrunStep>,
     /// Whether the last server may have ended by now.
     stopped: bool,
     depth: usize,

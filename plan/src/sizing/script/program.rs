@@ -3,7 +3,7 @@
 use super::variables::{GPU_COUNT, UNKNOWN, is_known};
 use crate::command_line;
 use crate::runtime::container_parts;
-use crate::sizing::hints::Step;
+use crate::sizing::hints::SrunStep;
 use crate::slurm::hostlist;
 use crate::text::base_name;
 use crate::vllm::command::ServerCommand;
@@ -152,7 +152,7 @@ pub fn from_srun(runner: &[String]) -> Option<&[String]> {
 }
 
 /// The step that srun's `options` make, if they say on how many nodes.
-pub fn step(options: &[String]) -> Option<Step> {
+pub fn step(options: &[String]) -> Option<SrunStep> {
     if options.iter().any(|word| word.starts_with("--vllm-nodes")) {
         return None;
     }
@@ -165,5 +165,5 @@ pub fn step(options: &[String]) -> Option<Step> {
         }
     };
     let is_placed = ["nodelist", "relative", "exclude"].iter().any(|name| typed.contains_key(name));
-    Some(Step { nodes, is_placed })
+    Some(SrunStep { nodes, is_placed })
 }
