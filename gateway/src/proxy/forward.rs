@@ -152,6 +152,10 @@ pub async fn forward(proxy: &Proxy, call: &Call, hints: Hints, upgrade: Option<U
                 last_answer = Some(Box::new(answer));
                 outcome
             }
+            // The server is sound, and any other would answer the same.
+            Err(Failure::Exchange(error)) if error.is_parse_too_large() => {
+                return answer::error(StatusCode::BAD_GATEWAY, "the answer's headers are too long");
+            }
             Err(failure) => {
                 let outcome = match failure {
                     Failure::Connect(_) => Outcome::WasDead,

@@ -70,10 +70,7 @@ impl Call {
                     headers.insert(name, HeaderValue::from_static("websocket"));
                 }
                 _ if is_hop(name, &connection) => {}
-                _ => {
-                    let copy = HeaderValue::from_bytes(value.as_bytes());
-                    headers.append(name, copy.unwrap_or_else(|_| value.clone()));
-                }
+                _ => drop(headers.append(name, unshared(value))),
             }
         }
         headers.entry(header::HOST).or_insert(HeaderValue::from_static("localhost"));
@@ -114,6 +111,11 @@ impl Call {
     pub fn query(&self) -> &str {
         self.target.query().unwrap_or_default()
     }
+}
+
+/// A value that hyper has parsed keeps the whole of its connection's buffer alive. This copy does not.
+pub fn unshared(value: &HeaderValue) -> HeaderValue {
+    HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone())
 }
 
 /// Whether a header describes one connection rather than the message.

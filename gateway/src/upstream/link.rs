@@ -12,12 +12,13 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::request::Call;
 use crate::request::upload::UploadBody;
+use crate::request::{Call, unshared};
 use crate::transport::Io;
 
-/// The bound on an answer's headers, and on each of the connection's buffers.
-const BUFFER_BYTES: usize = 64 << 10;
+/// The size of the read buffer, and so the bound on an answer's headers. hyper's adaptive buffer
+/// grows to 16 KiB on a stream, which costs 90 MB more for 8,000 of them.
+const READ_BYTES: usize = 6 << 10;
 
 pub struct Link {
     sender: SendRequest<UploadBody>,
@@ -29,7 +30,7 @@ impl Link {
     pub async fn new(io: Box<dyn Io>) -> hyper::Result<Link> {
         let mut http = Builder::new();
         // Without gathering writes, hyper copies each body to a buffer that it then keeps.
-        http.writev(true).max_buf_size(BUFFER_BYTES);
+        http.writev(true).read_buf_exact_size(Some(READ_BYTES));
         let (sender, connection) = http.handshake(TokioIo::new(QuietWrites(io))).await?;
         let _task = AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades()));
         Ok(Link { sender, _task })
@@ -48,6 +49,8 @@ impl Link {
         if response.headers().contains_key(TRANSFER_ENCODING) {
             response.headers_mut().remove(CONTENT_LENGTH);
         }
+        // The headers wait here until the first token has come.
+        response.headers_mut().values_mut().for_each(|value| *value = unshared(value));
         Ok(response)
     }
 }

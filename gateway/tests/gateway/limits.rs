@@ -21,6 +21,21 @@ async fn headers_over_the_limit_get_431() {
 }
 
 #[tokio::test]
+async fn an_answer_may_have_a_body_of_any_length_but_long_headers_get_502() {
+    for (header_bytes, status) in [(6000, 200), (6200, 502)] {
+        let mock = Mock::answering(move |_| {
+            let mut reply = reply(200, "a".repeat(1_000_000));
+            reply.headers_mut().insert("x", "a".repeat(header_bytes).parse().unwrap());
+            reply
+        })
+        .await;
+        let (answered, body) = complete(&start(&[&mock, &mock]).await).await;
+        assert_eq!((answered, body.len() == 1_000_000), (status, status == 200));
+        assert_eq!(mock.seen().len(), 1);
+    }
+}
+
+#[tokio::test]
 async fn a_body_over_the_limit_gets_413_without_being_awaited() {
     let mock = Mock::named("a").await;
     let gateway = limited(Limits { body_bytes: 1000, ..Limits::default() }, &mock).await;
