@@ -118,6 +118,13 @@ pub const TRIPWIRES: [(&str, &str); 2] = [
 pub const EXPORT_TRIPWIRE: &str =
     "LD_AUDIT=/slurm-vllm/plugin-is-not-loaded-on-this-node/so-the-vllm-options-are-ignored";
 
+/// Where the program may be, best first, if `agent=` does not say: beside the plugin, or in `bin`
+/// of a folder above it.
+pub fn program_places(plugin: &std::path::Path) -> Vec<std::path::PathBuf> {
+    let in_prefix = plugin.ancestors().skip(1).map(|folder| folder.join("bin/slurm-vllm"));
+    [plugin.with_file_name("slurm-vllm")].into_iter().chain(in_prefix).collect()
+}
+
 /// The search paths that the hooks are added to.
 pub const HOOK_PATHS: [&str; 2] = ["PYTHONPATH", "LD_PRELOAD"];
 

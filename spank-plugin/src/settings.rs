@@ -29,12 +29,9 @@ impl Settings {
         }
         let candidates: Vec<PathBuf> = match self.value("agent") {
             Some(path) => vec![path.into()],
-            None => {
-                let plugin = crate::spank::plugin_path().unwrap_or_default();
-                let in_prefix =
-                    plugin.ancestors().skip(1).map(|folder| folder.join("bin/slurm-vllm"));
-                [plugin.with_file_name("slurm-vllm")].into_iter().chain(in_prefix).collect()
-            }
+            None => slurm_vllm_plan::names::program_places(
+                &crate::spank::plugin_path().unwrap_or_default(),
+            ),
         };
         let usable = |path: &&PathBuf| path.is_absolute() && path.is_file();
         candidates.iter().find(usable).cloned().ok_or_else(|| {

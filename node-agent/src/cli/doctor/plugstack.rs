@@ -3,7 +3,7 @@
 use crate::host::os::{self, env};
 use crate::host::slurm;
 use anyhow::{Context, Result};
-use slurm_vllm_plan::text;
+use slurm_vllm_plan::{names, text};
 use std::path::{Path, PathBuf};
 
 const MAX_BYTES: u64 = 16 << 20;
@@ -25,8 +25,7 @@ impl Line {
 
     /// The program that the plugin runs: `agent=`, else the one beside it or in its prefix.
     pub fn agent(&self) -> Option<PathBuf> {
-        let in_prefix = self.plugin.ancestors().skip(1).map(|folder| folder.join("bin/slurm-vllm"));
-        let mut near = [self.plugin.with_file_name("slurm-vllm")].into_iter().chain(in_prefix);
+        let mut near = names::program_places(&self.plugin).into_iter();
         self.value("agent").or_else(|| near.find(|path| path.is_absolute() && path.is_file()))
     }
 }
