@@ -47,7 +47,7 @@ pub enum Note {
     /// Lines that it has printed to this sink.
     Line(String, Sink),
     Failure(String, Sink),
-    /// Lines that may never come out of this sink.
+    /// Lines about output that is stuck in this sink, which therefore cannot go through it.
     Aside(String, Sink),
     /// With the variables for a script that waits for it, and the port that it has chosen.
     Ready {
@@ -77,7 +77,8 @@ impl Notifier {
         UnixStream::connect(env::path(&env::get(names::HOOKS)?).join(SOCKET)).ok().map(Self)
     }
 
-    /// Returns once the wrapper has let go of the address. True if it runs a batch script.
+    /// Returns once the wrapper has stopped listening at the address, as it may after an earlier
+    /// service has ended. True if it runs a batch script.
     pub fn announce(&mut self, address: Address, is_ray: bool) -> bool {
         self.send(&Note::Started { address, is_ray });
         let mut is_batch = [0];

@@ -67,7 +67,8 @@ impl Hooks {
         Ok(Self { folder, deletions: None })
     }
 
-    /// For hooks that last only as long as this process, which then calls [`Self::renew`] often.
+    /// Guards the files against cleaners for as long as this process lives. It must then call
+    /// [`Self::renew`] often.
     pub fn kept(self) -> Self {
         let deletions = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok();
         let mut hooks = Self { folder: self.folder.marked(), deletions };

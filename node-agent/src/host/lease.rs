@@ -40,14 +40,14 @@ pub struct Holder {
     /// "service llama of job 12".
     pub who: String,
     stopping: bool,
-    /// Of the GPU, for a lease on one.
+    /// For a lease on a GPU, the part of that GPU which the holder uses.
     pub portion: Option<Portion>,
     /// Set for a process of the same user.
     #[serde(skip)]
     pub pid: Option<i32>,
 }
 
-/// Who takes leases.
+/// The service, or other party, in whose name leases are taken.
 #[derive(Clone)]
 pub struct Owner {
     who: Arc<str>,

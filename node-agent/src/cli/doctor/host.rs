@@ -14,7 +14,7 @@ use std::process::{Command, Stdio};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// What the checks of the nodes go on with.
+/// What these checks have found, which the checks of the nodes need.
 #[derive(Default)]
 pub struct Installation {
     pub agent: Option<PathBuf>,

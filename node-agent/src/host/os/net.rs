@@ -57,7 +57,8 @@ pub fn bind_everywhere(port: u16) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// A listener and the connection that fills its queue, so that no other either opens or fails.
+/// A listener, and a connection that fills its queue. Any further client then waits, neither
+/// accepted nor refused.
 pub fn listen_deaf(port: u16) -> io::Result<[Socket; 2]> {
     let (listener, address) = socket_for_all(port)?;
     let filler = Socket::new(Domain::IPV4, Type::STREAM, None)?;

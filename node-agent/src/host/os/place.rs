@@ -12,7 +12,8 @@ const NUMBERED: [&str; 13] = [
     "nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "afs", "dvs", "ocfs2",
     "gfs2", "pvfs2",
 ];
-/// Those on which only a file's path is the same. A FUSE mount goes by its subtype or its source.
+/// Network file systems on which only a file's path is the same on every node.
+/// A FUSE mount goes by its subtype or its source.
 const UNNUMBERED: [&str; 16] = [
     "cifs",
     "smb3",
