@@ -47,7 +47,6 @@ pub struct Update {
     /// The node's place among those that read the originals, if it is one.
     pub own_index: Option<usize>,
     pub reader_count: usize,
-    pub node_count: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -11,18 +11,12 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// Raised whenever a message changes, since a package can be upgraded node by node.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 
 /// How often an agent shows that it runs.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub type Environment = BTreeMap<String, String>;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Hello {
-    pub protocol: u32,
-    pub node: String,
-}
 
 /// One launch of one run of a group.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -45,7 +39,7 @@ pub struct Setup {
     /// The variables that the script has set, changed or removed, which a step must not undo.
     pub own_variables: Vec<String>,
     pub portion: Portion,
-    /// How long the link may be silent before the supervisor's node counts as gone.
+    /// How long an agent that cannot reach the supervisor's node keeps its engines, and keeps trying.
     pub link_timeout: Duration,
     pub log_mode: u32,
     pub scratch: String,
@@ -62,7 +56,7 @@ pub enum ToAgent {
     /// Lets go of any claim, and asks for a [`Report`].
     Survey,
     Claim(Box<Claim>),
-    /// Checks that these agents' doors can be reached.
+    /// Checks that these agents' ports can be reached.
     Reach(Vec<SocketAddr>),
     Files {
         request: FileRequest,
@@ -94,7 +88,8 @@ pub enum FromAgent {
     /// `spare` has an empty folder for each of [`Claim::folders`] that the node lacks.
     Claimed {
         ports: Vec<u16>,
-        door: Option<u16>,
+        /// Where the agent listens, if the claim asked for that.
+        agent_port: Option<u16>,
         spare: BTreeMap<String, String>,
     },
     Reached,
@@ -175,7 +170,7 @@ pub struct Claim {
     /// The script's own host and port, where vLLM will listen on them here.
     pub endpoint: Option<(Option<String>, u16)>,
     /// Whether the gateway or other agents will connect to this one.
-    pub needs_door: bool,
+    pub needs_agent_port: bool,
     /// What makes up the script's Python environment, which has to be the same here.
     pub software: Vec<String>,
     /// The script's folders that a launch needs, though they may be empty.
@@ -190,23 +185,4 @@ pub struct Warm {
     pub pp: u32,
     pub memory_bytes: u64,
     pub vllm_prefetches: bool,
-}
-
-/// What a connection to an agent's door is for. It follows the door's token.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Errand {
-    /// Join the API server of this group.
-    Tunnel(u32),
-}
-
-impl Errand {
-    pub fn encode(self) -> [u8; 5] {
-        let Self::Tunnel(group) = self;
-        let [a, b, c, d] = group.to_be_bytes();
-        [b'T', a, b, c, d]
-    }
-
-    pub fn decode([kind, number @ ..]: [u8; 5]) -> Option<Self> {
-        (kind == b'T').then(|| Self::Tunnel(u32::from_be_bytes(number)))
-    }
 }

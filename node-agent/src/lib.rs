@@ -9,7 +9,8 @@
 //! ```
 
 mod agent;
-mod channel;
+// Public for the benchmark that stands in for hundreds of agents.
+pub mod channel;
 pub mod cli;
 mod host;
 mod invocation;

@@ -13,6 +13,9 @@ COMPLAIN_AFTER = 5.0
 
 def main() -> None:
     nodes, gpus = int(sys.argv[1]), int(sys.argv[2])
+    # The agent shows standard output to the user, so Ray's own lines must not go there.
+    user = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
     ray.init(address=os.environ.get("RAY_ADDRESS") or "auto", log_to_driver=False)
     complain_at = time.monotonic() + COMPLAIN_AFTER
     pause = FIRST_PAUSE
@@ -24,10 +27,10 @@ def main() -> None:
         if time.monotonic() > complain_at:
             complain_at = float("inf")
             print(
-                f"slurm-vllm: waiting for Ray: it has {free} of {gpus} GPUs free on {live} nodes."
+                f"waiting for Ray: it has {free} of {gpus} GPUs free on {live} nodes."
                 " If the script started this cluster on too few nodes, remove its `ray start`"
                 " lines, and a cluster will be started on all of them.",
-                file=sys.stderr,
+                file=user,
                 flush=True,
             )
         time.sleep(pause)

@@ -31,10 +31,14 @@ def cargo(*arguments: str) -> str:
     return subprocess.check_output(command, cwd=ROOT, text=True)
 
 
-@cache
 def rig() -> str:
     """gateway/benches/rig, built."""
-    target = ("--package", "slurm-vllm-gateway", "--bench", "rig")
+    return built_bench("slurm-vllm-gateway", "rig")
+
+
+@cache
+def built_bench(package: str, name: str) -> str:
+    target = ("--package", package, "--bench", name)
     lines = cargo("build", "--release", "--message-format=json-render-diagnostics", *target)
     built = (json.loads(line).get("executable") for line in lines.splitlines())
     return str(next(filter(None, built)))

@@ -1,7 +1,6 @@
 """Planning and supervising 4,096 GPUs, beside a tenth of that. No Slurm runs."""
 
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,13 +9,14 @@ from pathlib import Path
 
 import needs
 from clusters import standin
-from fake_agents import NETWORK
 from local import IP, cpu_seconds, megabytes, private_network
 from report import Settings, in_turn, medians, table, verdict
 
 from harness.paths import BUILD
 
 SMALL, LARGE = 51, 512
+# The addresses that fake_agents.rs gives its nodes.
+NETWORK = "10.9.0.1/16"
 # Each shape's options, and its instances on so many nodes of 8 GPUs.
 Shape = tuple[str, Callable[[int], int]]
 SUPERVISED: dict[str, Shape] = {
@@ -71,14 +71,14 @@ def planning(settings: Settings) -> None:
     compare(PLANNED, ["Time, ms", "Peak memory, MB"], settings.rounds or 11, plan)
 
 
-def supervise(venv: Path, shape: Shape, nodes: int) -> list[float]:
+def supervise(venv: Path, agents: str, shape: Shape, nodes: int) -> list[float]:
     with tempfile.TemporaryDirectory() as name, private_network():
         folder = Path(name)
-        subprocess.run([IP, "address", "add", f"{NETWORK[1]}/16", "dev", "lo"], check=True)
+        subprocess.run([IP, "address", "add", NETWORK, "dev", "lo"], check=True)
         (folder / "job").write_text(JOB.format(nodes=nodes, folder=folder))
         fakes = {
             "scontrol": '#!/bin/sh\nexec cat "$HOME/job"\n',
-            "srun": '#!/bin/sh\nexec "$BENCH_PYTHON" -B "$BENCH_AGENTS" "$@"\n',
+            "srun": '#!/bin/sh\nexec "$BENCH_AGENTS" "$@"\n',
         }
         for program, text in fakes.items():
             (folder / program).write_text(text)
@@ -90,8 +90,7 @@ def supervise(venv: Path, shape: Shape, nodes: int) -> list[float]:
             "SLURM_JOB_ID": "1",
             "SLURMD_NODENAME": "n1",
             "SLURM_VLLM_CONFIG": str(folder / "site.toml"),
-            "BENCH_PYTHON": sys.executable,
-            "BENCH_AGENTS": str(Path(__file__).with_name("fake_agents.py")),
+            "BENCH_AGENTS": agents,
         }
         command = [str(BUILD / "slurm-vllm"), "serve", "--timeout=1m", *arguments(shape, nodes)]
         began, said = time.perf_counter(), ""
@@ -113,5 +112,6 @@ def supervise(venv: Path, shape: Shape, nodes: int) -> list[float]:
 
 def supervisor(settings: Settings) -> None:
     columns = ["Time to ready, ms", "Its CPU time, ms", "Peak memory, MB"]
+    agents = needs.built_bench("slurm-vllm", "fake_agents")
     with standin() as venv:
-        compare(SUPERVISED, columns, settings.rounds or 5, partial(supervise, venv))
+        compare(SUPERVISED, columns, settings.rounds or 5, partial(supervise, venv, agents))

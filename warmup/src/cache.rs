@@ -112,11 +112,8 @@ fn seed_from(path: &Path, own: &Path) -> io::Result<u64> {
         opened => opened?,
     };
     // The time of last change doubles as the time of last use, since many mounts keep no other.
-    let now = rustix::fs::Timespec { tv_sec: 0, tv_nsec: rustix::fs::UTIME_NOW };
-    let _ = rustix::fs::futimens(
-        &file,
-        &rustix::fs::Timestamps { last_access: now, last_modification: now },
-    );
+    let now = nix::sys::time::TimeSpec::UTIME_NOW;
+    let _ = nix::sys::stat::futimens(&file, &now, &now);
 
     let staging = tempfile::Builder::new().prefix(SEEDED).tempdir_in(own)?;
     let (digest, bytes) = archive::unpack(&mut file, staging.path(), own).inspect_err(|error| {
@@ -139,7 +136,7 @@ fn seed_from(path: &Path, own: &Path) -> io::Result<u64> {
 fn open_trusted(path: &Path) -> io::Result<File> {
     let file = File::open(path)?;
     let metadata = file.metadata()?;
-    if metadata.uid() != rustix::process::geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
+    if metadata.uid() != nix::unistd::geteuid().as_raw() || metadata.mode() & 0o022 != 0 {
         let message = format!("others can write {}; remove it", path.display());
         return Err(io::Error::new(ErrorKind::PermissionDenied, message));
     }

@@ -5,7 +5,8 @@ mod topology;
 use std::collections::HashSet;
 use std::path::Path;
 
-use rustix::thread::{CpuSet, sched_getaffinity};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
 
 pub use topology::{cores_in, gpu_neighbours_in};
 
@@ -19,8 +20,9 @@ pub fn gpu_neighbours(gpu: &str) -> Option<Vec<usize>> {
 
 /// The CPUs that this process may use, grouped by physical core. Empty if they are unknown.
 pub fn cores() -> Vec<Vec<usize>> {
-    let Ok(allowed) = sched_getaffinity(Some(rustix::process::getpid())) else { return Vec::new() };
-    let allowed: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
+    let Ok(allowed) = sched_getaffinity(Pid::this()) else { return Vec::new() };
+    let allowed: Vec<usize> =
+        (0..CpuSet::count()).filter(|cpu| allowed.is_set(*cpu) == Ok(true)).collect();
     cores_in(Path::new("/"), &allowed)
 }
 
@@ -84,7 +86,7 @@ mod tests {
 
     #[test]
     fn this_process_has_cores() {
-        assert!(cores().concat().contains(&rustix::thread::sched_getcpu()));
+        assert!(cores().concat().contains(&nix::sched::sched_getcpu().unwrap()));
     }
 
     proptest! {

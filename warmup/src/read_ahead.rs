@@ -173,9 +173,10 @@ fn run(job: &Job, progress: &Progress) {
 }
 
 fn is_on_nfs_or_lustre(path: &Path) -> bool {
-    const LUSTRE_SUPER_MAGIC: rustix::fs::FsWord = 0x0BD0_0BD0;
-    rustix::fs::statfs(path)
-        .is_ok_and(|fs| [rustix::fs::NFS_SUPER_MAGIC, LUSTRE_SUPER_MAGIC].contains(&fs.f_type))
+    use nix::sys::statfs::{FsType, NFS_SUPER_MAGIC, statfs};
+    const LUSTRE_SUPER_MAGIC: FsType = FsType(0x0BD0_0BD0);
+    statfs(path)
+        .is_ok_and(|fs| [NFS_SUPER_MAGIC, LUSTRE_SUPER_MAGIC].contains(&fs.filesystem_type()))
 }
 
 /// Pulls pages into the cache by sending them to `/dev/null`, which copies nothing: pages that
@@ -209,7 +210,8 @@ impl Reader {
 
     fn read(&mut self, file: &File, at: u64, count: usize) -> io::Result<usize> {
         if let Some(null) = &self.null
-            && let Ok(sent) = rustix::fs::sendfile(null, file, Some(&mut { at }), count)
+            && let Ok(mut offset) = at.try_into()
+            && let Ok(sent) = nix::sys::sendfile::sendfile(null, file, Some(&mut offset), count)
         {
             return Ok(sent);
         }

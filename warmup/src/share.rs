@@ -2,14 +2,15 @@
 //!
 //! The files are cut into pieces, dealt round the readers: all nodes if the files are on shared
 //! storage, and else the one that has them. Each reader streams its own pieces to the others.
-//! What a peer fails to deliver, a reader takes from storage instead.
+//! What a peer fails to deliver, a reader takes from storage instead. The caller makes the
+//! connections, and so decides who may fetch and how the bytes are protected.
 
 mod checksum;
 mod pieces;
 mod wire;
 
-use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -46,119 +47,131 @@ pub struct Job {
     /// may have another file at that path.
     pub own_index: Option<usize>,
     pub reader_count: usize,
-    /// How many nodes may fetch at once.
-    pub node_count: usize,
-    pub token: [u8; 32],
-    /// How long a peer may take to connect, or over one piece of 4 MiB.
+    /// How long a peer may take to answer, or over one piece of 4 MiB.
     pub patience: Duration,
 }
 
-#[derive(Debug, Default)]
-pub struct Report {
-    /// The peers whose share came in part or whole from storage, and why.
-    pub fell_back: Vec<(usize, String)>,
+/// A blocking connection to another node.
+pub trait Connection {
+    fn stream(&mut self) -> &mut (impl Read + Write);
+
+    /// The socket below the stream, on which time-outs are set.
+    fn socket(&self) -> &TcpStream;
 }
 
-/// Reads and serves this node's share. Keep it until every node has fetched; dropping it stops it.
-pub struct Seeder {
-    node: Arc<Node>,
-    listener: Option<TcpListener>,
+impl Connection for TcpStream {
+    fn stream(&mut self) -> &mut (impl Read + Write) {
+        self
+    }
+
+    fn socket(&self) -> &TcpStream {
+        self
+    }
 }
 
-struct Node {
+/// A reader whose pieces came in part or whole from storage instead.
+#[derive(Debug, PartialEq)]
+pub struct Fallback {
+    pub reader: usize,
+    pub why: String,
+}
+
+/// Reads and serves this node's pieces. Keep it until every node has fetched; dropping it stops it.
+pub struct Seeder(Arc<State>);
+
+struct State {
     job: Job,
     pieces: Pieces,
-    /// Derived from the token and the list of files, so peers that differ in either do not mix.
-    key: [u8; 32],
+    /// Peers whose lists of files differ would number their pieces differently.
+    list_hash: Hash,
     /// The checksum of each piece that has come from storage.
     checksums: Mutex<Vec<Option<Hash>>>,
     changed: Condvar,
-    own_share_failed: AtomicBool,
-    dropped: AtomicBool,
+    own_pieces_failed: AtomicBool,
+    cancelled: AtomicBool,
     bytes: AtomicU64,
 }
 
 impl Seeder {
-    /// Reserves room for the copies. A reader then reads and serves in the background.
-    pub fn start(job: Job, listener: Option<TcpListener>) -> io::Result<Self> {
+    /// Reserves room for the copies. A reader then reads its pieces in the background.
+    pub fn start(job: Job) -> io::Result<Self> {
         if job.own_index.unwrap_or(0) >= job.reader_count {
             return Err(io::Error::other("this node is not among those that read the files"));
         }
         let pieces = Pieces::reserve(&job)?;
-        let node = Arc::new(Node {
-            key: wire::key(&job),
+        let state = Arc::new(State {
+            list_hash: wire::list_hash(&job),
             checksums: Mutex::new(vec![None; pieces.len()]),
             changed: Condvar::new(),
-            own_share_failed: AtomicBool::new(false),
-            dropped: AtomicBool::new(false),
+            own_pieces_failed: AtomicBool::new(false),
+            cancelled: AtomicBool::new(false),
             bytes: AtomicU64::new(0),
             pieces,
             job,
         });
-        let seeder = Self { node: node.clone(), listener };
-        if let Some(listener) = &seeder.listener {
-            listener.set_nonblocking(false)?;
-            let (server, listener) = (node.clone(), listener.try_clone()?);
-            thread::Builder::new().spawn(move || wire::serve(&server, &listener))?;
-        }
+        let seeder = Self(state.clone());
         thread::Builder::new().spawn(move || {
-            if node.read_from_storage(&node.wanted_of(node.job.own_index)).is_err() {
-                node.raise(&node.own_share_failed);
+            if state.read_from_storage(&state.wanted_of(state.job.own_index)).is_err() {
+                state.raise(&state.own_pieces_failed);
             }
         })?;
         Ok(seeder)
     }
 
-    /// Completes the copies. `peers` has every reader's address in order, this node's too. After
+    /// Sends `peer` the pieces that it asks for, in the background. If that fails, the peer notices.
+    pub fn serve(&self, peer: impl Connection + Send + 'static) -> io::Result<()> {
+        let state = self.0.clone();
+        thread::Builder::new().spawn(move || wire::send(&state, peer)).map(drop)
+    }
+
+    /// Completes the copies. `connect` opens a connection to the reader with a given index. After
     /// an error the folder is of no use.
-    pub fn fetch(&self, peers: &[SocketAddr]) -> io::Result<Report> {
-        let node = &*self.node;
-        let (mut report, mut missing) = (Report::default(), Vec::new());
+    pub fn fetch<C: Connection>(
+        &self,
+        connect: impl Fn(usize) -> io::Result<C> + Sync,
+    ) -> io::Result<Vec<Fallback>> {
+        let state = &*self.0;
+        let (mut fallbacks, mut missing) = (Vec::new(), Vec::new());
+        let download = &|reader: usize| {
+            let (pieces, mut received) = (state.wanted_of(Some(reader)), 0);
+            if pieces.is_empty() {
+                return Ok(());
+            }
+            connect(reader)
+                .and_then(|peer| wire::receive(state, peer, &pieces, &mut received))
+                .map_err(|error| (received, error.to_string()))
+        };
         thread::scope(|scope| {
-            let others =
-                (0..node.job.reader_count).filter(|peer| Some(*peer) != node.job.own_index);
-            let download = |peer: usize| {
-                let share = node.wanted_of(Some(peer));
-                let mut received = 0;
-                let address = peers.get(peer).ok_or_else(|| io::Error::other("no address"));
-                let result = address.and_then(|at| wire::receive(node, at, &share, &mut received));
-                (received, result)
+            let spawn = |reader| {
+                (reader, thread::Builder::new().spawn_scoped(scope, move || download(reader)))
             };
-            let threads: Vec<_> = others
-                .map(|peer| {
-                    (peer, thread::Builder::new().spawn_scoped(scope, move || download(peer)))
-                })
-                .collect();
-            for (peer, thread) in threads {
+            let others =
+                (0..state.job.reader_count).filter(|reader| Some(*reader) != state.job.own_index);
+            for (reader, thread) in Vec::from_iter(others.map(spawn)) {
                 let ended = thread.ok().and_then(|thread| thread.join().ok());
-                if let (received, Err(why)) =
-                    ended.unwrap_or((0, Err(io::Error::other("no thread"))))
-                {
-                    missing.extend(&node.wanted_of(Some(peer))[received..]);
-                    report.fell_back.push((peer, why.to_string()));
+                if let Err((received, why)) = ended.unwrap_or(Err((0, "no thread".into()))) {
+                    missing.extend(&state.wanted_of(Some(reader))[received..]);
+                    fallbacks.push(Fallback { reader, why });
                 }
             }
         });
-        if let (None, Some((_, why))) = (node.job.own_index, report.fell_back.first()) {
-            return Err(io::Error::other(why.clone()));
+        if let (None, Some(fallback)) = (state.job.own_index, fallbacks.first()) {
+            return Err(io::Error::other(fallback.why.clone()));
         }
-        let own = node.wanted_of(node.job.own_index);
-        missing.extend(own.into_iter().filter(|piece| node.wait_for(*piece).is_none()));
-        node.read_from_storage(&missing)?;
-        Ok(report)
+        let own = state.wanted_of(state.job.own_index);
+        missing.extend(own.into_iter().filter(|piece| state.wait_for(*piece).is_none()));
+        state.read_from_storage(&missing)?;
+        Ok(fallbacks)
     }
 
     /// Bytes of the copy that are in place.
     pub fn bytes_copied(&self) -> u64 {
-        self.node.bytes.load(Relaxed)
+        self.0.bytes.load(Relaxed)
     }
 
     /// Stops serving, and makes a `fetch` on another thread fail within the job's patience.
     pub fn cancel(&self) {
-        self.node.raise(&self.node.dropped);
-        if let Some(listener) = &self.listener {
-            let _ = rustix::net::shutdown(listener, rustix::net::Shutdown::Both);
-        }
+        self.0.raise(&self.0.cancelled);
     }
 }
 
@@ -168,8 +181,8 @@ impl Drop for Seeder {
     }
 }
 
-impl Node {
-    fn share_of(&self, reader: Option<usize>) -> impl Iterator<Item = usize> {
+impl State {
+    fn pieces_of(&self, reader: Option<usize>) -> impl Iterator<Item = usize> {
         (reader.unwrap_or(usize::MAX)..self.pieces.len()).step_by(self.job.reader_count)
     }
 
@@ -178,11 +191,11 @@ impl Node {
     }
 
     fn wanted_of(&self, reader: Option<usize>) -> Vec<usize> {
-        self.share_of(reader).filter(|piece| self.is_wanted(*piece)).collect()
+        self.pieces_of(reader).filter(|piece| self.is_wanted(*piece)).collect()
     }
 
-    fn check_wanted(&self) -> io::Result<()> {
-        if self.dropped.load(Relaxed) { Err(io::Error::other("cancelled")) } else { Ok(()) }
+    fn check_not_cancelled(&self) -> io::Result<()> {
+        if self.cancelled.load(Relaxed) { Err(io::Error::other("cancelled")) } else { Ok(()) }
     }
 
     fn raise(&self, flag: &AtomicBool) {
@@ -196,8 +209,8 @@ impl Node {
     fn wait_for(&self, piece: usize) -> Option<Hash> {
         let is_coming = |checksums: &mut Vec<Option<Hash>>| {
             checksums[piece].is_none()
-                && !self.own_share_failed.load(Relaxed)
-                && !self.dropped.load(Relaxed)
+                && !self.own_pieces_failed.load(Relaxed)
+                && !self.cancelled.load(Relaxed)
         };
         self.changed.wait_while(self.checksums.lock().ok()?, is_coming).ok()?[piece]
     }
@@ -207,7 +220,7 @@ impl Node {
         let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
         let stream = || {
             while let Some(piece) = next() {
-                self.check_wanted()?;
+                self.check_not_cancelled()?;
                 let source = self.pieces.open_origin(piece)?;
                 let checksum = self.pieces.write(piece, source)?;
                 self.bytes.fetch_add(self.pieces.size(piece), Relaxed);

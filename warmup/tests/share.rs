@@ -1,10 +1,11 @@
 use std::fs;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use slurm_vllm_warmup::share::{File, Job, PATIENCE, Seeder};
+use slurm_vllm_warmup::share::{Fallback, File, Job, PATIENCE, Seeder};
 
 const FILES: [(&str, u64); 4] =
     [("a.safetensors", 17 << 20), ("config.json", 9), ("empty", 0), ("sub/tokens", 70_000)];
@@ -36,8 +37,6 @@ impl Cluster {
             folder: self.0.path().join(own_index.to_string()),
             own_index: Some(own_index),
             reader_count: node_count,
-            node_count,
-            token: [7; 32],
             patience: PATIENCE,
         }
     }
@@ -49,9 +48,15 @@ fn listen() -> (TcpListener, SocketAddr) {
     (listener, address)
 }
 
-fn start(job: Job) -> (Seeder, SocketAddr) {
-    let (listener, address) = listen();
-    (Seeder::start(job, Some(listener)).unwrap(), address)
+fn start(job: Job) -> (Arc<Seeder>, SocketAddr) {
+    let ((listener, address), seeder) = (listen(), Arc::new(Seeder::start(job).unwrap()));
+    let server = seeder.clone();
+    thread::spawn(move || listener.incoming().try_for_each(|peer| server.serve(peer?)));
+    (seeder, address)
+}
+
+fn fetch(seeder: &Seeder, readers: &[SocketAddr]) -> io::Result<Vec<Fallback>> {
+    seeder.fetch(|reader| TcpStream::connect(readers[reader]))
 }
 
 fn assert_complete(job: &Job) {
@@ -64,10 +69,10 @@ fn assert_complete(job: &Job) {
 /// Runs node 0 of two against `peer`, and returns why it fell back.
 fn fall_back(job: Job, peer: SocketAddr) -> String {
     let (seeder, own) = start(job.clone());
-    let mut report = seeder.fetch(&[own, peer]).unwrap();
+    let mut fallbacks = fetch(&seeder, &[own, peer]).unwrap();
     assert_complete(&job);
     assert_eq!(seeder.bytes_copied(), FILES.iter().map(|file| file.1).sum::<u64>());
-    report.fell_back.pop().expect("it fell back").1
+    fallbacks.pop().expect("it fell back").why
 }
 
 /// Passes on the first 6 MiB from `peer`, a piece and a half, then `extra`, and hangs up.
@@ -75,7 +80,6 @@ fn faulty_link(peer: SocketAddr, extra: Vec<u8>) -> SocketAddr {
     let (listener, address) = listen();
     thread::spawn(move || {
         let (client, server) = (listener.accept()?.0, TcpStream::connect(peer)?);
-        io::copy(&mut (&server).take(32), &mut &client)?;
         io::copy(&mut (&client).take(32 + FILES.len() as u64), &mut &server)?;
         io::copy(&mut (&server).take(6 << 20), &mut &client)?;
         (&client).write_all(&extra)
@@ -91,7 +95,7 @@ fn every_node_gets_a_copy_from_its_peers() {
         let (seeders, peers): (Vec<_>, Vec<_>) =
             (0..nodes).map(|n| start(cluster.job(n, nodes))).unzip();
         for (index, seeder) in seeders.iter().enumerate() {
-            assert_eq!(seeder.fetch(&peers).unwrap().fell_back, []);
+            assert_eq!(fetch(seeder, &peers).unwrap(), []);
             assert_complete(&cluster.job(index, nodes));
         }
     }
@@ -102,7 +106,9 @@ fn falls_back_when_a_peer_has_stopped() {
     let cluster = Cluster::new();
     let (seeder, peer) = start(cluster.job(1, 2));
     seeder.cancel();
-    assert!(fall_back(cluster.job(0, 2), peer).contains("refused"));
+    assert!(fall_back(cluster.job(0, 2), peer).contains("closed"));
+    let (cluster, (_, nobody)) = (Cluster::new(), listen());
+    assert!(fall_back(cluster.job(0, 2), nobody).contains("refused"));
 }
 
 #[test]
@@ -122,9 +128,11 @@ fn falls_back_when_a_share_is_cut_short_or_damaged() {
 }
 
 #[test]
-fn a_peer_with_another_token_sends_nothing() {
+fn a_peer_with_another_list_of_files_sends_nothing() {
     let cluster = Cluster::new();
-    let (_seeder, peer) = start(Job { token: [8; 32], ..cluster.job(1, 2) });
+    let mut job = cluster.job(1, 2);
+    job.files.swap(0, 1);
+    let (_seeder, peer) = start(job);
     assert!(fall_back(cluster.job(0, 2), peer).contains("closed"));
 }
 
@@ -138,12 +146,12 @@ fn one_reader_gives_each_node_the_files_that_it_wants() {
     };
     let (reader, address) = start(wanting(0, Some(0), [false; 4]));
     for job in [wanting(1, None, [true; 4]), wanting(2, None, [false, true, false, true])] {
-        Seeder::start(job.clone(), None).unwrap().fetch(&[address]).unwrap();
+        fetch(&Seeder::start(job.clone()).unwrap(), &[address]).unwrap();
         assert_complete(&job);
     }
     // The origins are within its reach here, as an older file at the same path would be.
     reader.cancel();
-    assert!(Seeder::start(wanting(3, None, [true; 4]), None).unwrap().fetch(&[address]).is_err());
+    assert!(fetch(&Seeder::start(wanting(3, None, [true; 4])).unwrap(), &[address]).is_err());
 }
 
 #[test]
@@ -154,7 +162,7 @@ fn refuses_a_list_that_does_not_match_the_folder() {
         let cluster = Cluster::new();
         let origin = cluster.0.path().join("model").join(origin);
         let files = vec![File { origin, name: name.into(), size, is_wanted: true }];
-        let seeder = Seeder::start(Job { files, ..cluster.job(0, 1) }, None);
-        assert!(seeder.and_then(|seeder| seeder.fetch(&[])).is_err(), "{name}");
+        let seeder = Seeder::start(Job { files, ..cluster.job(0, 1) });
+        assert!(seeder.and_then(|seeder| fetch(&seeder, &[])).is_err(), "{name}");
     }
 }

@@ -1,15 +1,16 @@
 //! Takes what a plan needs on this node, and checks that the plan can run here.
 
 use super::Agent;
-use super::door::Door;
 use super::launch::write_file;
+use crate::channel::tunnel;
 use crate::host::lease::Lease;
+use crate::host::os::env;
 use crate::host::os::private_dir::{self, PrivateDir};
-use crate::host::os::{self, env};
 use anyhow::{Context, Result, bail};
 use slurm_vllm_control::messages::{Claim, FromAgent};
 use slurm_vllm_plan::service::{python_path, token_path};
 use std::collections::BTreeMap;
+use tokio::task::JoinSet;
 
 const SITECUSTOMIZE: &str = concat!(
     include_str!("../../python/quick_imports.py"),
@@ -30,7 +31,8 @@ impl std::fmt::Display for Contested {
 impl std::error::Error for Contested {}
 
 pub struct Held {
-    _door: Option<Door>,
+    /// The task that accepts tunnels, which ends when this is dropped.
+    tunnels: JoinSet<()>,
     leases: Vec<Lease>,
 }
 
@@ -69,7 +71,7 @@ impl Agent {
         self.open_scratch()?;
 
         // Shared storage may be slow or dead, and heartbeats must go on.
-        let mut held = Held { _door: None, leases };
+        let mut held = Held { tunnels: JoinSet::new(), leases };
         let (software, cwd) = (claim.software, self.setup.cwd.clone());
         let mut lacking = [claim.folders, vec![cwd.clone()]].concat();
         let lacking = tokio::task::spawn_blocking(move || {
@@ -78,15 +80,15 @@ impl Agent {
         });
         let spare = self.stand_in_for(lacking.await??);
 
-        let mut door = None;
-        if claim.needs_door {
+        let mut agent_port = None;
+        if claim.needs_agent_port {
             let (listener, port, lease) = self.owner.listen(self.setup.ports.clone())?;
             held.leases.push(lease);
-            held._door = Some(Door::open(listener, self.secret.clone(), self.tunnels.clone()));
-            door = Some(port);
+            held.tunnels.spawn(tunnel::accept(listener, self.keys.clone(), self.servers.clone()));
+            agent_port = Some(port);
         }
         self.held = Some(held);
-        Ok(FromAgent::Claimed { ports, door, spare })
+        Ok(FromAgent::Claimed { ports, agent_port, spare })
     }
 
     /// Names a folder of ours for each of the script's that this node lacks.
@@ -119,7 +121,7 @@ impl Agent {
     pub(super) fn furnish_scratch(&mut self) -> Result<()> {
         self.scratch.iter_mut().try_for_each(PrivateDir::renew)?;
         self.spare_folders.iter().try_for_each(|folder| private_dir::make(&env::path(folder)))?;
-        let token = os::hex(&self.secret.token("ray", &[]));
+        let token = self.secret.ray_token();
         let hook = format!("{}/sitecustomize.py", python_path(&self.setup.scratch));
         let files = [(token_path(&self.setup.scratch), token.as_str()), (hook, SITECUSTOMIZE)];
         files

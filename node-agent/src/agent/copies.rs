@@ -1,7 +1,7 @@
 //! This node's copies of the script's files. It writes and deletes only in one private folder.
 
 use super::Outbox;
-use crate::channel::auth::Token;
+use crate::channel::{Keys, files};
 use crate::host::lease::{Lease, Owner};
 use crate::host::os::env;
 use crate::host::os::place;
@@ -21,6 +21,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use tokio::task::spawn_blocking;
+use tracing::debug;
 
 /// Copies leave one part in this many of a disk's free space.
 const KEPT_FREE: u64 = 10;
@@ -30,7 +31,7 @@ const ARRIVING: &str = ".arriving";
 pub struct Copies {
     owner: Owner,
     ports: RangeInclusive<u16>,
-    token: Token,
+    keys: Keys,
     /// No lock is held while storage is asked, since that may hang.
     state: Mutex<State>,
     bytes_compared: AtomicU64,
@@ -47,12 +48,13 @@ struct State {
 struct Pending {
     update: Update,
     seeder: Arc<Seeder>,
-    _port: Option<Lease>,
+    /// Only on a node that reads for others.
+    _server: Option<(files::Server, Lease)>,
 }
 
 impl Copies {
-    pub fn new(owner: Owner, ports: RangeInclusive<u16>, token: Token) -> Arc<Self> {
-        Arc::new(Self { owner, ports, token, state: Mutex::default(), bytes_compared: 0.into() })
+    pub fn new(owner: Owner, ports: RangeInclusive<u16>, keys: Keys) -> Arc<Self> {
+        Arc::new(Self { owner, ports, keys, state: Mutex::default(), bytes_compared: 0.into() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -110,7 +112,9 @@ impl Copies {
             FileRequest::Prepare(update) => return self.prepare(*update),
             FileRequest::Fetch(readers) => {
                 let seeder = self.state().pending.as_ref().map(|pending| pending.seeder.clone());
-                seeder.context("nothing is being copied")?.fetch(&readers)?;
+                let seeder = seeder.context("nothing is being copied")?;
+                files::fetch(&seeder, &self.keys, &readers)?;
+                debug!(bytes = seeder.bytes_copied(), "fetched a copy");
             }
             FileRequest::Commit => self.commit()?,
             FileRequest::Abandon => {
@@ -168,22 +172,22 @@ impl Copies {
             root.display(),
             free / 1_000_000
         );
-        let (mut listener, mut port, mut lease) = (None, None, None);
-        if update.own_index.is_some() {
-            let opened = self.owner.listen(self.ports.clone())?;
-            (listener, port, lease) = (Some(opened.0.into_std()?), Some(opened.1), Some(opened.2));
-        }
         let job = share::Job {
             files,
             folder: root.join(ARRIVING),
             own_index: update.own_index,
             reader_count: update.reader_count,
-            node_count: update.node_count,
-            token: self.token,
             patience: share::PATIENCE,
         };
-        let seeder = Arc::new(Seeder::start(job, listener)?);
-        self.state().pending = Some(Pending { update, seeder, _port: lease });
+        let seeder = Arc::new(Seeder::start(job)?);
+        let (mut server, mut port) = (None, None);
+        if update.own_index.is_some() {
+            let (listener, number, lease) = self.owner.listen(self.ports.clone())?;
+            server = Some((files::serve(listener, &self.keys, seeder.clone()), lease));
+            port = Some(number);
+        }
+        debug!(update.copy, lacking_files, lacking_bytes, "prepared a copy");
+        self.state().pending = Some(Pending { update, seeder, _server: server });
         Ok(FileAnswer::Prepared { lacking_files, lacking_bytes, port })
     }
 

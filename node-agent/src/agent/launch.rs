@@ -1,7 +1,7 @@
 //! Starts a launch under a keeper, and follows it until nothing of it is left.
 
 use super::keeper::Order;
-use super::kept::{KEEPER_SLACK, Keeper};
+use super::keeper_handle::{KEEPER_SLACK, Keeper};
 use super::output::Pump;
 use super::{Agent, orphan};
 use crate::host::Redactor;
@@ -22,9 +22,10 @@ use std::time::Duration;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
+use tracing::debug;
 
 /// For output that is still in the pipes when a launch has exited.
-const LAST_WORDS: Duration = Duration::from_millis(100);
+const DRAIN_TIME: Duration = Duration::from_millis(100);
 
 pub struct Running {
     keeper: watch::Receiver<Option<Pid>>,
@@ -65,8 +66,8 @@ fn close_gate(path: &str) -> Result<File> {
         .with_context(|| format!("cannot make the pipe {path}"))
 }
 
-/// The other end of a [`Running`].
-struct Life {
+/// The task behind a [`Running`].
+struct Follower {
     pump: Pump,
     reading: JoinHandle<()>,
     stop_requests: mpsc::UnboundedReceiver<Duration>,
@@ -75,14 +76,15 @@ struct Life {
     is_check: bool,
 }
 
-impl Life {
+impl Follower {
     /// Tells the supervisor when the launch has exited, and again when nothing of it is left.
     async fn follow(mut self, keeper: Keeper, order: impl Future<Output = Order>) {
         let Keeper { mut process, requests, answers, .. } = keeper;
         let (pump, id) = (&self.pump, self.pump.id);
         let until_keeper_ends = async {
             let (end, was_asked) = answers.end(self.is_check).await;
-            let _ = timeout(LAST_WORDS, &mut self.reading).await;
+            debug!(?id, ?end, was_asked, "a launch exited");
+            let _ = timeout(DRAIN_TIME, &mut self.reading).await;
             let last_line = pump.last_line.lock().unwrap_or_else(PoisonError::into_inner).clone();
             let _ = pump.outbox.send(FromAgent::Exited { id, end, last_line, was_asked });
             let _ = process.wait().await;
@@ -98,6 +100,7 @@ impl Life {
         }
         pump.progress.forget(id);
         pump.logs.flush().await;
+        debug!(?id, "nothing of a launch is left");
         let _ = pump.outbox.send(FromAgent::Gone(id));
     }
 }
@@ -106,6 +109,7 @@ impl Agent {
     pub(super) fn start(&mut self, id: LaunchId, launch: Launch, pin_cpus: bool) {
         self.running.retain(|_, running| !running.stops.is_closed());
         if let Err(error) = self.spawn(id, launch, pin_cpus) {
+            debug!(?id, "a launch did not start: {error:#}");
             self.tell(FromAgent::Exited {
                 id,
                 end: End::NotStarted(format!("{error:#}")),
@@ -132,6 +136,7 @@ impl Agent {
         let pump = Pump {
             id,
             forwarded: launch.role == Role::Head && id.group == 0,
+            remarks_on_stdout: launch.role == Role::RayCheck,
             log: env::path(&self.setup.log_dir).join(name).into(),
             logs: self.logs.clone(),
             redactor: Redactor::new(&self.setup.secrets),
@@ -158,6 +163,7 @@ impl Agent {
         let order = self.order(&launch, pin_cpus);
         let cache_seeded = self.warm.seed_cache(id, &launch);
         let (keeper, stdout, stderr) = Keeper::start()?;
+        debug!(?id, launch.label, gpus = ?launch.gpus, keeper = %keeper.pid, "starting a launch");
         self.progress.watch(id, keeper.pid, launch.role == Role::Ray);
 
         let pump = self.pump(id, &launch);
@@ -169,8 +175,8 @@ impl Agent {
         let (keeper_pid, watched_pid) = watch::channel(Some(keeper.pid));
         self.running.insert(id, Running { keeper: watched_pid, stops, gate });
         let is_check = launch.role == Role::RayCheck;
-        let life = Life { pump, reading, stop_requests, keeper_pid, is_check };
-        tokio::spawn(life.follow(keeper, async {
+        let follower = Follower { pump, reading, stop_requests, keeper_pid, is_check };
+        tokio::spawn(follower.follow(keeper, async {
             cache_seeded.await;
             order
         }));

@@ -1,71 +1,67 @@
 //! The agent: one on each node, as the user, inside the job. It reports what the node has, starts
-//! what it is sent, and ends all of that when its connection does.
+//! what it is sent, and ends all of that when its session with the supervisor ends.
 
 pub mod anchor;
 mod claim;
 mod copies;
-mod door;
 mod environment;
 pub mod keeper;
-mod kept;
+mod keeper_handle;
 mod launch;
+mod lifetime;
 mod logs;
 mod oom;
 mod orphan;
 mod output;
 mod progress;
+mod reach;
 mod survey;
-mod uplink;
 mod warm;
 
-use crate::channel::auth::Secret;
-use crate::channel::{self, LINK_TIMEOUT};
+use crate::channel::uplink::{self, Outbox, Uplink};
+use crate::channel::{self, Keys, Secret, tunnel};
 use crate::host::lease::Owner;
 use crate::host::os::private_dir::PrivateDir;
 use crate::host::os::{self, env, raw};
 use anyhow::{Context, Result};
+use lifetime::Ending;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::Pid;
 use slurm_vllm_control::messages::{FromAgent, HEARTBEAT, LaunchId, Setup, ToAgent};
 use std::collections::HashMap;
-use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use tokio::signal::unix::{self, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
-use tokio::time::timeout;
-use uplink::{News, Uplink};
+use tokio::time::{MissedTickBehavior, timeout};
+use tracing::debug;
 
 /// Its name in `ps`. Without "vllm", it outlives a `pkill -9 -f vllm` and clears up after it.
 const NAME: &str = "slurm-agent";
-/// An agent that waited for Slurm's KILL would leave its files. Its step would also have too little
-/// time to report to a frozen srun, and Slurm would drain this node for that.
-const SILENCE_AFTER_TERM: Duration = Duration::from_secs(6);
-/// A TERM that the job outlives by this much was only a warning.
-const TERM_MEMORY: Duration = Duration::from_secs(600);
-/// Three times what Slurm takes by default to give a node up.
-const LONGEST_VIGIL: Duration = Duration::from_secs(900);
+/// How long an agent waits for Slurm to give the script's lost node up: three times the default.
+const LONGEST_ORPHAN_WAIT: Duration = Duration::from_secs(900);
+/// How often the node's folders are checked, since no event says that a cleaner has come.
+const UPKEEP_EVERY: Duration = Duration::from_secs(2);
 /// For a process that even `KILL` does not end at once, such as one stuck in a driver.
 const LAST_WAIT: Duration = Duration::from_secs(10);
-
-type Outbox = mpsc::UnboundedSender<FromAgent>;
 
 struct Agent {
     node: String,
     setup: Setup,
     secret: Secret,
+    keys: Keys,
     owner: Owner,
     outbox: Outbox,
     hardware: survey::Hardware,
     logs: logs::Logs,
     progress: progress::Progress,
-    warm: warm::Warmth,
+    warm: warm::Warmup,
     running: HashMap<LaunchId, launch::Running>,
-    tunnels: door::Tunnels,
+    servers: tunnel::Servers,
     scratch: Option<PrivateDir>,
     /// Folders in the scratch folder that stand in for the script's.
     spare_folders: Vec<String>,
@@ -123,44 +119,53 @@ async fn serve(node: &str) -> Result<()> {
     let secret = Secret::from_text(
         env::get(channel::SECRET).context("an agent is started by `slurm-vllm serve` alone")?,
     );
+    let (keys, addresses) = (Keys::new(&secret), channel::supervisor_addresses());
     let opened = tokio::select! {
-        opened = Uplink::open(node, &secret) => opened?,
+        opened = uplink::open(keys.clone(), node, &addresses) => opened?,
         Ok(_) = anchor.wait_for(|is_gone| *is_gone) => None,
     };
-    let Some((mut uplink, setup, outbox)) = opened else {
+    let Some(Uplink { setup, mut orders, outbox, contact, task: session }) = opened else {
         return Ok(());
     };
     let job = setup.job;
     let owner = Owner::of_service(setup.job, &setup.service).taking(setup.portion);
     let mut agent = Agent {
         node: node.into(),
-        copies: copies::Copies::new(owner.clone(), setup.ports.clone(), secret.token("share", &[])),
+        copies: copies::Copies::new(owner.clone(), setup.ports.clone(), keys.clone()),
         owner,
         spare_folders: Vec::new(),
         logs: logs::Logs::start(outbox.clone(), setup.log_mode),
         progress: progress::Progress::start(outbox.clone()),
-        warm: warm::Warmth::new(setup.cache_dir.as_deref()),
+        warm: warm::Warmup::new(setup.cache_dir.as_deref()),
         running: HashMap::new(),
-        tunnels: door::Tunnels::default(),
+        servers: tunnel::Servers::default(),
         held: None,
         scratch: None,
         setup,
         secret,
-        outbox,
+        keys,
+        outbox: outbox.clone(),
         hardware,
     };
-    let (is_orphan, grace) = tokio::select! {
-        is_orphan = agent.attend(&mut uplink, &mut terminate, &mut child_exits) => (is_orphan, Duration::from_secs(1)),
-        Ok(_) = anchor.wait_for(|is_gone| *is_gone) => (false, Duration::ZERO),
+    let next_term = async || _ = terminate.recv().await;
+    let ending = tokio::select! {
+        // The last orders come before the end, but one that hangs on storage does not delay it.
+        biased;
+        never = agent.obey_all(&mut orders, &mut child_exits) => match never {},
+        ending = lifetime::until_end(contact, outbox, next_term, || orphan::watch(job)) => ending,
+        Ok(_) = anchor.wait_for(|is_gone| *is_gone) => Ending::Killed,
     };
-    if grace.is_zero() {
-        // To the supervisor, this agent has been killed.
-        uplink.close();
+    debug!(?ending, "clearing up");
+    let mut grace = Duration::from_secs(1);
+    if ending == Ending::Killed {
+        // The supervisor learns at once, as it would if this process had been killed.
+        drop(session);
+        grace = Duration::ZERO;
     }
     agent.clear_up(grace, &mut child_exits).await;
-    if is_orphan {
+    if ending == Ending::Orphaned {
         tokio::select! {
-            _ = timeout(LONGEST_VIGIL, orphan::cancel_once_script_is_lost(job)) => {}
+            _ = timeout(LONGEST_ORPHAN_WAIT, orphan::cancel_once_script_is_lost(job)) => {}
             _ = terminate.recv() => {}
             Ok(_) = anchor.wait_for(|is_gone| *is_gone) => {}
         }
@@ -169,62 +174,23 @@ async fn serve(node: &str) -> Result<()> {
 }
 
 impl Agent {
-    /// Obeys the supervisor until the end. True if its node was lost while the job goes on.
-    async fn attend(
+    async fn obey_all(
         &mut self,
-        uplink: &mut Uplink,
-        terminate: &mut unix::Signal,
+        orders: &mut mpsc::UnboundedReceiver<ToAgent>,
         child_exits: &mut unix::Signal,
-    ) -> bool {
-        let (mut terminated_at, mut inquiry) = (None::<Instant>, JoinSet::new());
-        let mut heard = VecDeque::new();
+    ) -> Infallible {
+        let mut upkeep = tokio::time::interval(UPKEEP_EVERY);
+        upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
-            let news = tokio::select! {
-                // The supervisor must hear of a TERM before it hears of the exits that it causes.
-                biased;
-                _ = terminate.recv() => {
-                    terminated_at = Some(Instant::now());
-                    self.tell(FromAgent::Signalled);
-                    continue;
-                }
-                Some(news) = async { heard.pop_front() } => news,
-                news = uplink.next() => news,
-                _ = child_exits.recv() => {
-                    self.end_strays();
-                    continue;
-                }
-            };
-            let is_terminated = terminated_at.is_some_and(|at| at.elapsed() < TERM_MEMORY);
-            match news {
-                News::Order(order) => {
-                    // An order may hang on storage, and must not keep the agent from its end.
-                    tokio::select! {
-                        biased;
-                        () = self.obey(order) => {}
-                        last = uplink.until_last(&mut heard) => heard.push_front(last),
-                    }
-                }
-                News::Pulse => {
-                    inquiry = JoinSet::new();
+            tokio::select! {
+                Some(order) = orders.recv() => self.obey(order).await,
+                _ = child_exits.recv() => self.end_strays(),
+                _ = upkeep.tick() => {
                     self.copies.keep_fresh();
                     if self.scratch.is_some() {
                         let _ = self.furnish_scratch();
                     }
                 }
-                News::Silence(time) if is_terminated && time >= SILENCE_AFTER_TERM => return false,
-                // A supervisor that is only stopped may go on, so the engines do too.
-                News::Silence(time) if time >= LINK_TIMEOUT && inquiry.is_empty() => {
-                    let job = self.setup.job;
-                    inquiry.spawn(async move {
-                        loop {
-                            orphan::cancel_once_script_is_lost(job).await;
-                            tokio::time::sleep(orphan::LONGEST_PAUSE).await;
-                        }
-                    });
-                }
-                News::Silence(_) => {}
-                News::Closed => return false,
-                News::Unreachable => return !is_terminated,
             }
         }
     }
@@ -265,19 +231,21 @@ impl Agent {
                     held.release().await;
                 }
                 let report = self.hardware.report(self.setup.job).await;
+                debug!(gpus = ?report.gpus, holders = ?report.holders, "surveyed the node");
                 self.tell(FromAgent::Report(Box::new(report)));
             }
             ToAgent::Claim(claim) => {
+                debug!(gpus = ?claim.gpus, ports = claim.ports, "claiming");
                 let answer = self.claim(*claim).await;
+                debug!(?answer, "answered the claim");
                 self.tell(answer.unwrap_or_else(refused));
             }
-            ToAgent::Reach(doors) => {
-                self.tell(door::reach(&doors).await.map_or_else(refused, |()| FromAgent::Reached))
+            ToAgent::Reach(agents) => {
+                let reached = reach::check(&agents).await;
+                debug!(?agents, ?reached, "tried to reach other agents");
+                self.tell(reached.map_or_else(refused, |()| FromAgent::Reached))
             }
-            ToAgent::Tunnel(group, listener) => {
-                let server = door::Server::at(listener).map(|server| (group, server));
-                drop(self.tunnels.lock().map(|mut tunnels| tunnels.extend(server)))
-            }
+            ToAgent::Tunnel(group, listener) => self.servers.add(group, listener),
             ToAgent::Files { request, patience } => {
                 self.copies.answer(request, patience, self.outbox.clone())
             }
@@ -287,10 +255,12 @@ impl Agent {
                 self.running.get_mut(&id).into_iter().for_each(launch::Running::open_gate)
             }
             ToAgent::Serving(id) => {
+                debug!(?id, "a launch serves");
                 self.progress.forget(id);
                 self.warm.serving(id);
             }
             ToAgent::Stop { id, grace } => {
+                debug!(?id, ?grace, "stopping a launch");
                 self.running.get(&id).into_iter().for_each(|running| running.stop(grace))
             }
             ToAgent::Stopping => self.owner.announce_stop(),

@@ -12,7 +12,15 @@ use tokio::task::spawn_blocking;
 pub const COMMANDS: [&str; 2] = ["scontrol", "scancel"];
 /// No event tells a task that Slurm has given a node up, so this asks, ever less often.
 const FIRST_PAUSE: Duration = Duration::from_secs(2);
-pub const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+/// Keeps asking, also after Slurm could not be reached: it may be this node that is cut off.
+pub async fn watch(job: u32) {
+    loop {
+        cancel_once_script_is_lost(job).await;
+        tokio::time::sleep(LONGEST_PAUSE).await;
+    }
+}
 
 /// Returns once the job is ending, has no script, or Slurm cannot be reached from here.
 pub async fn cancel_once_script_is_lost(job: u32) {

@@ -16,11 +16,14 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 const MAX_LINE: usize = 64 * 1024;
 const MAX_NOTICE: usize = 600;
 const NOTICES_A_SECOND: u32 = 200;
+
 #[derive(Clone)]
 pub struct Pump {
     pub id: LaunchId,
     /// Whether the script sees this launch's output.
     pub forwarded: bool,
+    /// Whether it is a program of ours, whose standard output is for the user.
+    pub remarks_on_stdout: bool,
     pub log: Arc<Path>,
     pub logs: Logs,
     pub redactor: Redactor,
@@ -88,8 +91,8 @@ impl Pump {
         if let Some(line) = last {
             *self.last_line.lock().unwrap_or_else(PoisonError::into_inner) = line.into();
         }
-        for line in lines.lines().filter(|line| line.starts_with("slurm-vllm: waiting")) {
-            let _ = self.outbox.send(FromAgent::Remark(line["slurm-vllm: ".len()..].into()));
+        if self.remarks_on_stdout && !is_stderr {
+            lines.lines().for_each(|line| drop(self.outbox.send(FromAgent::Remark(line.into()))));
         }
         if self.forwarded {
             let _ = self.outbox.send(FromAgent::Output { id: self.id, is_stderr, text: lines });

@@ -18,7 +18,7 @@ const MAX_BYTECODE: u64 = 2 << 30;
 const SEED_TIME: Duration = Duration::from_secs(60);
 const PUBLISH_TIME_AT_END: Duration = Duration::from_secs(3);
 
-pub struct Warmth {
+pub struct Warmup {
     /// The user's folder for what later jobs reuse.
     cache_dir: Option<PathBuf>,
     reading: Option<read_ahead::Handle>,
@@ -28,7 +28,7 @@ pub struct Warmth {
     publishing: JoinSet<()>,
 }
 
-impl Warmth {
+impl Warmup {
     pub fn new(cache_dir: Option<&str>) -> Self {
         Self {
             cache_dir: cache_dir.map(env::path),

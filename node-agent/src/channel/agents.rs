@@ -1,17 +1,30 @@
-//! The supervisor's end of its agents' connections.
+//! The supervisor's end of its sessions with the agents.
+//!
+//! A session outlives a network cut: the agent connects again, and the supervisor sees only silence
+//! and then messages. See [`super::uplink`] for the other end.
 
-use super::auth::PROOF_TIME;
-use super::{Keys, PULSE, PULSE_EVERY};
-use anyhow::{Result, anyhow};
+use super::greeting::{Hello, Release, Reply};
+use super::session::{Cause, Event, Session};
+use super::tls::{HANDSHAKE_TIME, Incoming, Purpose};
+use super::{Keys, encode, receive};
+use serde::Deserialize;
 use slurm_vllm_control::files::{FileAnswer, FileRequest};
-use slurm_vllm_control::messages::{FromAgent, Hello, PROTOCOL, Setup, ToAgent};
+use slurm_vllm_control::messages::{FromAgent, HEARTBEAT, PROTOCOL, Setup, ToAgent};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::io;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
-use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::tcp::OwnedWriteHalf;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpListener;
 use tokio::sync::{Mutex, mpsc};
+use tokio::time::{MissedTickBehavior, timeout};
+use tracing::debug;
+
+/// A reset may come from a firewall, or be meant for a connection that the agent has given up. An
+/// agent that lives is back within this many heartbeats.
+const BEATS_AFTER_RESET: u32 = 5;
 
 /// What the supervisor learns about the agent of one node.
 #[derive(Debug)]
@@ -32,8 +45,6 @@ pub struct Link {
     pub our_address: IpAddr,
     pub files: FileLine,
     orders: mpsc::UnboundedSender<ToAgent>,
-    /// Once it is dropped, nobody waits on `files` any more.
-    _answers: mpsc::UnboundedSender<Result<FileAnswer, String>>,
 }
 
 impl Link {
@@ -58,9 +69,14 @@ impl FileLine {
     ) -> Option<Result<FileAnswer, String>> {
         let mut answers = self.answers.clone().lock_owned().await;
         self.orders.upgrade()?.send(ToAgent::Files { request, patience }).ok()?;
+        // The task outlives a cancelled caller, so the next one never gets this answer.
         tokio::spawn(async move { answers.recv().await }).await.ok()?
     }
 }
+
+/// Where to hand the later connections of each agent process. An entry stays when its session has
+/// ended, so that the agent cannot join a second time.
+type Sessions = std::sync::Mutex<HashMap<u64, mpsc::UnboundedSender<(Hello, Incoming)>>>;
 
 /// Accepts agents for ever, and calls `tell` with a node's name and what was heard from it.
 pub async fn accept(
@@ -69,76 +85,126 @@ pub async fn accept(
     setup: Arc<Setup>,
     tell: impl Fn(&str, Heard) + Clone + Send + Sync + 'static,
 ) {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                tokio::spawn(attend(stream, keys.clone(), setup.clone(), tell.clone()));
-            }
-            // No event says when a descriptor is free again.
-            Err(_) => tokio::time::sleep(Duration::from_millis(250)).await,
-        }
-    }
+    let sessions = Arc::new(Sessions::default());
+    let handle = move |stream| async move { greet(stream, &sessions, &setup, tell).await };
+    keys.listen(Purpose::Agent, listener, handle).await
 }
 
-async fn attend(
-    mut stream: TcpStream,
-    keys: Keys,
-    setup: Arc<Setup>,
+/// Hands a connection to its agent's session. If it is the agent's first, runs that session.
+async fn greet(
+    mut stream: Incoming,
+    sessions: &Sessions,
+    setup: &Setup,
     tell: impl Fn(&str, Heard),
-) -> Result<()> {
-    stream.set_nodelay(true)?;
-    tokio::time::timeout(PROOF_TIME, keys.0.greet_agent(&mut stream)).await??;
-    let (agent_address, our_address) =
-        (stream.peer_addr()?.ip().to_canonical(), stream.local_addr()?.ip().to_canonical());
-    let (reader, mut writer) = stream.into_split();
-    let mut reader = BufReader::new(reader);
-    let hello: Hello = super::receive(&mut reader).await?.ok_or(anyhow!("no greeting"))?;
-    if hello.protocol != PROTOCOL {
+) -> io::Result<()> {
+    let hello: serde_json::Value = timeout(HANDSHAKE_TIME, receive(&mut stream))
+        .await??
+        .ok_or(io::ErrorKind::UnexpectedEof)?;
+    let Release { protocol, node } = Release::deserialize(&hello)?;
+    if protocol != PROTOCOL {
         let why = "it has another release of slurm-vllm; install the same on every node";
-        tell(&hello.node, Heard::Ended(why.into()));
-        return Ok(());
+        tell(&node, Heard::Ended(why.into()));
+        return dismiss(stream).await;
     }
-    writer.write_all(&super::encode(&*setup)).await?;
+    let hello = Hello::deserialize(hello)?;
+    let tcp = stream.get_ref().0;
+    let (agent_address, our_address) =
+        (tcp.peer_addr()?.ip().to_canonical(), tcp.local_addr()?.ip().to_canonical());
+    let (handover, connections) =
+        match sessions.lock().unwrap_or_else(PoisonError::into_inner).entry(hello.agent) {
+            Entry::Occupied(known) => (known.get().clone(), None),
+            Entry::Vacant(new) => {
+                let (handover, connections) = mpsc::unbounded_channel();
+                (new.insert(handover).clone(), Some(connections))
+            }
+        };
+    if let Err(mpsc::error::SendError((_, stream))) = handover.send((hello, stream)) {
+        debug!(node, "a dismissed agent came back");
+        return dismiss(stream).await;
+    }
+    let Some(connections) = connections else { return Ok(()) };
+
+    debug!(node, %agent_address, "an agent joined");
     let (orders, outgoing) = mpsc::unbounded_channel();
-    tokio::spawn(send_orders(writer, outgoing));
     let (answers, answered) = mpsc::unbounded_channel();
     let files = FileLine { orders: orders.downgrade(), answers: Arc::new(Mutex::new(answered)) };
-    let to_asker = answers.downgrade();
-    let link = Link { orders, agent_address, our_address, files, _answers: answers };
-    tell(&hello.node, Heard::Joined(link));
-    loop {
-        let message = super::receive(&mut reader).await;
-        let Some(asker) = to_asker.upgrade() else {
-            let _ = tokio::io::copy(&mut reader, &mut tokio::io::sink()).await;
-            return Ok(());
-        };
-        let why = match message {
-            Ok(Some(FromAgent::Files(answer))) => {
-                let _ = asker.send(answer);
-                continue;
-            }
-            Ok(Some(message)) => {
-                tell(&hello.node, Heard::Message(message));
-                continue;
-            }
-            Ok(None) => "its agent has ended".into(),
-            Err(error) => format!("the connection to its agent broke: {error}"),
-        };
-        tell(&hello.node, Heard::Ended(why));
-        return Ok(());
+    tell(&node, Heard::Joined(Link { agent_address, our_address, files, orders }));
+    let mut session = Session::new();
+    let agent = Agent { node: &node, setup, connections, orders: outgoing, answers };
+    if agent.converse(&mut session, tell).await.is_none() {
+        debug!(node, "dismissing its agent");
+        session.end();
+        // Closing first could reset the connection, and so discard the last orders.
+        while session.is_connected() {
+            session.next::<serde::de::IgnoredAny>().await;
+        }
     }
+    Ok(())
 }
 
-/// Writes orders until their sender is dropped, and a pulse whenever there has been none.
-async fn send_orders(
-    mut writer: OwnedWriteHalf,
-    mut orders: mpsc::UnboundedReceiver<ToAgent>,
-) -> std::io::Result<()> {
-    loop {
-        match tokio::time::timeout(PULSE_EVERY, orders.recv()).await {
-            Ok(Some(order)) => writer.write_all(&super::encode(&order)).await?,
-            Ok(None) => return writer.shutdown().await,
-            Err(_) => writer.write_all(&[PULSE]).await?,
+async fn dismiss(mut stream: Incoming) -> io::Result<()> {
+    stream.write_all(&encode(&Reply::<()>::Dismissed)).await?;
+    stream.shutdown().await
+}
+
+/// The queues of one agent's session. They close when it is over.
+struct Agent<'a> {
+    node: &'a str,
+    setup: &'a Setup,
+    connections: mpsc::UnboundedReceiver<(Hello, Incoming)>,
+    orders: mpsc::UnboundedReceiver<ToAgent>,
+    answers: mpsc::UnboundedSender<Result<FileAnswer, String>>,
+}
+
+impl Agent<'_> {
+    /// Passes messages both ways. Returns why the agent is gone, or `None` once it is dismissed.
+    async fn converse(
+        mut self,
+        session: &mut Session<Incoming>,
+        tell: impl Fn(&str, Heard),
+    ) -> Option<&'static str> {
+        let node = self.node;
+        let mut beats = tokio::time::interval(HEARTBEAT);
+        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut latest_attempt, mut beats_since_reset) = (0, None);
+        let why = loop {
+            tokio::select! {
+                // A newer connection counts before the end of the one that it replaces.
+                biased;
+                Some((hello, stream)) = self.connections.recv() => {
+                    if hello.attempt > latest_attempt {
+                        debug!(node, hello.attempt, "its agent connected");
+                        let welcome = Reply::Welcome(hello.needs_setup.then_some(self.setup));
+                        session.attach(stream, encode(&welcome));
+                        (latest_attempt, beats_since_reset) = (hello.attempt, None);
+                    }
+                }
+                order = self.orders.recv() => session.send(&order?),
+                _ = beats.tick() => {
+                    session.acknowledge();
+                    beats_since_reset = beats_since_reset.map(|beats| beats + 1);
+                    if beats_since_reset > Some(BEATS_AFTER_RESET) {
+                        break "the connection to its agent was reset, and the agent has not come back";
+                    }
+                }
+                event = session.next() => match event {
+                    Event::Message(_) if self.orders.is_closed() => {}
+                    Event::Message(FromAgent::Files(answer)) => drop(self.answers.send(answer)),
+                    Event::Message(message) => tell(node, Heard::Message(message)),
+                    // An agent that lives closes a connection only after we have taken its next.
+                    Event::End | Event::Disconnected(Cause::Closed) => break "its agent has ended",
+                    Event::Disconnected(Cause::Unreadable) => break super::UNREADABLE,
+                    Event::Disconnected(cause) => {
+                        debug!(node, ?cause, "lost the connection to its agent");
+                        beats_since_reset = (cause == Cause::Reset).then_some(0);
+                    }
+                },
+            }
+        };
+        debug!(node, why, "its agent is gone");
+        if !self.orders.is_closed() {
+            tell(node, Heard::Ended(why.into()));
         }
+        Some(why)
     }
 }

@@ -221,7 +221,7 @@ async fn take(
     let mut taken = Taken { seen, nodes: claims.keys().copied().collect(), doors: BTreeMap::new() };
     claims.into_iter().for_each(|(node, claim)| links.send(node, ToAgent::Claim(Box::new(claim))));
     let as_answer = |message| match message {
-        FromAgent::Claimed { ports, door, spare } => Some(Ok((ports, door, spare))),
+        FromAgent::Claimed { ports, agent_port, spare } => Some(Ok((ports, agent_port, spare))),
         FromAgent::Refused { reason, .. } => Some(Err(reason)),
         _ => None,
     };
@@ -254,7 +254,7 @@ fn claims(service: &Service, plan: &Plan, homework: &Homework) -> BTreeMap<usize
                 ..Claim::default()
             });
             claim.gpus.extend(launch.gpus.iter().cloned());
-            claim.needs_door |=
+            claim.needs_agent_port |=
                 launch.node == first && group.launches.iter().any(|other| other.node != first);
             match (launch.role, &group.listener, &service.request.endpoint) {
                 (Role::Head, Listener::Endpoint, Endpoint::Tcp { host, port }) => {
@@ -263,7 +263,7 @@ fn claims(service: &Service, plan: &Plan, homework: &Homework) -> BTreeMap<usize
                 (Role::Head, Listener::Unix(_) | Listener::Loopback(_), _)
                     if Some(launch.node) != service.territory.script_node =>
                 {
-                    claim.needs_door = true
+                    claim.needs_agent_port = true
                 }
                 _ => {}
             }

@@ -5,7 +5,6 @@ use super::console::Console;
 use super::step::{Host, StepShape};
 use super::territory::Territory;
 use super::{Events, own_ray};
-use crate::channel::LINK_TIMEOUT;
 use crate::channel::notes::{Note, Notifier};
 use crate::channel::{Keys, Secret};
 use crate::host::lease::{self, Lease, Owner};
@@ -154,7 +153,7 @@ impl Service {
     }
 
     pub fn secrets(&self) -> Vec<String> {
-        let ray_token = os::hex(&self.secret.token("ray", &[]));
+        let ray_token = self.secret.ray_token();
         self.call.secrets().into_iter().chain(self.managed_key.clone()).chain([ray_token]).collect()
     }
 
@@ -168,7 +167,7 @@ impl Service {
             step_env: slurm::step_environment(),
             own_variables: own_variables(&self.call),
             portion: Portion::of(&self.request),
-            link_timeout: LINK_TIMEOUT + self.silence_limit().saturating_sub(SILENCE),
+            link_timeout: self.silence_limit().max(SILENCE) + Duration::from_secs(8),
             log_mode: self.log_mode(),
             cwd: text::from_os(&self.call.cwd),
             scratch: self.scratch.clone(),

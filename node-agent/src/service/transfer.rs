@@ -7,7 +7,7 @@ use super::console::Console;
 use super::files::{self, Kind, Source};
 use super::holders::{ByNode, Holders, Places, is_same};
 use super::listing::{self, Listed};
-use crate::channel::Keys;
+use crate::channel::{self, Keys};
 use crate::host::lease::Owner;
 use crate::host::os::place;
 use crate::invocation::call::Call;
@@ -258,7 +258,6 @@ impl Transfers {
                     entries,
                     own_index: all_read.then_some(index),
                     reader_count: if all_read { nodes.len() } else { 1 },
-                    node_count: nodes.len(),
                 };
                 (node, FileRequest::Prepare(Box::new(update)))
             }));
@@ -295,10 +294,8 @@ impl Transfers {
                 self.names(lacking.iter())
             ));
             let (listener, port, lease) = self.owner.listen(self.ports.clone())?;
-            serving = Some((
-                Seeder::start(self.job(survey, nodes.len()), Some(listener.into_std()?))?,
-                lease,
-            ));
+            let seeder = Seeder::start(self.job(survey))?.into();
+            serving = Some((channel::files::serve(listener, &self.keys, seeder), lease));
             lacking
                 .iter()
                 .map(|node| vec![SocketAddr::new(holders.nodes[*node].our_address, port)])
@@ -319,7 +316,7 @@ impl Transfers {
     }
 
     /// For the one reader of files that the nodes cannot see.
-    fn job(&self, survey: &Survey, node_count: usize) -> share::Job {
+    fn job(&self, survey: &Survey) -> share::Job {
         let file = |(position, file): (usize, &Listed)| share::File {
             origin: file.origin.clone(),
             name: position.to_string().into(),
@@ -331,8 +328,6 @@ impl Transfers {
             folder: PathBuf::new(),
             own_index: Some(0),
             reader_count: 1,
-            node_count,
-            token: self.keys.share_token(),
             patience: share::PATIENCE,
         }
     }

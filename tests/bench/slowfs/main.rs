@@ -48,7 +48,7 @@ fn main() -> Result<()> {
         ["unshared"] => measure_all(),
         _ => {
             let mut unshare = Command::new("unshare");
-            if !rustix::process::geteuid().is_root() {
+            if !nix::unistd::geteuid().is_root() {
                 unshare.arg("--map-root-user");
             }
             unshare.args(["--mount", "--propagation", "private"]).arg(std::env::current_exe()?);
@@ -160,15 +160,15 @@ fn share_and_load(
         folder,
         own_index: Some(index),
         reader_count: nodes,
-        node_count: nodes,
-        token: blake3::hash(run.as_os_str().as_encoded_bytes()).into(),
         patience: share::PATIENCE,
     };
-    let seeder = share::Seeder::start(job, Some(listener))?;
+    let seeder = std::sync::Arc::new(share::Seeder::start(job)?);
+    let server = seeder.clone();
+    std::thread::spawn(move || listener.incoming().try_for_each(|peer| server.serve(peer?)));
     let addresses = gather(run, "address", nodes)?;
     let peers =
         addresses.iter().map(|text| Ok(text.parse()?)).collect::<Result<Vec<SocketAddr>>>()?;
-    seeder.fetch(&peers)?;
+    seeder.fetch(|reader| std::net::TcpStream::connect(peers[reader]))?;
     announce(run, &format!("fetched{index}"), "yes")?;
     loader.wait()?;
     gather(run, "fetched", nodes).map(drop)

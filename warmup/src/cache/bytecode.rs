@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use rustix::fs::{Access, access};
+use nix::unistd::{AccessFlags, access};
 use walkdir::WalkDir;
 
 /// Whether Python would compile this package again on every start: it has no bytecode, and none
@@ -11,7 +11,8 @@ use walkdir::WalkDir;
 pub fn needs_bytecode(package_dir: &Path) -> bool {
     lacks_bytecode(package_dir) && {
         let cache = package_dir.join("__pycache__");
-        access(if cache.is_dir() { &cache } else { package_dir }, Access::WRITE_OK).is_err()
+        access(if cache.is_dir() { cache.as_path() } else { package_dir }, AccessFlags::W_OK)
+            .is_err()
     }
 }
 

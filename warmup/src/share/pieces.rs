@@ -7,11 +7,13 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Component, Path, PathBuf};
 
 use blake3::{Hash, Hasher};
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::Job;
 
 const PIECE: u64 = 4 << 20;
-const BUFFER: usize = 128 << 10;
+pub const BUFFER: usize = 128 << 10;
 
 pub struct Pieces {
     origins: Vec<PathBuf>,
@@ -92,8 +94,8 @@ fn create(job: &Job, name: &Path, size: u64) -> io::Result<()> {
     let path = job.folder.join(name);
     DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&job.folder))?;
     let file = File::create_new(path)?;
-    match rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, size) {
-        Err(error) if size > 0 && error != rustix::io::Errno::OPNOTSUPP => Err(error.into()),
+    match fallocate(&file, FallocateFlags::empty(), 0, size.try_into().map_err(io::Error::other)?) {
+        Err(error) if size > 0 && error != Errno::EOPNOTSUPP => Err(error.into()),
         _ => Ok(()),
     }
 }
