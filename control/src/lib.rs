@@ -5,3 +5,4 @@ pub mod ending;
 pub mod files;
 pub mod messages;
 pub mod record;
+pub mod service;

@@ -2,9 +2,9 @@
 
 use crate::files::{FileAnswer, FileRequest};
 use serde::{Deserialize, Serialize};
-use slurm_vllm_plan::network::Interface;
+use slurm_vllm_plan::ids::GroupId;
 use slurm_vllm_plan::service::gpus::Portion;
-use slurm_vllm_plan::service::{Launch, Listener};
+use slurm_vllm_plan::service::{Launch, Listener, NodeReport};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
@@ -21,7 +21,8 @@ pub type Environment = BTreeMap<String, String>;
 /// One launch of one run of a group.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LaunchId {
-    pub group: usize,
+    pub group: GroupId,
+    /// Its place in the group's plan.
     pub index: usize,
     pub run: u32,
 }
@@ -53,7 +54,7 @@ pub struct Setup {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ToAgent {
-    /// Lets go of any claim, and asks for a [`Report`].
+    /// Lets go of any claim, and asks for a [`NodeReport`].
     Survey,
     Claim(Box<Claim>),
     /// Checks that these agents' ports can be reached.
@@ -64,7 +65,7 @@ pub enum ToAgent {
     },
     Warm(Box<Warm>),
     /// Where the server of a group listens, for the tunnels to it.
-    Tunnel(usize, Listener),
+    Tunnel(GroupId, Listener),
     Start {
         id: LaunchId,
         launch: Box<Launch>,
@@ -84,7 +85,7 @@ pub enum ToAgent {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum FromAgent {
-    Report(Box<Report>),
+    Report(Box<NodeReport>),
     /// `spare` has an empty folder for each of [`Claim::folders`] that the node lacks.
     Claimed {
         ports: Vec<u16>,
@@ -135,32 +136,6 @@ pub enum End {
     /// The kernel killed something on the node for lack of memory meanwhile.
     OutOfMemory,
     NotStarted(String),
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Report {
-    pub interfaces: Vec<Interface>,
-    pub gpus: Vec<String>,
-    /// The same GPUs by their node-wide numbers.
-    pub gpus_wide: Vec<String>,
-    /// Who holds which of them.
-    pub holders: BTreeMap<String, Vec<(String, Portion)>>,
-    /// The Slingshot networks of the agent's step. Steps that share none cannot reach each other.
-    pub step_networks: Option<String>,
-    /// What the vendor's tool says, where there is one.
-    pub devices: Option<Vec<Device>>,
-    pub cpus: u32,
-    pub shared_memory_mb: u64,
-    pub open_files: u64,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Device {
-    pub index: String,
-    pub uuid: String,
-    pub memory_mb: u64,
-    /// The processes on it, as "pid 12 (python, 70000 MiB)".
-    pub users: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

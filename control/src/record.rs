@@ -18,6 +18,8 @@ pub enum Condition {
     /// It has been put to sleep or paused, and waits to be woken.
     Sleeping,
     Restarting,
+    /// One of its nodes has gone silent, and is being waited for.
+    Unreachable,
     Stopping,
     Stopped,
     Failed,

@@ -3,6 +3,7 @@
 
 pub mod command_line;
 pub mod handoff;
+pub mod ids;
 pub mod layout;
 pub mod names;
 pub mod network;

@@ -1,8 +1,11 @@
 //! Which of a server's words are paths, and how others take their place.
 
+mod cluster;
+
+use cluster::Cluster;
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::service::paths::{Moved, mentions};
-use slurm_vllm_plan::service::{self, Inventory, Launch, Node, Request, Software};
+use slurm_vllm_plan::service::{Launch, Request};
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::vllm::config::Config;
 use slurm_vllm_plan::vllm::flags::Flags;
@@ -23,27 +26,10 @@ fn map(pairs: &str) -> BTreeMap<String, String> {
 }
 
 fn launch(command: &str, config: &str, moved: Moved, env: &str) -> Launch {
-    let node = Node {
-        name: "n".into(),
-        address: [10, 0, 0, 1].into(),
-        interface: "eth0".into(),
-        interfaces: Vec::new(),
-        gpus: vec!["0".into()],
-        job_gpus: 1,
-        cpus: 8,
-        memory_mb: 0,
-        shared_memory_mb: 0,
-        ports: Vec::new(),
-    };
-    let empty = Inventory::new(Software::assumed(None, Vec::new()), "/s".into());
-    let inventory =
-        Inventory { nodes: vec![node], script_node: Some(0), moved, env: map(env), ..empty };
-    service::plan(&request(command, config), &inventory)
-        .unwrap()
-        .groups
-        .remove(0)
-        .launches
-        .remove(0)
+    let mut cluster = Cluster::new(&[1], "");
+    (cluster.setting.moved, cluster.setting.env) = (moved, map(env));
+    cluster.setting.scratch = "/s".into();
+    cluster.plan(request(command, config)).unwrap().plans.remove(0).launches.remove(0)
 }
 
 /// The words after `vllm serve`, where `m`, `d` and `a` have been copied.
@@ -98,7 +84,7 @@ fn a_container_keeps_its_targets_on_a_node_that_lacks_their_sources() {
     let moved = Moved {
         root: Some("/r".into()),
         host_paths: map("i.sif=/r/i.sif vars=/r/vars"),
-        spare: [(0, map("/own=/s/0"))].into(),
+        spare: [(cluster::id(0), map("/own=/s/0"))].into(),
         ..Moved::default()
     };
     let command = "apptainer exec -eB/own,/data:/d --pwd /own --mount type=bind,src=/own,dst=/m \

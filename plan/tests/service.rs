@@ -1,11 +1,12 @@
-//! Plans for each shape and release, and what must hold for any inventory.
+//! Plans for each shape and release, and what must hold for any cluster.
 
+mod cluster;
+
+use cluster::{Cluster, id};
 use proptest::prelude::*;
 use slurm_vllm_plan::network::Interface;
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::service::{
-    self, Inventory, Launch, Listener, Node, Plan, Request, Role, Software, Vendor,
-};
+use slurm_vllm_plan::service::{Device, Launch, Listener, Node, Preview, Request, Role, Vendor};
 use slurm_vllm_plan::values::{Backend, Layout};
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::vllm::flags::Flags;
@@ -25,44 +26,21 @@ const RELEASES: [&str; 10] = [
     "1.4.0rc1",
 ];
 
-fn inventory(gpus: &[u32], release: &str) -> Inventory {
-    let node = |(at, gpus): (usize, &u32)| Node {
-        name: format!("n{at}"),
-        address: [10, 0, 0, at as u8 + 1].into(),
-        interface: "eth0".into(),
-        interfaces: vec![Interface {
-            name: "eth0".into(),
-            address: [10, 0, 0, at as u8 + 1].into(),
-        }],
-        gpus: (0..*gpus).map(|gpu| format!("GPU-{at}-{gpu}")).collect(),
-        job_gpus: *gpus,
-        cpus: 32,
-        memory_mb: 1 << 18,
-        shared_memory_mb: 1 << 17,
-        ports: Vec::new(),
-    };
-    Inventory {
-        nodes: gpus.iter().enumerate().map(node).collect(),
-        script_node: Some(0),
-        ..Inventory::new(
-            Software::assumed(Version::parse(release), vec!["python3".into()]),
-            "/tmp/s".into(),
-        )
-    }
-}
-
-fn plan_on(inventory: &Inventory, options: &str, command: &str) -> Result<Plan, String> {
+fn request(options: &str, command: &str) -> Request {
     let server = ServerCommand::recognise(&shell_words::split(command).unwrap()).unwrap();
     let flags = Flags::parse(&server.args);
-    let request = Request::new(server, flags, &Options::decode(options).unwrap()).unwrap();
-    service::plan(&request, inventory).map_err(|refusal| refusal.message)
+    Request::new(server, flags, &Options::decode(options).unwrap()).unwrap()
 }
 
-fn plan(gpus: &[u32], release: &str, options: &str) -> Result<Plan, String> {
-    plan_on(&inventory(gpus, release), options, "vllm serve m")
+fn plan_on(cluster: &Cluster, options: &str, command: &str) -> Result<Preview, String> {
+    cluster.plan(request(options, command)).map_err(|refusal| refusal.message)
 }
 
-fn servers(plan: &Plan) -> impl Iterator<Item = &Launch> {
+fn plan(gpus: &[u32], release: &str, options: &str) -> Result<Preview, String> {
+    plan_on(&Cluster::new(gpus, release), options, "vllm serve m")
+}
+
+fn servers(plan: &Preview) -> impl Iterator<Item = &Launch> {
     plan.launches().filter(|launch| matches!(launch.role, Role::Head | Role::Headless))
 }
 
@@ -77,7 +55,10 @@ fn variable<'a>(launch: &'a Launch, name: &str) -> Option<&'a str> {
 /// What each release gets for one request: a layout and a backend, or the release that it needs.
 fn by_release(gpus: &[u32], options: &str) -> Vec<String> {
     let outcome = |release| match plan(gpus, release, options) {
-        Ok(plan) => format!("{:?}/{:?}", plan.layout, plan.backend).to_lowercase(),
+        Ok(plan) => {
+            format!("{:?}/{:?}", plan.arrangement.layout.unwrap(), plan.arrangement.backend)
+                .to_lowercase()
+        }
         Err(refusal) => refusal
             .split_once("needs vLLM ")
             .map_or("refused".into(), |(_, rest)| rest.split(' ').next().unwrap().into()),
@@ -164,9 +145,9 @@ fn a_build_from_source_is_judged_by_its_source() {
         marks.map(|(_, mark)| *mark).collect()
     };
     let commands = |build, options| {
-        let mut inventory = inventory(&[8, 8], "");
-        inventory.software.vllm = build;
-        let plan = plan_on(&inventory, options, "vllm serve m").ok()?;
+        let mut cluster = Cluster::new(&[8, 8], "");
+        cluster.setting.software.vllm = build;
+        let plan = plan_on(&cluster, options, "vllm serve m").ok()?;
         Some(
             plan.launches()
                 .map(|launch| (launch.argv.clone(), launch.env.clone()))
@@ -201,18 +182,20 @@ fn a_build_that_cannot_be_read_gets_no_optional_flag_on_a_guess() {
 }
 
 /// Two nodes of 2 GPUs, and a script that has exported `variables`.
-fn exporting(variables: &str) -> Inventory {
+fn exporting(variables: &str) -> Cluster {
     let pairs = variables.split_whitespace().filter_map(|word| word.split_once('='));
     let env = pairs.map(|(name, value)| (name.into(), value.into())).collect();
-    Inventory { env, ..inventory(&[2, 2], "0.32.0") }
+    let mut cluster = Cluster::new(&[2, 2], "0.32.0");
+    cluster.setting.env = env;
+    cluster
 }
 
 /// The value of a variable in each launch, `-` if it has none.
-fn seen(inventory: &Inventory, options: &str, name: &str) -> Vec<String> {
-    let plan = plan_on(inventory, options, "vllm serve m").unwrap();
+fn seen(cluster: &Cluster, options: &str, name: &str) -> Vec<String> {
+    let plan = plan_on(cluster, options, "vllm serve m").unwrap();
     let of = |launch: &Launch| match launch.env.get(name) {
         Some(changed) => changed.clone(),
-        None => inventory.env.get(name).cloned(),
+        None => cluster.setting.env.get(name).cloned(),
     };
     plan.launches().map(|launch| of(launch).unwrap_or("-".into())).collect()
 }
@@ -230,8 +213,8 @@ fn gpus_are_named_in_the_one_variable_that_their_vendor_narrows() {
         (None, "ROCR_VISIBLE_DEVICES=9", "ray", "HIP"),
         (None, SLURMS, "ray", "CUDA ZE"),
     ] {
-        let mut inventory = exporting(variables);
-        inventory.software.vendor = vendor;
+        let mut cluster = exporting(variables);
+        cluster.setting.software.vendor = vendor;
         let names = [
             "CUDA_VISIBLE_DEVICES",
             "HIP_VISIBLE_DEVICES",
@@ -241,7 +224,7 @@ fn gpus_are_named_in_the_one_variable_that_their_vendor_narrows() {
         ];
         for name in names {
             let is_expected = expected.split(' ').any(|start| name.starts_with(start));
-            let value = &seen(&inventory, &format!("tp=2 backend={backend}"), name)[0];
+            let value = &seen(&cluster, &format!("tp=2 backend={backend}"), name)[0];
             assert_eq!(
                 value,
                 if is_expected { "GPU-0-0,GPU-0-1" } else { "-" },
@@ -271,31 +254,34 @@ fn nccl_chooses_its_network_where_it_can() {
         (ib, ib, "lo", "tp=4", "-"),
         (ib, ib, "lo", "tp=2", "lo"),
     ] {
-        let mut inventory = exporting(&format!("NCCL_SOCKET_IFNAME={own}"));
-        inventory.env.retain(|_, value| !value.is_empty());
-        for (at, (node, more)) in inventory.nodes.iter_mut().zip([first, second]).enumerate() {
+        let mut cluster = exporting(&format!("NCCL_SOCKET_IFNAME={own}"));
+        cluster.setting.env.retain(|_, value| !value.is_empty());
+        for (at, (node, more)) in cluster.nodes.iter_mut().zip([first, second]).enumerate() {
             let more = format!("lo=127.0.0.1 {}", more.replace('N', &(at + 1).to_string()));
             for (name, address) in more.split(' ').filter_map(|word| word.split_once('=')) {
-                node.interfaces
+                node.report
+                    .interfaces
                     .push(Interface { name: name.into(), address: address.parse().unwrap() });
             }
         }
-        let value = &seen(&inventory, options, "NCCL_SOCKET_IFNAME")[0];
+        let value = &seen(&cluster, options, "NCCL_SOCKET_IFNAME")[0];
         assert_eq!(value, expected, "{first}; {second}; {own}; {options}");
-        assert_eq!(seen(&inventory, options, "GLOO_SOCKET_IFNAME")[0], "eth0");
+        assert_eq!(seen(&cluster, options, "GLOO_SOCKET_IFNAME")[0], "eth0");
     }
 }
 
 #[test]
 fn a_server_on_one_node_keeps_the_address_that_the_script_gave_it() {
-    let mut inventory = exporting("VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo");
-    for node in &mut inventory.nodes {
-        node.interfaces.push(Interface { name: "lo".into(), address: [127, 0, 0, 1].into() });
+    let mut cluster = exporting("VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo");
+    for node in &mut cluster.nodes {
+        node.report
+            .interfaces
+            .push(Interface { name: "lo".into(), address: [127, 0, 0, 1].into() });
     }
-    assert_eq!(seen(&inventory, "tp=2", "VLLM_HOST_IP"), ["127.0.0.1"]);
-    assert_eq!(seen(&inventory, "tp=2", "GLOO_SOCKET_IFNAME"), ["lo"]);
-    assert_eq!(seen(&inventory, "tp=4", "VLLM_HOST_IP"), ["10.0.0.1", "10.0.0.2"]);
-    assert_eq!(seen(&inventory, "tp=4", "GLOO_SOCKET_IFNAME"), ["eth0", "eth0"]);
+    assert_eq!(seen(&cluster, "tp=2", "VLLM_HOST_IP"), ["127.0.0.1"]);
+    assert_eq!(seen(&cluster, "tp=2", "GLOO_SOCKET_IFNAME"), ["lo"]);
+    assert_eq!(seen(&cluster, "tp=4", "VLLM_HOST_IP"), ["10.0.0.1", "10.0.0.2"]);
+    assert_eq!(seen(&cluster, "tp=4", "GLOO_SOCKET_IFNAME"), ["eth0", "eth0"]);
 }
 
 #[test]
@@ -313,11 +299,11 @@ fn sockets_get_a_short_folder_where_they_have_none() {
 
 #[test]
 fn replicas_compile_apart_in_a_folder_that_can_hold_code() {
-    let caches =
-        |inventory| seen(&inventory, "tp=2 instances=2 layout=replicas", "VLLM_CACHE_ROOT");
+    let caches = |cluster| seen(&cluster, "tp=2 instances=2 layout=replicas", "VLLM_CACHE_ROOT");
     assert_eq!(caches(exporting("")), ["/tmp/s/cache-0", "/tmp/s/cache-1"]);
     assert_eq!(caches(exporting("VLLM_CACHE_ROOT=/big")), ["/big", "/big/replica-1"]);
-    let noexec = Inventory { scratch_is_noexec: true, own_caches: true, ..exporting("") };
+    let mut noexec = exporting("");
+    (noexec.setting.scratch_is_noexec, noexec.setting.own_caches) = (true, true);
     assert_eq!(caches(noexec), ["-", "~/.cache/vllm/replica-1"]);
 }
 
@@ -325,14 +311,14 @@ fn replicas_compile_apart_in_a_folder_that_can_hold_code() {
 fn what_the_script_gives_its_container_is_kept() {
     let command = "apptainer exec --env VLLM_ENGINE_READY_TIMEOUT_S=5 i.sif vllm serve m";
     let plan = plan_on(&exporting(""), "tp=2", command).unwrap();
-    assert_eq!(variable(&plan.groups[0].launches[0], "VLLM_ENGINE_READY_TIMEOUT_S"), None);
+    assert_eq!(variable(&plan.plans[0].launches[0], "VLLM_ENGINE_READY_TIMEOUT_S"), None);
 }
 
 #[test]
 fn flags_that_the_plan_has_outgrown_do_not_reach_the_engines() {
     let command = "vllm serve m --device-ids 6,7 --distributed-executor-backend uni";
     let plan = plan_on(&exporting(""), "tp=2", command).unwrap();
-    let launch = &plan.groups[0].launches[0];
+    let launch = &plan.plans[0].launches[0];
     assert_eq!(value(launch, "--device-ids"), None);
     assert_eq!(value(launch, "--distributed-executor-backend"), Some("mp"));
 }
@@ -340,7 +326,7 @@ fn flags_that_the_plan_has_outgrown_do_not_reach_the_engines() {
 #[test]
 fn the_headline_command() {
     let plan = plan_on(
-        &inventory(&[8, 8], "0.11.2"),
+        &Cluster::new(&[8, 8], "0.11.2"),
         "tp=2 instances=8 layout=dp",
         "vllm serve m --port 9 -tp=1",
     )
@@ -352,7 +338,7 @@ fn the_headline_command() {
         commands,
         [shared.to_owned(), format!("{shared} --data-parallel-start-rank 4 --headless")]
     );
-    assert_eq!(plan.groups[0].listener, Listener::Endpoint);
+    assert_eq!(plan.plans[0].listener, Listener::Endpoint);
 }
 
 #[test]
@@ -368,9 +354,12 @@ fn only_the_release_with_the_name_collision_is_steered_round_it() {
 
 #[test]
 fn a_missing_ray_is_done_without_or_named() {
-    let mut without = inventory(&[8, 8], "0.11.2");
-    without.software.ray = None;
-    assert_eq!(plan_on(&without, "tp=16", "vllm serve m").unwrap().backend, Backend::Mp);
+    let mut without = Cluster::new(&[8, 8], "0.11.2");
+    without.setting.software.ray = None;
+    assert_eq!(
+        plan_on(&without, "tp=16", "vllm serve m").unwrap().arrangement.backend,
+        Backend::Mp
+    );
     assert!(
         plan_on(&without, "tp=16 backend=ray", "vllm serve m")
             .unwrap_err()
@@ -380,19 +369,19 @@ fn a_missing_ray_is_done_without_or_named() {
 
 #[test]
 fn state_in_the_api_server_keeps_it_to_one() {
-    let mut inventory = inventory(&[8], "0.32.0");
-    inventory.env.insert("VLLM_ALLOW_RUNTIME_LORA_UPDATING".into(), "True".into());
-    let plan = plan_on(&inventory, "instances=4", "vllm serve m").unwrap();
-    assert_eq!(value(&plan.groups[0].launches[0], "--api-server-count"), Some("1"));
+    let mut cluster = Cluster::new(&[8], "0.32.0");
+    cluster.setting.env.insert("VLLM_ALLOW_RUNTIME_LORA_UPDATING".into(), "True".into());
+    let plan = plan_on(&cluster, "instances=4", "vllm serve m").unwrap();
+    assert_eq!(value(&plan.plans[0].launches[0], "--api-server-count"), Some("1"));
 }
 
 #[test]
 fn the_api_servers_fit_the_head() {
     let count = |cpus, memory_mb, release, command| {
-        let mut inventory = inventory(&[8; 4], release);
-        (inventory.nodes[0].cpus, inventory.nodes[0].memory_mb) = (cpus, memory_mb);
-        let plan = plan_on(&inventory, "instances=32 layout=dp", command).unwrap();
-        value(&plan.groups[0].launches[0], "--api-server-count").map(|it| it.parse().unwrap())
+        let mut cluster = Cluster::new(&[8; 4], release);
+        (cluster.nodes[0].report.cpus, cluster.nodes[0].host.memory_mb) = (cpus, memory_mb);
+        let plan = plan_on(&cluster, "instances=32 layout=dp", command).unwrap();
+        value(&plan.plans[0].launches[0], "--api-server-count").map(|it| it.parse().unwrap())
     };
     assert_eq!(count(4, 16_000, "0.32.0", "vllm serve m"), Some(2));
     assert_eq!(count(64, 16_000, "0.32.0", "vllm serve m"), Some(6));
@@ -406,7 +395,7 @@ fn the_api_servers_fit_the_head() {
 #[test]
 fn calls_that_change_weights_on_several_nodes_pass_through_the_gateway() {
     let needs_gateway = |variables, options| {
-        plan_on(&exporting(variables), options, "vllm serve m").unwrap().needs_gateway()
+        plan_on(&exporting(variables), options, "vllm serve m").unwrap().arrangement.has_gateway
     };
     assert!(needs_gateway("VLLM_SERVER_DEV_MODE=1", "instances=4"));
     assert!(needs_gateway("VLLM_ALLOW_RUNTIME_LORA_UPDATING=True", "tp=4"));
@@ -416,12 +405,44 @@ fn calls_that_change_weights_on_several_nodes_pass_through_the_gateway() {
 
 #[test]
 fn a_secret_variable_enters_a_container_outside_the_command_line() {
-    let mut inventory = inventory(&[8], "0.8.5");
-    inventory.site_env.insert("VLLM_API_KEY".into(), "sesame".into());
-    let plan = plan_on(&inventory, "tp=2", "apptainer exec --cleanenv i.sif vllm serve m").unwrap();
-    let launch = &plan.groups[0].launches[0];
+    let mut cluster = Cluster::new(&[8], "0.8.5");
+    cluster.setting.site_env.insert("VLLM_API_KEY".into(), "sesame".into());
+    let plan = plan_on(&cluster, "tp=2", "apptainer exec --cleanenv i.sif vllm serve m").unwrap();
+    let launch = &plan.plans[0].launches[0];
     assert!(!launch.argv.concat().contains("sesame"));
     assert_eq!(variable(launch, "APPTAINERENV_VLLM_API_KEY"), Some("sesame"));
+}
+
+#[test]
+fn uuids_become_numbers_for_releases_that_need_them() {
+    for (release, expected) in [("0.21.0", "4,5"), ("0.32.0", "GPU-0-0,GPU-0-1")] {
+        let mut cluster = Cluster::new(&[2], release);
+        let device = |gpu: u32| Device {
+            index: (gpu + 4).to_string(),
+            uuid: format!("GPU-0-{gpu}"),
+            memory_mb: 1,
+            users: Vec::new(),
+        };
+        cluster.nodes[0].report.devices = Some(vec![device(0), device(1)]);
+        assert_eq!(seen(&cluster, "tp=2", "CUDA_VISIBLE_DEVICES"), [expected]);
+    }
+}
+
+#[test]
+fn a_late_node_keeps_its_share_of_the_replicas_as_far_as_they_fit() {
+    let cluster = Cluster::new(&[2, 2], "0.32.0");
+    let planner = cluster.planner(request("instances=auto layout=replicas", "vllm serve m"));
+    let mut pool = cluster.pool();
+    pool.insert(id(1), Node::assumed(cluster.nodes[1].host.clone()));
+    let (arrangement, groups) = planner.arrange(&pool).unwrap();
+    assert_eq!(Vec::from_iter(groups.iter().map(|group| group.head().index)), [0, 0, 1, 1]);
+
+    let mut late = cluster.pool().split_off(&id(1));
+    let waiting = [&groups[2], &groups[3]];
+    let whole = planner.preview(&cluster.pool()).unwrap();
+    assert_eq!(planner.place(&arrangement, &waiting, &late), whole.groups[2..]);
+    late.values_mut().for_each(|node| node.report.gpus.truncate(1));
+    assert_eq!(planner.place(&arrangement, &waiting, &late), whole.groups[2..3]);
 }
 
 proptest! {
@@ -454,18 +475,18 @@ proptest! {
         let (mut labels, mut ray_ports) = (BTreeSet::new(), BTreeSet::new());
         for launch in plan.launches() {
             prop_assert!(labels.insert((launch.node, &launch.label)));
-            let own = format!("GPU-{}-", launch.node);
+            let own = format!("GPU-{}-", launch.node.index);
             prop_assert!(launch.gpus.iter().all(|gpu| gpu.starts_with(&own)));
-            let address = format!("10.0.0.{}", launch.node + 1);
+            let address = format!("10.0.0.{}", launch.node.index + 1);
             prop_assert_eq!(variable(launch, "VLLM_HOST_IP"), Some(address.as_str()));
             for port in launch.argv.iter().filter_map(|word| word.split_once("port=")).map(|(_, port)| port) {
                 prop_assert!(port == "0" || ray_ports.insert((launch.node, port)));
             }
         }
-        for group in &plan.groups {
+        for group in &plan.plans {
             prop_assert_eq!(group.launches.iter().filter(|launch| launch.role == Role::Head).count(), 1);
         }
-        if plan.layout == Layout::Dp && plan.backend == Backend::Mp && plan.groups[0].instances[0].len() == 1 {
+        if plan.arrangement.layout == Some(Layout::Dp) && plan.arrangement.backend == Backend::Mp && plan.groups[0].instances[0].len() == 1 {
             let mut next = 0;
             for launch in servers(&plan) {
                 let start = value(launch, "--data-parallel-start-rank").map(|rank| rank.parse().unwrap());

@@ -14,6 +14,7 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, mkfifo};
 use slurm_vllm_control::messages::{End, FromAgent, LaunchId};
 use slurm_vllm_control::record::log_name;
+use slurm_vllm_plan::ids::GroupId;
 use slurm_vllm_plan::service::{Launch, Role};
 use slurm_vllm_plan::text;
 use std::fs::File;
@@ -135,7 +136,7 @@ impl Agent {
         let name = log_name(self.setup.job, &self.setup.service, &self.node, &launch.label);
         let pump = Pump {
             id,
-            forwarded: launch.role == Role::Head && id.group == 0,
+            forwarded: launch.role == Role::Head && id.group == GroupId::FIRST,
             remarks_on_stdout: launch.role == Role::RayCheck,
             log: env::path(&self.setup.log_dir).join(name).into(),
             logs: self.logs.clone(),

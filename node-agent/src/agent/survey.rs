@@ -2,8 +2,8 @@
 
 use crate::host::lease;
 use crate::host::os::{self, env};
-use slurm_vllm_control::messages::{Device, Report};
 use slurm_vllm_plan::service::gpus::Portion;
+use slurm_vllm_plan::service::{Device, NodeReport};
 use slurm_vllm_plan::{tasks, text};
 use std::collections::BTreeMap;
 use std::process::Stdio;
@@ -41,7 +41,7 @@ impl Hardware {
         }
     }
 
-    pub async fn report(&mut self, job: u32) -> Report {
+    pub async fn report(&mut self, job: u32) -> NodeReport {
         let mut devices = match self.devices.take() {
             Some(asking) => asking.await.ok().flatten(),
             None => nvidia_devices().await,
@@ -67,7 +67,7 @@ impl Hardware {
         }
         let shared = nix::sys::statvfs::statvfs("/dev/shm");
         let cpus = std::thread::available_parallelism().map_or(1, |cpus| cpus.get() as u32);
-        Report {
+        NodeReport {
             interfaces: os::net::interfaces(),
             gpus: self.gpus.clone(),
             gpus_wide: self.gpus_wide.clone(),

@@ -83,7 +83,7 @@ impl Warmup {
         if let Some(((key, folder), store)) = own.zip(self.store()) {
             self.publishing.spawn_blocking(move || drop(store.publish(&key, &folder)));
         }
-        if let (Some(folder), 0, 0) = (self.cache_dir.clone(), id.group, id.index) {
+        if let (Some(folder), 0, 0) = (self.cache_dir.clone(), id.group.0, id.index) {
             spawn_blocking(move || cache::trim(&folder.join("bytecode"), MAX_BYTECODE));
         }
     }

@@ -8,6 +8,7 @@ use super::{Keys, Secret, encode, files, receive, tunnel};
 use proptest::prelude::*;
 use slurm_vllm_control::files::{FileAnswer, FileRequest};
 use slurm_vllm_control::messages::{FromAgent, PROTOCOL, ToAgent};
+use slurm_vllm_plan::ids::GroupId;
 use slurm_vllm_plan::service::Listener;
 use slurm_vllm_warmup::share::{self, Seeder};
 use std::io::{self, ErrorKind};
@@ -185,7 +186,7 @@ async fn an_agent_of_another_release_is_named_and_dismissed() {
 async fn a_tunnel_hides_a_prompt_and_reaches_only_a_server_that_listens() {
     let (keys, servers) = (Keys::new(&Secret::generate()), tunnel::Servers::default());
     let ((listener, agent), (server, address)) = (listen().await, listen().await);
-    let (group, unknown) = (0, 1);
+    let (group, unknown) = (GroupId(0), GroupId(1));
     servers.add(group, Listener::Loopback(address.port()));
     tokio::spawn(tunnel::accept(listener, keys.clone(), servers));
     let relay = Relay::start(agent, 0).await;

@@ -7,6 +7,7 @@ use super::tls::{HANDSHAKE_TIME, Incoming, Outgoing, Purpose};
 use super::{Keys, encode, receive};
 use crate::host::os::env;
 use slurm_vllm_gateway::{Connector, SocketFile};
+use slurm_vllm_plan::ids::GroupId;
 use slurm_vllm_plan::service::Listener;
 use socket2::{SockRef, TcpKeepalive};
 use std::collections::BTreeMap;
@@ -27,12 +28,12 @@ const PROBES: TcpKeepalive = TcpKeepalive::new()
     .with_retries(120);
 
 /// Opens tunnels to the server of `group`, through the agent that listens at `agent`.
-pub fn connector(keys: &Keys, agent: SocketAddr, group: usize) -> Connector {
+pub fn connector(keys: &Keys, agent: SocketAddr, group: GroupId) -> Connector {
     let keys = keys.clone();
     Connector::new(move || open(keys.clone(), agent, group))
 }
 
-pub(super) async fn open(keys: Keys, agent: SocketAddr, group: usize) -> io::Result<Outgoing> {
+pub(super) async fn open(keys: Keys, agent: SocketAddr, group: GroupId) -> io::Result<Outgoing> {
     let tcp = TcpStream::connect(agent).await?;
     SockRef::from(&tcp).set_tcp_keepalive(&PROBES)?;
     let mut stream = keys.connect(Purpose::Tunnel, tcp).await?;
@@ -47,7 +48,7 @@ pub(super) async fn open(keys: Keys, agent: SocketAddr, group: usize) -> io::Res
 
 /// Where each group's server listens on this node.
 #[derive(Clone, Default)]
-pub struct Servers(Arc<Mutex<BTreeMap<usize, Server>>>);
+pub struct Servers(Arc<Mutex<BTreeMap<GroupId, Server>>>);
 
 #[derive(Clone)]
 enum Server {
@@ -56,7 +57,7 @@ enum Server {
 }
 
 impl Servers {
-    pub fn add(&self, group: usize, listener: Listener) {
+    pub fn add(&self, group: GroupId, listener: Listener) {
         let server = match listener {
             Listener::Unix(path) => Server::Unix(SocketFile::new(env::path(&path))),
             Listener::Loopback(port) => Server::Loopback(port),
@@ -66,7 +67,7 @@ impl Servers {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(group, server);
     }
 
-    fn get(&self, group: usize) -> Option<Server> {
+    fn get(&self, group: GroupId) -> Option<Server> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).get(&group).cloned()
     }
 }

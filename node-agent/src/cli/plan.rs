@@ -11,12 +11,15 @@ use crate::invocation::model;
 use anyhow::{Context, Result, anyhow, bail};
 use serde_json::json;
 use slurm_vllm_model::Location;
+use slurm_vllm_plan::ids::NodeId;
 use slurm_vllm_plan::network::Interface;
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::service::{self, Experts, Inventory, Launch, Node, Plan, Software};
+use slurm_vllm_plan::service::{
+    Device, Host, Launch, Node, NodeReport, Planner, Pool, Preview, Setting, Software, Territory,
+};
 use slurm_vllm_plan::slurm::records;
 use slurm_vllm_plan::text::quoted;
-use slurm_vllm_plan::vllm::version::Version;
+use slurm_vllm_plan::vllm::version::{Build, Version};
 use std::net::Ipv4Addr;
 
 const MAX_NODES: usize = 16_384;
@@ -63,21 +66,26 @@ fn cluster(arguments: &arguments::Plan) -> Result<Option<Vec<(String, u32)>>> {
 }
 
 /// Addresses, ports and CPU counts stand in for those that the agents would report.
-fn imagined(position: usize, (name, gpus): &(String, u32), prefix: &str) -> Node {
-    let address =
-        Ipv4Addr::from_bits(Ipv4Addr::new(10, 0, 0, 1).to_bits() + position as u32).into();
-    Node {
-        name: name.clone(),
-        address,
-        interface: "eth0".into(),
-        interfaces: vec![Interface { name: "eth0".into(), address }],
-        gpus: (0..*gpus).map(|gpu| format!("{prefix}{gpu}")).collect(),
-        job_gpus: *gpus,
+fn imagined(index: u32, (name, gpus): (String, u32), prefix: &str, memory: Option<u64>) -> Node {
+    let address = Ipv4Addr::from_bits(Ipv4Addr::new(10, 0, 0, 1).to_bits() + index).into();
+    let interface = Interface { name: "eth0".into(), address };
+    let names = Vec::from_iter((0..gpus).map(|gpu| format!("{prefix}{gpu}")));
+    let device = |name: &String| Device {
+        index: name.clone(),
+        uuid: String::new(),
+        memory_mb: memory.unwrap_or(0) >> 20,
+        users: Vec::new(),
+    };
+    let report = NodeReport {
+        interfaces: vec![interface.clone()],
+        devices: Some(names.iter().map(device).collect()),
+        gpus_wide: names.clone(),
+        gpus: names,
         cpus: gpus * 8,
-        memory_mb: u64::from(*gpus) << 16,
-        shared_memory_mb: u64::from(*gpus) << 15,
-        ports: Vec::new(),
-    }
+        shared_memory_mb: u64::from(gpus) << 15,
+        ..NodeReport::default()
+    };
+    Node { host: Host { name, gpus, memory_mb: u64::from(gpus) << 16 }, report, interface }
 }
 
 fn software(call: &Call, arguments: &arguments::Plan) -> Result<Software> {
@@ -98,7 +106,7 @@ pub fn run(mut options: Options, arguments: &arguments::Plan) -> Result<i32> {
     let site = Site::load()?;
     site.complete(&mut options);
     let call = Call::from_options(&options, &arguments.words)?;
-    let request = call.request(&options)?;
+    let workload = call.workload(&options)?;
     let memory = arguments.gpu_memory.as_ref().map(|text| {
         slurm_vllm_model::parse_memory(text)
             .map_err(|advice| anyhow!("--gpu-memory cannot be {}: {advice}", quoted(text)))
@@ -128,16 +136,15 @@ pub fn run(mut options: Options, arguments: &arguments::Plan) -> Result<i32> {
         _ => {}
     }
     // With a GPU's memory and no size, the question was only which size to take.
-    let is_sized = options.names_a_size() || request.shape.width > 1;
+    let is_sized =
+        options.names_a_size() || workload.server().is_some_and(|request| request.shape.width > 1);
     let Some(mut nodes) = nodes.filter(|_| is_sized || advice.is_none()) else {
         anyhow::ensure!(
             advice.is_some(),
             "this is not a job; describe the nodes with --cluster, such as --cluster 2x8"
         );
-        if let (Some(found), true) = (&found, is_sized) {
-            model::check_unplanned(found, &request, memory)?
-                .iter()
-                .for_each(|warning| say(warning));
+        if let (Some(found), Some(request), true) = (&found, workload.server(), is_sized) {
+            model::check_unplanned(found, request, memory)?.iter().for_each(|warning| say(warning));
         }
         return if as_json {
             print_json(&json!({ "advice": advice_json })).map(|()| 0)
@@ -147,55 +154,53 @@ pub fn run(mut options: Options, arguments: &arguments::Plan) -> Result<i32> {
     };
 
     let first = nodes[0].0.clone();
-    if let Some(choice) = &request.options.nodes {
+    if let Some(choice) = &workload.options().nodes {
         nodes = choice.choose(&nodes, |(name, _)| name)?;
     }
     // The job's other nodes are taken to have the same kind of GPUs as this one.
     let on_slices = arguments.cluster.is_none()
         && call.variable("CUDA_VISIBLE_DEVICES").is_some_and(|gpus| gpus.starts_with("MIG-"));
     let prefix = if on_slices { "MIG-" } else { "" };
-    let mut inventory = Inventory {
-        nodes: nodes
-            .iter()
-            .enumerate()
-            .map(|(position, node)| imagined(position, node, prefix))
-            .collect(),
-        script_node: (nodes[0].0 == first).then_some(0),
-        software: software(&call, arguments)?,
+    let id = |index| NodeId { job: 0, index };
+    let setting = Setting {
+        script_node: (nodes[0].0 == first).then_some(id(0)),
         env: call.env.clone(),
         site_env: site.env.clone(),
         site_layout: site.layout,
-        experts: Experts::None,
-        scratch: format!("{}/slurm-XXXXXXXXXXXX", site.tmp_dir().display()),
-        scratch_is_noexec: false,
-        moved: Default::default(),
         own_caches: site.cache_dir.is_some(),
-        own_ray: false,
-        kept_from_ray_workers: Vec::new(),
+        ..Setting::new(
+            software(&call, arguments)?,
+            format!("{}/slurm-XXXXXXXXXXXX", site.tmp_dir().display()),
+        )
     };
-    let mut plan = if options.ray {
-        service::plan_ray(&request, &inventory)
-    } else {
-        let plan = |inventory: &mut Inventory| Ok(service::plan(&request, inventory)?);
-        model::plan(found.as_ref(), &request, &mut inventory, plan, |_| memory)?
-    };
-    if let Some(found) = &found {
-        let warnings = model::check(found, &request, &plan, inventory.software.vllm, memory)?;
-        plan.notes.extend(warnings);
-    }
-    let (summary, redactor) =
-        (crate::service::shape(&request, &plan), Redactor::new(&call.secrets()));
+    let node = |(index, node)| (id(index), imagined(index, node, prefix, memory));
+    let (pool, vllm) = (Pool::from_iter((0..).zip(nodes).map(node)), setting.software.vllm);
+    let model = model::fit(found, &workload, vllm);
+    let planner = Planner { workload, setting, territory: Territory::default(), model };
+    let (preview, redactor) = (planner.preview(&pool)?, Redactor::new(&call.secrets()));
     if as_json {
-        let groups = plan.groups.iter().map(|group| {
-            let launches: Vec<_> = group.launches.iter().map(|launch| launch_json(launch, &inventory, &redactor)).collect();
-            json!({ "name": group.name, "instances": group.instances.len(), "seed": group.seed, "launches": launches })
+        let groups = preview.groups.iter().zip(&preview.plans).map(|(group, plan)| {
+            let launches = plan.launches.iter().map(|launch| launch_json(launch, &pool, &redactor));
+            json!({
+                "name": group.name,
+                "instances": group.instances.len(),
+                "seed": group.seed,
+                "launches": Vec::from_iter(launches),
+            })
         });
-        let groups: Vec<_> = groups.collect();
-        print_json(
-            &json!({ "summary": summary, "layout": plan.layout, "backend": plan.backend, "gateway": plan.needs_gateway(), "restarts": plan.restarts, "notes": plan.notes, "advice": advice_json, "groups": groups }),
-        )?;
+        let arrangement = &preview.arrangement;
+        print_json(&json!({
+            "summary": arrangement.summary,
+            "layout": arrangement.layout,
+            "backend": arrangement.backend,
+            "gateway": arrangement.has_gateway,
+            "restarts": arrangement.restarts,
+            "notes": arrangement.notes,
+            "advice": advice_json,
+            "groups": Vec::from_iter(groups),
+        }))?;
     } else {
-        print_text(&plan, &summary, &inventory, &redactor)?;
+        print_text(&preview, vllm, &pool, &redactor)?;
     }
     Ok(0)
 }
@@ -211,9 +216,9 @@ fn shown_variables(launch: &Launch) -> impl Iterator<Item = (&str, Option<&str>)
     })
 }
 
-fn launch_json(launch: &Launch, inventory: &Inventory, redactor: &Redactor) -> serde_json::Value {
+fn launch_json(launch: &Launch, pool: &Pool, redactor: &Redactor) -> serde_json::Value {
     json!({
-        "node": inventory.nodes[launch.node].name,
+        "node": pool[&launch.node].host.name,
         "label": launch.label,
         "role": launch.role,
         "stage": launch.stage,
@@ -223,16 +228,12 @@ fn launch_json(launch: &Launch, inventory: &Inventory, redactor: &Redactor) -> s
     })
 }
 
-fn print_text(
-    plan: &Plan,
-    summary: &str,
-    inventory: &Inventory,
-    redactor: &Redactor,
-) -> Result<()> {
-    let gateway = if plan.needs_gateway() { ", behind the gateway" } else { "" };
-    print(&format!("{summary}{gateway}, for vLLM {}", inventory.software.vllm))?;
-    plan.notes.iter().try_for_each(|note| print(note))?;
-    for launch in plan.launches() {
+fn print_text(preview: &Preview, vllm: Build, pool: &Pool, redactor: &Redactor) -> Result<()> {
+    let arrangement = &preview.arrangement;
+    let gateway = if arrangement.has_gateway { ", behind the gateway" } else { "" };
+    print(&format!("{}{gateway}, for vLLM {vllm}", arrangement.summary))?;
+    arrangement.notes.iter().try_for_each(|note| print(note))?;
+    for launch in preview.launches() {
         let gpus = if launch.gpus.is_empty() {
             String::new()
         } else {
@@ -243,7 +244,7 @@ fn print_text(
             .collect();
         print(&format!(
             "\n{}: {}{gpus}\n  {}\n  {}",
-            inventory.nodes[launch.node].name,
+            pool[&launch.node].host.name,
             launch.label,
             set.join(" "),
             shell_words::join(redactor.words(&launch.argv))

@@ -4,7 +4,7 @@ use crate::host::os::{self, env};
 use anyhow::{Context, Result, bail};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::runtime::{APPTAINER, container_options, container_parts};
-use slurm_vllm_plan::service::Request;
+use slurm_vllm_plan::service::{RayCluster, Request, Workload};
 use slurm_vllm_plan::text;
 use slurm_vllm_plan::vllm::command::{self, ServerCommand};
 use slurm_vllm_plan::vllm::config::{self, Config};
@@ -82,15 +82,21 @@ impl Call {
         Self::new(server)
     }
 
-    pub fn request(&self, options: &Options) -> Result<Request> {
+    pub fn workload(&self, options: &Options) -> Result<Workload> {
         if self.server.runner.iter().any(|word| word.starts_with("instance://")) {
             bail!(
                 "an Apptainer instance exists on one node only; name its image instead of instance://…"
             );
         }
+        if options.ray {
+            let cluster =
+                RayCluster { runner: self.server.runner.clone(), options: options.clone() };
+            return Ok(Workload::Ray(Box::new(cluster)));
+        }
         let mut request = Request::new(self.server.clone(), self.flags.clone(), options)?;
-        request.managed = options.model.is_some();
-        Ok(request)
+        // A server that the options leave out still runs on the same network.
+        request.options.iface = request.options.iface.take().or(options.iface.clone());
+        Ok(Workload::Server(Box::new(request)))
     }
 
     pub fn variable(&self, name: &str) -> Option<&str> {

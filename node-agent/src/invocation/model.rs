@@ -3,8 +3,9 @@
 use crate::invocation::call::Call;
 use anyhow::{Result, bail};
 use slurm_vllm_model::{Finding, Location, Model, OddBlocks, Query, Use, check_cut, needs_cut};
+use slurm_vllm_plan::Refusal;
 use slurm_vllm_plan::layout::GroupSize;
-use slurm_vllm_plan::service::{Experts, Inventory, Plan, Request};
+use slurm_vllm_plan::service::{ModelFit, Request, Workload};
 use slurm_vllm_plan::text;
 use slurm_vllm_plan::vllm::version::{Build, Feature};
 
@@ -49,46 +50,38 @@ pub fn read(call: &Call, location: &Location) -> Option<Model> {
     }
 }
 
-/// Plans for the model. `gpu_memory` gives the memory of a plan's smallest GPU, if that is known.
-pub fn plan(
-    model: Option<&Model>,
-    request: &Request,
-    inventory: &mut Inventory,
-    mut plan: impl FnMut(&mut Inventory) -> Result<Plan>,
-    gpu_memory: impl Fn(&Plan) -> Option<u64>,
-) -> Result<Plan> {
-    let model = model.filter(|model| model.has_experts);
-    inventory.experts = if model.is_some() { Experts::Whole } else { Experts::None };
-    let whole = plan(inventory)?;
-    let usage = usage(request, whole.groups.len() as u32, gpu_memory(&whole));
-    // Memory is an estimate, so it never leads to a cut that is sure to fail.
-    let can_be_cut = |model| {
-        !matches!(
-            cut(model, request, &usage, Some(inventory.software.vllm)),
-            Some(Finding::Refuse(_))
-        )
-    };
-    if !model.is_some_and(|model| needs_cut(model, &usage) && can_be_cut(model)) {
-        return Ok(whole);
-    }
-    inventory.experts = Experts::TooLarge;
-    plan(inventory)
+/// What the planner may ask about a server's model.
+pub fn fit(model: Option<Model>, workload: &Workload, vllm: Build) -> Option<Box<dyn ModelFit>> {
+    Some(Box::new(Fit { model: model?, request: workload.server()?.clone(), vllm }))
 }
 
-/// Fails on what is certain, and returns warnings for the rest.
-pub fn check(
-    model: &Model,
-    request: &Request,
-    plan: &Plan,
+struct Fit {
+    model: Model,
+    request: Request,
     vllm: Build,
-    gpu_memory_bytes: Option<u64>,
-) -> Result<Vec<String>> {
-    let usage = usage(request, plan.groups[0].instances.len() as u32, gpu_memory_bytes);
-    let findings = slurm_vllm_model::check(model, &usage);
-    warnings(findings.into_iter().chain(cut(model, request, &usage, Some(vllm))))
 }
 
-/// The same before the nodes and the release are known, with the benefit of every doubt.
+impl ModelFit for Fit {
+    fn has_experts(&self) -> bool {
+        self.model.has_experts
+    }
+
+    fn must_be_cut(&self, instances: u32, gpu_memory: Option<u64>) -> bool {
+        let usage = usage(&self.request, instances, gpu_memory);
+        // Memory is an estimate, so it never leads to a cut that is sure to fail.
+        let cut = cut(&self.model, &self.request, &usage, Some(self.vllm));
+        needs_cut(&self.model, &usage) && !matches!(cut, Some(Finding::Refuse(_)))
+    }
+
+    fn check(&self, instances: u32, gpu_memory: Option<u64>) -> Result<Vec<String>, Refusal> {
+        let usage = usage(&self.request, instances, gpu_memory);
+        let cut = cut(&self.model, &self.request, &usage, Some(self.vllm));
+        let findings = slurm_vllm_model::check(&self.model, &usage).into_iter().chain(cut);
+        warnings(findings).map_err(|error| Refusal::new(error.to_string()))
+    }
+}
+
+/// Checks a model before the nodes and the release are known, with the benefit of every doubt.
 pub fn check_unplanned(
     model: &Model,
     request: &Request,

@@ -1,10 +1,9 @@
 //! What a service is, settled before any node is asked.
 
-use super::arrange::Homework;
 use super::console::Console;
-use super::step::{Host, StepShape};
-use super::territory::Territory;
-use super::{Events, own_ray};
+use super::srun::StepShape;
+use super::territory;
+use super::{Events, own_ray, watch};
 use crate::channel::notes::{Note, Notifier};
 use crate::channel::{Keys, Secret};
 use crate::host::lease::{self, Lease, Owner};
@@ -17,19 +16,24 @@ use anyhow::{Context, Result, bail, ensure};
 use slurm_vllm_control::ending::{Address, Outcome};
 use slurm_vllm_control::messages::Setup;
 use slurm_vllm_control::record::{Condition, Record};
+use slurm_vllm_control::service::{Facts, SILENT_AFTER};
+use slurm_vllm_plan::ids::NodeId;
 use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
-use slurm_vllm_plan::service::Request;
 use slurm_vllm_plan::service::gpus::Portion;
+use slurm_vllm_plan::service::{Host, Territory, Workload};
+use slurm_vllm_plan::values::{Instances, Layout, NEVER};
 use slurm_vllm_plan::vllm::flags::Flags;
-use slurm_vllm_plan::vllm::version::Feature;
+use slurm_vllm_plan::vllm::version::{Build, Feature};
 use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use tokio::task::spawn_blocking;
 
-/// After how long a silent node is given up, unless `silence-timeout` says otherwise.
-const SILENCE: Duration = Duration::from_secs(12);
+/// Slurm's default `SlurmdTimeout`.
+const SLURMD_TIMEOUT: Duration = Duration::from_secs(300);
+/// An agent waits this much longer than its supervisor, which has to be the one that gives up.
+const AGENT_MARGIN: Duration = Duration::from_secs(8);
 /// For a last state file, on storage or a controller that may hang.
 const RECORD_TIME: Duration = Duration::from_secs(3);
 const MAX_NAME: usize = 48;
@@ -42,15 +46,22 @@ pub struct Service {
     pub job: u32,
     pub name: String,
     pub call: Call,
-    pub request: Request,
+    pub workload: Workload,
     pub site: Site,
     pub log_dir: PathBuf,
     pub scratch: String,
+    /// The nodes to start agents on, this process's own first.
+    pub hosts: BTreeMap<NodeId, Host>,
+    pub script_node: Option<NodeId>,
     pub territory: Territory,
     pub step_shape: StepShape,
     /// This user's folder for what later jobs can reuse.
     cache_dir: Option<PathBuf>,
     pub patience: Duration,
+    /// How long a silent node is waited for.
+    silence_limit: Duration,
+    /// vLLM's `--shutdown-timeout`.
+    drain: Duration,
     pub began: Instant,
     pub secret: Secret,
     pub keys: Keys,
@@ -62,15 +73,14 @@ pub struct Service {
 }
 
 impl Service {
-    /// Also returns the nodes to start agents on, this process's own first. Whatever may hang runs
-    /// on another thread, so that the caller can still hear signals.
+    /// Whatever may hang runs on another thread, so that the caller can still hear signals.
     pub async fn new(
         call: Call,
         options: Options,
         name: Option<String>,
         console: Console,
         events: Events,
-    ) -> Result<(Self, Vec<Host>)> {
+    ) -> Result<Self> {
         let began = Instant::now();
         let id = slurm::own_job().context("this is not a Slurm job; run it under sbatch or salloc, or see what it would do with `slurm-vllm plan`")?;
         let (name, owner, lease) = take_name(id, name, &call.flags, options.ray).await?;
@@ -85,10 +95,9 @@ impl Service {
                 // The gateway checks it, and some releases would write it to disk.
                 call.env.retain(|name, _| !name.ends_with("VLLM_API_KEY"));
             }
-            let mut request = call.request(&options)?;
-            request.options.iface = request.options.iface.take().or(options.iface.clone());
+            let workload = call.workload(&options)?;
 
-            let patience = request.options.timeout.unwrap_or(DEFAULT_TIMEOUT);
+            let patience = workload.options().timeout.unwrap_or(DEFAULT_TIMEOUT);
             let (config, job) = slurm::retry(
                 patience,
                 |line| console.say(line),
@@ -97,7 +106,11 @@ impl Service {
                     Ok((Config::read(config)?, job?))
                 },
             )?;
-            let (territory, hosts) = Territory::find(&job, &request, &call)?;
+            let (territory, hosts, script_node) = territory::find(&job, &workload, &call)?;
+            // With a time-out of 0, Slurm never gives a node up.
+            let slurms = config.seconds("SlurmdTimeout").unwrap_or(SLURMD_TIMEOUT);
+            let slurms = if slurms.is_zero() { NEVER } else { slurms };
+            let drain = call.flags.number::<u32>("shutdown-timeout")?.unwrap_or(0);
             let secret = Secret::generate();
             let service = Self {
                 job: id,
@@ -112,7 +125,11 @@ impl Service {
                 secret,
                 _name: lease,
                 call,
-                request,
+                silence_limit: workload.options().silence_timeout.unwrap_or(slurms),
+                drain: Duration::from_secs(drain.into()),
+                workload,
+                hosts,
+                script_node,
                 site,
                 territory,
                 patience,
@@ -123,7 +140,7 @@ impl Service {
                 events,
             };
             service.write_key();
-            Ok((service, hosts))
+            Ok(service)
         };
         spawn_blocking(settle).await?
     }
@@ -140,12 +157,29 @@ impl Service {
         }
     }
 
-    pub fn silence_limit(&self) -> Duration {
-        self.request.options.silence_timeout.unwrap_or(SILENCE)
+    pub fn facts(&self) -> Facts {
+        let is_one_group = self.workload.server().is_none_or(|request| {
+            request.shape.instances == Instances::Exactly(1)
+                || request.demand().settled_layout() == Some(Layout::Dp)
+        });
+        Facts {
+            job: self.job,
+            service: self.name.clone(),
+            hosts: self.hosts.clone(),
+            log_dir: self.log_dir.clone(),
+            patience: self.patience,
+            silence_limit: self.silence_limit,
+            idle_timeout: self.workload.options().idle_timeout,
+            sampling: (watch::stall_limit(self) / 4).min(Duration::from_secs(2)),
+            drain: self.drain,
+            shows_output: !self.workload.is_managed(),
+            fewest_gpus: self.step_shape.fewest_gpus,
+            is_one_group,
+        }
     }
 
     fn log_mode(&self) -> u32 {
-        self.request.options.log_mode.unwrap_or(record::PRIVATE)
+        self.workload.options().log_mode.unwrap_or(record::PRIVATE)
     }
 
     fn key_file(&self) -> PathBuf {
@@ -166,8 +200,8 @@ impl Service {
             env: environment,
             step_env: slurm::step_environment(),
             own_variables: own_variables(&self.call),
-            portion: Portion::of(&self.request),
-            link_timeout: self.silence_limit().max(SILENCE) + Duration::from_secs(8),
+            portion: self.workload.server().map_or(Portion::WHOLE, Portion::of),
+            link_timeout: self.silence_limit.max(SILENT_AFTER) + AGENT_MARGIN,
             log_mode: self.log_mode(),
             cwd: text::from_os(&self.call.cwd),
             scratch: self.scratch.clone(),
@@ -179,17 +213,21 @@ impl Service {
     }
 
     /// The variables that engines get unless the script has set them.
-    pub fn engine_variables(&self, homework: &Homework, offline: bool) -> BTreeMap<String, String> {
+    pub fn engine_variables(
+        &self,
+        vllm: Build,
+        offline: bool,
+        refuses_statistics: bool,
+        needs_bytecode: bool,
+    ) -> BTreeMap<String, String> {
         let mut variables = self.site.env.clone();
         variables.extend(offline.then(|| ("HF_HUB_OFFLINE".into(), "1".into())));
-        variables.extend(
-            homework.refuses_statistics.then(|| ("VLLM_NO_USAGE_STATS".into(), "1".into())),
-        );
+        variables.extend(refuses_statistics.then(|| ("VLLM_NO_USAGE_STATS".into(), "1".into())));
         // A server on a private socket needs no key, and some releases would write it to disk.
-        if !homework.installation.software.vllm.has(Feature::UnixSocket) {
+        if !vllm.has(Feature::UnixSocket) {
             variables.extend(self.managed_key.clone().map(|key| ("VLLM_API_KEY".into(), key)));
         }
-        if let Some(cache) = self.cache_dir.as_ref().filter(|_| homework.needs_bytecode) {
+        if let Some(cache) = self.cache_dir.as_ref().filter(|_| needs_bytecode) {
             variables.insert("PYTHONPYCACHEPREFIX".into(), text::from_os(cache.join("bytecode")));
         }
         variables
@@ -199,8 +237,8 @@ impl Service {
         Record {
             needs_key: self.managed_key.is_some() || !self.call.keys().is_empty(),
             key_file: self.managed_key.as_ref().map(|_| text::from_os(self.key_file())),
-            tp: self.request.shape.tp,
-            pp: self.request.pp,
+            tp: self.workload.server().map_or(1, |request| request.shape.tp),
+            pp: self.workload.server().map_or(1, |request| request.pp),
             ..new_record(self.job, self.name.clone(), &self.call.flags)
         }
     }

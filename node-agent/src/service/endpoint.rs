@@ -1,22 +1,24 @@
 //! Where clients reach the service, and how the supervisor reaches each group's server.
 
-use super::arrange::Arranged;
+use super::copies::Copies;
 use super::versions::Originals;
 use super::{Service, watch};
 use crate::channel::tunnel;
 use crate::host::lease::{self, Lease, Owner};
 use crate::host::os::{self, env, processes, sockets};
 use crate::invocation::call::Call;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::unistd::Pid;
 use slurm_vllm_control::ending::Address;
+use slurm_vllm_control::service::State;
 use slurm_vllm_gateway::probe::Target;
 use slurm_vllm_gateway::{
     ClientCerts, Config, Gateway, Keys, Limits, Listen, SocketFile, Tls, Upstream,
 };
+use slurm_vllm_plan::ids::GroupId;
 use slurm_vllm_plan::network::{self, host_in_url};
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::service::{Endpoint, Group, Listener};
+use slurm_vllm_plan::service::{Endpoint, Listener, Origin, Request};
 use slurm_vllm_plan::text;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
@@ -35,25 +37,50 @@ pub struct Front {
     _lease: Option<Lease>,
 }
 
-pub async fn open(service: &Service, arranged: &Arranged) -> Result<Front> {
-    let (request, flags) = (&service.request, &service.request.flags);
-    if let Listener::Ray(address) = &arranged.plan.groups[0].listener {
-        return Ok(Front { gateway: None, url: address.clone(), port: None, _lease: None });
-    }
-    let own_address = match service.territory.script_node {
-        Some(node) => arranged.inventory.nodes[node].address,
-        None => {
-            let in_use = os::net::address_towards(arranged.inventory.nodes[0].address);
-            network::choose("this host", &os::net::interfaces(), None, in_use)?.address
-        }
+/// Takes what it needs from `state` at once, so that the opening can be a task of its own.
+pub fn open(
+    service: Arc<Service>,
+    state: &State,
+    copies: Copies,
+) -> impl Future<Output = Result<Front>> + use<> {
+    let own = service.script_node.and_then(|id| state.pool().get(&id)).map(|node| node.address());
+    let other = state.pool().values().next().map(|node| node.address());
+    let has_gateway = state.arrangement().is_some_and(|arrangement| arrangement.has_gateway);
+    let ray_address = match state.server(GroupId::FIRST).map(|server| server.listener) {
+        Some(Listener::Ray(address)) => address.clone(),
+        _ => String::new(),
     };
-    let behind_gateway = arranged.plan.needs_gateway();
+    async move {
+        let Some(request) = service.workload.server() else {
+            return Ok(Front { gateway: None, url: ray_address, port: None, _lease: None });
+        };
+        let own_address = match own {
+            Some(address) => address,
+            None => {
+                let iface =
+                    request.options.iface.as_ref().filter(|_| service.script_node.is_some());
+                let in_use = other.and_then(os::net::address_towards);
+                network::choose("this host", &os::net::interfaces(), iface, in_use)?.address
+            }
+        };
+        listen(&service, request, own_address, has_gateway, copies).await
+    }
+}
+
+async fn listen(
+    service: &Service,
+    request: &Request,
+    own_address: IpAddr,
+    behind_gateway: bool,
+    copies: Copies,
+) -> Result<Front> {
+    let (flags, is_managed) = (&request.flags, request.origin == Origin::Managed);
     let (mut endpoint, mut lease) = (request.endpoint.clone(), None);
     if let (Endpoint::Tcp { host, port }, true) = (&mut endpoint, behind_gateway) {
-        if request.managed && own_address.is_ipv6() {
+        if is_managed && own_address.is_ipv6() {
             host.get_or_insert("::".into());
         }
-        if request.managed && request.options.port.is_none() && !flags.has("port") {
+        if is_managed && request.options.port.is_none() && !flags.has("port") {
             let (free, held) = service.owner.take_ports(service.site.ports(), 1)?.remove(0);
             (*port, lease) = (free, Some(held));
         } else {
@@ -93,14 +120,13 @@ pub async fn open(service: &Service, arranged: &Arranged) -> Result<Front> {
         (None, keys) => Keys::LikeVllm(keys),
     };
     let limits = Limits { failing_time: watch::stall_limit(service) / 10, ..Limits::default() };
-    let files = Arc::new(Originals { call: service.call.clone(), copies: arranged.copies.clone() });
+    let files = Arc::new(Originals { call: service.call.clone(), copies });
     let gateway = Gateway::bind_with(Config { listen, tls, keys, limits }, files).await?;
-    (0..arranged.plan.groups.len()).for_each(|group| gateway.expect(group));
     Ok(Front { gateway: Some(gateway), url, port, _lease: lease })
 }
 
 fn tls(service: &Service) -> Result<Option<Tls>> {
-    let flags = &service.request.flags;
+    let flags = &service.call.flags;
     let path = |name| flags.value(name).map(|path| service.call.host_path(path));
     let client_certs = match flags.number::<u8>("ssl-cert-reqs")? {
         None | Some(0) => ClientCerts::None,
@@ -116,15 +142,12 @@ fn tls(service: &Service) -> Result<Option<Tls>> {
 }
 
 /// How to reach a group's API server; `None` for Ray alone.
-pub fn target(
-    service: &Service,
-    arranged: &Arranged,
-    index: usize,
-    group: &Group,
-) -> Result<Option<Target>> {
-    let head = group.instances[0][0].0;
-    let upstream = match (&group.listener, &service.request.endpoint) {
-        (Listener::Ray(_), _) => return Ok(None),
+pub fn target(service: &Service, state: &State, group: GroupId) -> Result<Option<Target>> {
+    let Some((request, server)) = service.workload.server().zip(state.server(group)) else {
+        return Ok(None);
+    };
+    let is_here = Some(server.group.head()) == service.script_node;
+    let upstream = match (server.listener, &request.endpoint) {
         (Listener::Endpoint, Endpoint::Unix(path)) => {
             Upstream::Unix(SocketFile::new(service.call.host_path(path)))
         }
@@ -134,20 +157,18 @@ pub fn target(
                 any if any.is_unspecified() => Ipv6Addr::LOCALHOST.into(),
                 address => address,
             };
-            let connect = if service.request.flags.has("ssl-certfile") {
-                Upstream::Tls
-            } else {
-                Upstream::Tcp
-            };
+            let connect =
+                if service.call.flags.has("ssl-certfile") { Upstream::Tls } else { Upstream::Tcp };
             connect(SocketAddr::new(address, *port))
         }
-        (Listener::Unix(path), _) if Some(head) == service.territory.script_node => {
-            Upstream::Unix(SocketFile::new(env::path(path)))
-        }
-        (Listener::Loopback(port), _) if Some(head) == service.territory.script_node => {
+        (Listener::Unix(path), _) if is_here => Upstream::Unix(SocketFile::new(env::path(path))),
+        (Listener::Loopback(port), _) if is_here => {
             Upstream::Tcp((Ipv4Addr::LOCALHOST, *port).into())
         }
-        _ => Upstream::Connector(tunnel::connector(&service.keys, arranged.doors[&head], index)),
+        _ => {
+            let agent = server.tunnel.context("the agent of its server has opened no tunnel")?;
+            Upstream::Connector(tunnel::connector(&service.keys, agent, group))
+        }
     };
     Ok(Some(Target {
         upstream,

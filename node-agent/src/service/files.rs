@@ -61,6 +61,12 @@ pub struct Named {
     pub folders: Vec<String>,
 }
 
+impl Named {
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.by_server.values().chain(self.by_container.values())
+    }
+}
+
 pub fn named_by(call: &Call) -> Named {
     let mut named = Named::default();
     for mention in mentions(&call.flags) {

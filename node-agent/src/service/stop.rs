@@ -1,10 +1,10 @@
 //! What asks a supervisor to stop.
 
-use super::{Event, Events};
+use super::Events;
 use crate::host::os::raw;
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use slurm_vllm_control::ending::Outcome;
+use slurm_vllm_control::service::{Event, Stop};
 use std::task::Poll;
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
@@ -14,32 +14,6 @@ pub const DISMISS: Signal = Signal::SIGPWR;
 /// What the wrapper sends to the services that a script has left running.
 pub const SCRIPT_ENDED: Signal = Signal::SIGSTKFLT;
 const CLEARING_TIME: Duration = Duration::from_secs(4);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stop {
-    /// One that vLLM stops for. Its sender may have signalled the engines too.
-    Signal(Signal),
-    Dismissed,
-    ScriptEnded,
-}
-
-impl Stop {
-    pub fn outcome(self) -> Outcome {
-        if self == Self::Dismissed { Outcome::Stopped } else { Outcome::Signalled }
-    }
-
-    pub fn status_before_ready(self) -> i32 {
-        128 + if let Self::Signal(signal) = self { signal } else { Signal::SIGTERM } as i32
-    }
-}
-
-impl std::fmt::Display for Stop {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("it was stopped")
-    }
-}
-
-impl std::error::Error for Stop {}
 
 /// Once Slurm is ending the job, the script's trap may still use the service. It stops just before
 /// Slurm's KILL, which would leave its files on every node.
@@ -52,7 +26,7 @@ pub async fn before_kill(job: u32, events: Events) {
         {
             let left = at.saturating_duration_since(std::time::Instant::now());
             tokio::time::sleep(left.saturating_sub(CLEARING_TIME + pause)).await;
-            let _ = events.send(Event::Stop(Stop::Signal(Signal::SIGTERM)));
+            events.send(Event::Stop(Stop::Signal(Signal::SIGTERM)));
             return;
         }
     }
@@ -72,7 +46,7 @@ pub fn listen(events: &Events) -> Result<()> {
     tokio::spawn(std::future::poll_fn(move |context| {
         for (stream, stop) in &mut streams {
             while let Poll::Ready(Some(())) = stream.poll_recv(context) {
-                let _ = events.send(Event::Stop(*stop));
+                events.send(Event::Stop(*stop));
             }
         }
         Poll::<()>::Pending

@@ -1,36 +1,17 @@
 //! What the script has left to this server: which nodes, and which GPUs of its own node.
 
-use super::step::Host;
 use crate::host::os::env;
 use crate::host::os::processes::{self, Tree};
 use crate::host::slurm::Job;
 use crate::invocation::call::Call;
 use anyhow::{Result, ensure};
 use nix::unistd::Pid;
+use slurm_vllm_plan::ids::NodeId;
 use slurm_vllm_plan::script_shape::ScriptShape;
-use slurm_vllm_plan::service::Request;
+use slurm_vllm_plan::service::{Host, Territory, Workload};
 use slurm_vllm_plan::slurm::{hostlist, records};
 use slurm_vllm_plan::{names, tasks};
-
-#[derive(Debug, Clone, Default)]
-pub struct Territory {
-    /// The position of this process's own node among the hosts, if it is one of them.
-    pub script_node: Option<usize>,
-    /// The script's other nodes, which it kept by starting the server in a step without them.
-    pub kept_nodes: Vec<String>,
-    pub has_added_nodes: bool,
-    /// Whether the job's Ray cluster is ours, and so has all of its GPUs.
-    pub has_ray_option: bool,
-    /// How many GPUs the script asked for on this node, if sizing may have added some.
-    pub own_gpus: Option<usize>,
-    /// The GPUs that the server would have seen, and the positions among those that it names.
-    pub visible: Option<Vec<String>>,
-    pub device_ids: Option<Vec<String>>,
-    /// The node-wide numbers of the GPUs of its step.
-    pub step_gpus: Vec<String>,
-    /// The pins of the script's other programs.
-    pub other_pins: Vec<Vec<String>>,
-}
+use std::collections::BTreeMap;
 
 fn list(text: &str) -> Vec<String> {
     text.split(',').map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect()
@@ -44,60 +25,61 @@ fn pin(variable: impl Fn(&str) -> Option<String>) -> Option<Vec<String>> {
     lists.min_by_key(Vec::len)
 }
 
-impl Territory {
-    /// Also returns the nodes to start agents on, this process's own first.
-    pub fn find(job: &Job, request: &Request, call: &Call) -> Result<(Self, Vec<Host>)> {
-        let holdings = job.holdings()?;
-        let mut hosts: Vec<Host> = records::by_node(&holdings)?
-            .into_iter()
-            .map(|(name, held)| Host { name, gpus: held.gpus, memory_mb: held.memory_mb })
-            .collect();
-        let shape =
-            env::get(names::SCRIPT_SHAPE).and_then(|shape| shape.parse::<ScriptShape>().ok());
-        let mut own: Vec<String> = hosts.iter().map(|host| host.name.clone()).collect();
-        own.sort_by_key(|node| Some(node.as_str()) != job.field("BatchHost"));
-        own.truncate(shape.as_ref().map_or(usize::MAX, |shape| shape.nodes as usize));
-        let has_added_nodes = own.len() < hosts.len();
+/// Also returns the nodes to start agents on, and which of them is this process's own.
+pub fn find(
+    job: &Job,
+    workload: &Workload,
+    call: &Call,
+) -> Result<(Territory, BTreeMap<NodeId, Host>, Option<NodeId>)> {
+    let holdings = job.holdings()?;
+    let mut hosts: Vec<Host> = records::by_node(&holdings)?
+        .into_iter()
+        .map(|(name, held)| Host { name, gpus: held.gpus, memory_mb: held.memory_mb })
+        .collect();
+    let shape = env::get(names::SCRIPT_SHAPE).and_then(|shape| shape.parse::<ScriptShape>().ok());
+    let mut own: Vec<String> = hosts.iter().map(|host| host.name.clone()).collect();
+    own.sort_by_key(|node| Some(node.as_str()) != job.field("BatchHost"));
+    own.truncate(shape.as_ref().map_or(usize::MAX, |shape| shape.nodes as usize));
+    let has_added_nodes = own.len() < hosts.len();
 
-        let here = crate::host::slurm::own_node()
-            .or_else(|| crate::host::os::host_name().split('.').next().map(String::from));
-        let is_here = |node: &String| Some(node) == here.as_ref();
-        let step = env::get("SLURM_STEP_NODELIST").filter(|_| {
-            crate::host::slurm::own_step_id().is_some() && !processes::has_terminal(Pid::this())
-        });
-        let mut kept_nodes = Vec::new();
-        if let Some(choice) = &request.options.nodes {
-            hosts = choice.choose(&hosts, |host| &host.name)?;
-        } else if let Some(step) = step.map(|step| hostlist::expand(&step)).transpose()? {
-            kept_nodes = own.iter().filter(|node| !step.contains(node)).cloned().collect();
-            hosts.retain(|host| !kept_nodes.contains(&host.name));
-        }
-        hosts.retain(|host| host.gpus > 0 || request.options.ray);
-        ensure!(
-            !hosts.is_empty(),
-            "the job has no GPUs on the nodes that this server may use; ask for some with --gres=gpu:N"
-        );
-        hosts.sort_by_key(|host| !is_here(&host.name));
-
-        let visible = pin(|name| {
-            call.server_variable(name).or(call.env.get(name).map(String::as_str)).map(String::from)
-        });
-        let claimed = shape.iter().filter(|_| own.first().is_some_and(is_here));
-        let claimed = claimed.map(|shape| shape.claimed.iter().map(u32::to_string).collect());
-        let territory = Self {
-            script_node: is_here(&hosts[0].name).then_some(0),
-            other_pins: claimed.chain(pins_beside(visible.as_ref())).collect(),
-            own_gpus: shape
-                .map(|shape| if own.iter().any(is_here) { shape.gpus as usize } else { 0 }),
-            device_ids: call.flags.value("device-ids").map(list),
-            step_gpus: list(call.variable("SLURM_STEP_GPUS").unwrap_or("")),
-            has_ray_option: env::get(names::DRIVER_IP).is_some(),
-            kept_nodes,
-            has_added_nodes,
-            visible,
-        };
-        Ok((territory, hosts))
+    let here = crate::host::slurm::own_node()
+        .or_else(|| crate::host::os::host_name().split('.').next().map(String::from));
+    let is_here = |node: &String| Some(node) == here.as_ref();
+    let step = env::get("SLURM_STEP_NODELIST").filter(|_| {
+        crate::host::slurm::own_step_id().is_some() && !processes::has_terminal(Pid::this())
+    });
+    let mut kept_nodes = Vec::new();
+    if let Some(choice) = &workload.options().nodes {
+        hosts = choice.choose(&hosts, |host| &host.name)?;
+    } else if let Some(step) = step.map(|step| hostlist::expand(&step)).transpose()? {
+        kept_nodes = own.iter().filter(|node| !step.contains(node)).cloned().collect();
+        hosts.retain(|host| !kept_nodes.contains(&host.name));
     }
+    hosts.retain(|host| host.gpus > 0 || matches!(workload, Workload::Ray(_)));
+    ensure!(
+        !hosts.is_empty(),
+        "the job has no GPUs on the nodes that this server may use; ask for some with --gres=gpu:N"
+    );
+    hosts.sort_by_key(|host| !is_here(&host.name));
+
+    let visible = pin(|name| {
+        call.server_variable(name).or(call.env.get(name).map(String::as_str)).map(String::from)
+    });
+    let claimed = shape.iter().filter(|_| own.first().is_some_and(is_here));
+    let claimed = claimed.map(|shape| shape.claimed.iter().map(u32::to_string).collect());
+    let territory = Territory {
+        other_pins: claimed.chain(pins_beside(visible.as_ref())).collect(),
+        own_gpus: shape.map(|shape| if own.iter().any(is_here) { shape.gpus as usize } else { 0 }),
+        device_ids: call.flags.value("device-ids").map(list),
+        step_gpus: list(call.variable("SLURM_STEP_GPUS").unwrap_or("")),
+        has_ray_option: env::get(names::DRIVER_IP).is_some(),
+        kept_nodes,
+        has_added_nodes,
+        visible,
+    };
+    let id = |index| NodeId { job: job.id, index };
+    let script_node = is_here(&hosts[0].name).then_some(id(0));
+    Ok((territory, (0..).map(id).zip(hosts).collect(), script_node))
 }
 
 /// The pins, narrower than the server's own, of the programs that the script already runs.

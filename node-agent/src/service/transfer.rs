@@ -14,6 +14,7 @@ use crate::invocation::call::Call;
 use anyhow::{Context, Result, bail, ensure};
 use slurm_vllm_control::files::{Entry, FileAnswer, FileRequest, Update};
 use slurm_vllm_control::files::{Place, Stamp};
+use slurm_vllm_plan::ids::NodeId;
 use slurm_vllm_plan::text::{self, count};
 use slurm_vllm_warmup::share::{self, Seeder};
 use std::collections::{BTreeMap, BTreeSet};
@@ -36,12 +37,14 @@ pub struct Transfers {
     pub stem: String,
     /// The folder of all copies, once there is one.
     pub root: Option<String>,
+    /// The nodes that have it.
+    pub rooted: BTreeSet<NodeId>,
     /// By the name of the copy.
     pub twins: BTreeMap<String, Twins>,
 }
 
 /// For a node and an original, the stamps at which that and the node's own file were found equal.
-type Twins = BTreeMap<(usize, PathBuf), (Stamp, Stamp)>;
+type Twins = BTreeMap<(NodeId, PathBuf), (Stamp, Stamp)>;
 
 /// A source's files, and what each node has at their paths.
 pub struct Survey {
@@ -113,8 +116,11 @@ impl Transfers {
     /// Takes a folder for the copies, unless there is one: in the first of `parents` that is each
     /// node's own and has room for `bytes`.
     pub async fn take_root(&mut self, parents: &[PathBuf], bytes: u64) -> Result<String> {
-        if let Some(root) = &self.root {
-            return Ok(root.clone());
+        if let Some(root) = self.root.clone() {
+            let lacking =
+                Vec::from_iter(self.holders.present().filter(|it| !self.rooted.contains(it)));
+            ensure!(self.take_on(lacking, &root).await?, "another service has the folder {root}");
+            return Ok(root);
         }
         let holders = &self.holders;
         let request = FileRequest::Room(parents.iter().map(text::from_os).collect());
@@ -123,7 +129,7 @@ impl Transfers {
         let fault = |at: usize| {
             let (parent, mut first) = (parents[at].display(), None);
             rooms.iter().find_map(|(node, rooms)| {
-                let name = &holders.nodes[*node].name;
+                let name = &holders.nodes[node].name;
                 let Some(Some((place, free))) = rooms.get(at) else {
                     return Some(format!("{parent} cannot be written on {name}"));
                 };
@@ -143,21 +149,30 @@ impl Transfers {
         };
         for slot in 0..SLOTS {
             let root = text::from_os(parents[parent].join(format!("{}-{slot}", self.stem)));
-            let as_taken =
-                |answer| if let FileAnswer::Taken(it) = answer { Some(it) } else { None };
-            let taken =
-                holders.ask(holders.all(FileRequest::TakeRoot(root.clone())), as_taken).await?;
-            if taken.values().all(|is_taken| *is_taken) {
+            if self.take_on(self.holders.present().collect(), &root).await? {
                 return Ok(self.root.insert(root).clone());
             }
         }
         bail!("{SLOTS} folders named {}-N are taken in {}", self.stem, parents[parent].display())
     }
 
+    /// False unless all of `nodes` could take the folder.
+    async fn take_on(&mut self, nodes: Vec<NodeId>, root: &str) -> Result<bool> {
+        let requests = Vec::from_iter(
+            nodes.into_iter().map(|node| (node, FileRequest::TakeRoot(root.into()))),
+        );
+        let as_taken = |answer| if let FileAnswer::Taken(it) = answer { Some(it) } else { None };
+        let taken = self.holders.ask(requests, as_taken).await?;
+        let all_have_it = taken.values().all(|is_taken| *is_taken);
+        self.rooted.extend(taken.keys().filter(|_| all_have_it));
+        Ok(all_have_it)
+    }
+
     /// Finds the nodes' own files that equal an original, by checksums of the whole of both.
     async fn find_twins(&mut self, survey: &Survey) -> Result<()> {
         let known = self.twins.remove(&survey.source.id()).unwrap_or_default();
-        let (mut twins, mut doubtful) = (BTreeMap::new(), ByNode::<Vec<_>>::new());
+        let (mut twins, mut doubtful) = (known.clone(), ByNode::<Vec<_>>::new());
+        twins.retain(|(node, _), _| !survey.theirs.contains_key(node));
         for (node, theirs) in &survey.theirs {
             for ((file, ours), theirs) in survey.files.iter().zip(&survey.ours).zip(theirs) {
                 let other = theirs.as_ref().filter(|_| !is_same(ours, theirs)).map(|it| it.stamp);
@@ -205,7 +220,7 @@ impl Transfers {
     pub async fn send(&mut self, survey: &Survey) -> Result<()> {
         self.find_twins(survey).await?;
         let twins = &self.twins[&survey.source.id()];
-        let update = |(node, theirs): (&usize, &Places)| {
+        let update = |(node, theirs): (&NodeId, &Places)| {
             let entry = |(at, file): (usize, &Listed)| {
                 let twin = twins.get(&(*node, file.origin.clone())).map(|(_, theirs)| *theirs);
                 let is_there = twin.is_some() || is_same(&survey.ours[at], &theirs[at]);
@@ -283,8 +298,8 @@ impl Transfers {
                 count(nodes.len(), "node")
             ));
             // The share of a node that has been lost is read from storage.
-            let port = |node: &usize| prepared.get(node).and_then(|(_, port)| *port).unwrap_or(0);
-            let address = |node: &usize| SocketAddr::new(holders.nodes[*node].address, port(node));
+            let port = |node: &NodeId| prepared.get(node).and_then(|(_, port)| *port).unwrap_or(0);
+            let address = |node: &NodeId| SocketAddr::new(holders.nodes[node].address, port(node));
             let address = Vec::from_iter(nodes.iter().map(address));
             vec![address; lacking.len()]
         } else {
@@ -298,7 +313,7 @@ impl Transfers {
             serving = Some((channel::files::serve(listener, &self.keys, seeder), lease));
             lacking
                 .iter()
-                .map(|node| vec![SocketAddr::new(holders.nodes[*node].our_address, port)])
+                .map(|node| vec![SocketAddr::new(holders.nodes[node].our_address, port)])
                 .collect()
         };
         let requests =
@@ -337,9 +352,9 @@ impl Transfers {
         self.holders.tell_all(FileRequest::Remove(source.id())).await
     }
 
-    fn names<'a>(&self, mut nodes: impl ExactSizeIterator<Item = &'a usize>) -> String {
+    fn names<'a>(&self, mut nodes: impl ExactSizeIterator<Item = &'a NodeId>) -> String {
         match (nodes.len(), nodes.next()) {
-            (1, Some(node)) => self.holders.nodes[*node].name.clone(),
+            (1, Some(node)) => self.holders.nodes[node].name.clone(),
             (number, _) => count(number, "node"),
         }
     }

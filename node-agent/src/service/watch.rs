@@ -1,21 +1,28 @@
 //! Follows one run of a group: waits for its first real token, then for the day they stop.
 
-use super::{Event, Events, Service};
-use slurm_vllm_gateway::probe::{self, Counters, Rest, Target, Test};
+use super::{Events, Service};
+use slurm_vllm_control::service::{Counters, Event, Finding};
+use slurm_vllm_gateway::probe::{self, Rest, Target, Test};
 use slurm_vllm_gateway::{Error, Gateway, Load, Notice, Server, health};
+use slurm_vllm_plan::ids::GroupId;
 use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::service::Group;
 use slurm_vllm_plan::values::{NEVER, show_duration};
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
 
 /// No event says that a port has opened. The server's own lines wake the probe; between them it
 /// knocks ever more slowly.
 const FIRST_KNOCK: Duration = Duration::from_millis(2);
 const SLOWEST_KNOCK: Duration = Duration::from_millis(500);
 const COUNTER_CHECK: Duration = Duration::from_secs(1);
+const LAST_CHECK_TIME: Duration = Duration::from_secs(2);
+const LAST_SAMPLE_TIME: Duration = Duration::from_millis(500);
 /// vLLM's own limit for one model step: a server with work and no token for longer has hung.
 const STEP_LIMIT: Duration = Duration::from_secs(300);
 /// vLLM's default `--max-num-seqs` on the largest GPUs.
@@ -37,7 +44,7 @@ impl Limits {
     fn of(service: &Service) -> Self {
         let by_site = service.site.env.get(STEP_LIMIT_VARIABLE).map(String::as_str);
         let step_limit = service.call.server_variable(STEP_LIMIT_VARIABLE).or(by_site);
-        Self::new(&service.request.options, step_limit)
+        Self::new(service.workload.options(), step_limit)
     }
 
     fn new(options: &Options, step_limit: Option<&str>) -> Self {
@@ -51,36 +58,51 @@ impl Limits {
     }
 }
 
-#[derive(Debug, PartialEq)]
-pub enum Verdict {
-    /// With the counters at that moment, and why no token could be asked for, if so.
-    Ready {
-        counters: Vec<Counters>,
-        unverified: Option<String>,
-    },
-    Counters(Vec<Counters>),
-    /// Each rank is about to get a request of ours.
-    Probing,
-    /// The server was put to sleep or paused, or no longer is. Each run begins awake.
-    Sleeping(bool),
-    /// It has loaded, but waits until it can be given what the others serve.
-    Held(String),
-    /// What the user should know of it, as the end of a sentence that starts with its name.
-    Remark(String),
-    Broken {
-        reason: String,
-        may_restart: bool,
-        /// The data-parallel rank at fault, where that is known.
-        rank: Option<u32>,
-    },
+fn broken(reason: String, rank: Option<u32>) -> Finding {
+    Finding::Broken { reason, may_restart: true, rank }
+}
+
+fn counted(counters: Vec<probe::Counters>) -> Vec<Counters> {
+    let of = |it: probe::Counters| Counters {
+        running: it.running,
+        waiting: it.waiting,
+        requests: it.requests,
+        prompt_tokens: it.prompt_tokens,
+        generated_tokens: it.generated_tokens,
+    };
+    counters.into_iter().map(of).collect()
+}
+
+/// The counters of a server that is about to be stopped, and with `checks` whether it has died.
+pub async fn last_look(target: Target, checks: bool) -> Vec<Finding> {
+    let is_dead = async {
+        let is_fatal = |error| !matches!(error, probe::Error::Unverifiable(_));
+        checks && probe::healthy(&target).await.is_err_and(is_fatal)
+    };
+    let (counters, is_dead) = tokio::join!(
+        timeout(LAST_SAMPLE_TIME, probe::counters(&target)),
+        timeout(LAST_CHECK_TIME, is_dead),
+    );
+    let counters = counters.ok().and_then(Result::ok).map(counted).map(Finding::LastCounters);
+    let reason = "it had died before it was stopped".into();
+    let death = Finding::Broken { reason, may_restart: false, rank: None };
+    counters.into_iter().chain((is_dead == Ok(true)).then_some(death)).collect()
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Beginning {
+    /// The server is starting, and takes requests once it has made a token.
+    FirstToken,
+    /// The server was serving when one of its nodes went silent.
+    Resume,
 }
 
 pub struct Watch {
-    pub group: usize,
-    pub run: u32,
-    pub ranks: u32,
-    pub target: Target,
-    pub gateway: Option<Gateway>,
+    group: GroupId,
+    run: u32,
+    ranks: u32,
+    target: Target,
+    gateway: Option<Gateway>,
     test: Test,
     limits: Limits,
     /// What its server runs at once, if requests can wait for it and for others alike.
@@ -88,58 +110,65 @@ pub struct Watch {
     /// The ranks that have yet to make their first token.
     unproven: Mutex<BTreeSet<u32>>,
     pub wake: Arc<Notify>,
-    pub events: Events,
+    events: Events,
 }
 
 impl Watch {
     pub fn new(
         service: &Service,
-        group: usize,
+        group: &Group,
         run: u32,
-        ranks: u32,
         target: Target,
         gateway: Option<Gateway>,
-        wake: Arc<Notify>,
     ) -> Self {
+        let ranks = group.addressable_ranks;
         let (limits, events) = (Limits::of(service), service.events.clone());
         let test =
             if service.call.flags.takes_plain_requests() { Test::Token } else { Test::Health };
-        gateway.iter().for_each(|gateway| gateway.expect(group));
-        let typed = service.request.flags.number::<u64>("max-num-seqs").ok().flatten();
+        let typed = service.call.flags.number::<u64>("max-num-seqs").ok().flatten();
         let batch =
             typed.unwrap_or(LARGEST_BATCH).clamp(1, u32::MAX.into()) * u64::from(ranks.max(1));
-        let (batch, unproven) = (Some(batch), Mutex::new((0..ranks).collect()));
+        // A server with no other beside it gets every request at once.
+        let batch = group.is_replica().then_some(batch);
+        let (group, unproven, wake) = (group.id, Mutex::new((0..ranks).collect()), Arc::default());
         Self { group, run, ranks, target, gateway, test, limits, batch, unproven, wake, events }
     }
 
-    /// A server with no other beside it gets every request at once.
-    pub fn among(self, groups: usize) -> Self {
-        Self { batch: self.batch.filter(|_| groups > 1), ..self }
+    pub fn spawn(self, beginning: Beginning) -> JoinHandle<()> {
+        if let (Beginning::FirstToken, Some(gateway)) = (beginning, &self.gateway) {
+            gateway.expect(self.group.index());
+        }
+        tokio::spawn(async move {
+            let begun = match beginning {
+                Beginning::FirstToken => self.admit().await,
+                Beginning::Resume => self.resume().await,
+            };
+            self.tell(match begun {
+                Ok(()) => self.until_broken().await,
+                Err(broken) => broken,
+            });
+        })
     }
 
-    pub async fn run(self) {
-        self.tell(self.until_broken().await);
-    }
-
-    fn tell(&self, verdict: Verdict) {
-        let _ = self.events.send(Event::Watched { group: self.group, run: self.run, verdict });
+    fn tell(&self, finding: Finding) {
+        self.events.send(Event::Watched { group: self.group, run: self.run, finding });
     }
 
     fn server(&self) -> Server {
         let (group, run, events) = (self.group, self.run, self.events.clone());
         let tell = move |notice| {
-            let verdict = match notice {
-                Notice::Held(what) => Verdict::Held(format!(
+            let finding = match notice {
+                Notice::Held(what) => Finding::Held(format!(
                     "{what} changed on disk after the others loaded it; it joins when they load it again"
                 )),
-                Notice::Failing(status) => Verdict::Remark(format!(
+                Notice::Failing(status) => Finding::Remark(format!(
                     "answers {status} to requests that the others serve, so they take its share"
                 )),
-                Notice::Behind(call) => Verdict::Remark(format!(
+                Notice::Behind(call) => Finding::Remark(format!(
                     "hangs in {call}, which the others have finished; they serve on without it"
                 )),
             };
-            let _ = events.send(Event::Watched { group, run, verdict });
+            events.send(Event::Watched { group, run, finding });
         };
         Server { upstream: self.target.upstream.clone(), batch: self.batch, tell: Box::new(tell) }
     }
@@ -150,38 +179,49 @@ impl Watch {
         unproven.first().copied().filter(|_| unproven.len() < self.ranks as usize)
     }
 
-    async fn until_broken(&self) -> Verdict {
-        let broken = |reason, rank| Verdict::Broken { reason, may_restart: true, rank };
+    async fn admit(&self) -> Result<(), Finding> {
         let unverified = match self.first_token().await {
             Ok(()) => None,
             Err(probe::Error::Unverifiable(why)) => Some(why),
             Err(error) => {
                 let reason = format!("it answers, but makes no tokens: {error}");
-                return broken(reason, self.rank_without_token());
+                return Err(broken(reason, self.rank_without_token()));
             }
         };
         // Taken before any client can have been let in, so that only the probe is in them.
-        let counters = tokio::time::timeout(COUNTER_CHECK, probe::counters(&self.target)).await;
+        let counters = timeout(COUNTER_CHECK, probe::counters(&self.target)).await;
         if let Some(gateway) = &self.gateway
-            && let Err(error) = gateway.admit(self.group, self.server()).await
+            && let Err(error) = gateway.admit(self.group.index(), self.server()).await
         {
             let may_restart = !matches!(error, Error::CannotReplay { .. } | Error::Changed { .. });
-            return Verdict::Broken { reason: error.to_string(), may_restart, rank: None };
+            return Err(Finding::Broken { reason: error.to_string(), may_restart, rank: None });
         }
         let unreachable = unverified.is_some() && !matches!(counters, Ok(Ok(_)));
-        self.tell(Verdict::Ready {
-            counters: counters.ok().and_then(Result::ok).unwrap_or_default(),
+        self.tell(Finding::Ready {
+            counters: counted(counters.ok().and_then(Result::ok).unwrap_or_default()),
             unverified,
         });
         if unreachable {
             return std::future::pending().await;
         }
+        Ok(())
+    }
 
+    async fn resume(&self) -> Result<(), Finding> {
+        if let Some(gateway) = &self.gateway {
+            let resumed = gateway.resume(self.group.index()).await;
+            resumed.map_err(|error| broken(error.to_string(), None))?;
+        }
+        self.tell(Finding::Resumed);
+        Ok(())
+    }
+
+    async fn until_broken(&self) -> Finding {
         // An engine that hangs while idle never reports the requests that reach it afterwards.
         // With no gateway to count them, a long quiet is taken for one, which has it probed.
         let in_doubt = AtomicBool::new(false);
         let load = || match &self.gateway {
-            Some(gateway) => gateway.load(self.group),
+            Some(gateway) => gateway.load(self.group.index()),
             None => Load { in_flight: in_doubt.load(Relaxed).into(), ..Load::default() },
         };
         let mut quiet = (Vec::new(), Instant::now());
@@ -194,26 +234,26 @@ impl Watch {
                     && self.test == Test::Token
                     && !counters.is_empty()
                     && quiet.1.elapsed() > self.limits.later;
-                self.tell(Verdict::Counters(counters));
+                self.tell(Finding::Counters(counted(counters)));
                 if !in_doubt.swap(doubt, Relaxed) && doubt {
-                    self.tell(Verdict::Probing);
+                    self.tell(Finding::Probing);
                 }
             }
-            (health::Observation::Sleeping(sleeping), _) => self.tell(Verdict::Sleeping(sleeping)),
+            (health::Observation::Sleeping(sleeping), _) => self.tell(Finding::Sleeping(sleeping)),
             (report, Some(gateway)) => {
                 let is_suspect = matches!(report, health::Observation::Suspect);
-                gateway.set_suspect(self.group, is_suspect);
+                gateway.set_suspect(self.group.index(), is_suspect);
                 let words = match is_suspect {
                     true => "has work and makes no progress, so the others take its requests",
                     false => "makes progress again",
                 };
-                self.batch.inspect(|_| self.tell(Verdict::Remark(words.into())));
+                self.batch.inspect(|_| self.tell(Finding::Remark(words.into())));
             }
             (_, None) => {}
         };
         let stale = async {
             match &self.gateway {
-                Some(gateway) => gateway.until_stale(self.group).await,
+                Some(gateway) => gateway.until_stale(self.group.index()).await,
                 None => std::future::pending().await,
             }
         };
@@ -235,7 +275,7 @@ impl Watch {
             if !matches!(outcome, Err(probe::Error::NotListening(_))) {
                 return outcome;
             }
-            pause = match tokio::time::timeout(pause, self.wake.notified()).await {
+            pause = match timeout(pause, self.wake.notified()).await {
                 Ok(()) => FIRST_KNOCK,
                 Err(_) => (pause * 3 / 2).min(SLOWEST_KNOCK),
             };
@@ -261,12 +301,12 @@ impl Watch {
         let mut before = 0;
         while idle < self.limits.first {
             tokio::time::sleep(COUNTER_CHECK).await;
-            let sampled = tokio::time::timeout(COUNTER_CHECK, probe::counters(&self.target)).await;
+            let sampled = timeout(COUNTER_CHECK, probe::counters(&self.target)).await;
             let counters = sampled.ok().and_then(Result::ok).unwrap_or_default();
             if !counters.is_empty() && counters.iter().all(|rank| rank.generated_tokens > 0) {
                 return Ok(());
             }
-            if tokio::time::timeout(COUNTER_CHECK, rest.ask(&self.target)).await == Ok(Some(true)) {
+            if timeout(COUNTER_CHECK, rest.ask(&self.target)).await == Ok(Some(true)) {
                 return Ok(());
             }
             let work = counters.iter().map(|rank| rank.prompt_tokens + rank.generated_tokens).sum();

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use slurm_vllm_model::Location;
 use slurm_vllm_plan::command_line::{self, CommandLine};
 use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::service::Workload;
 use slurm_vllm_plan::sizing::{self, Ask, Hints, Sized, Surroundings};
 use slurm_vllm_plan::slurm::records::Partition;
 use slurm_vllm_plan::slurm::{CONTAINER, HETEROGENEOUS, uses_container};
@@ -235,7 +236,7 @@ fn check_model(options: &Options, folder: &Path, gpu_memory_bytes: Option<u64>) 
         }
     };
     call.cwd = folder.into();
-    let request = call.request(options)?;
+    let Workload::Server(request) = call.workload(options)? else { return Ok(()) };
     // The job puts its own numbers in.
     if ["%a", "%A", "%j"].iter().any(|pattern| name.contains(pattern)) {
         return Ok(());

@@ -1,10 +1,10 @@
 //! vLLM's command line on each node of a group.
 
+use super::builder::Builder;
 use super::environment::Env;
 use super::paths::replace_in_server;
-use super::{Group, Launch, Listener, Planner, Role};
-use crate::placement::Instance;
-use crate::placement::by_node;
+use super::{Arrangement, Launch, Listener, Part, Plan, Request, Role};
+use crate::ids::NodeId;
 use crate::values::Backend;
 use crate::vllm::version::Feature;
 use std::collections::BTreeMap;
@@ -57,79 +57,44 @@ pub type Added = Vec<(&'static str, String)>;
 /// One `vllm serve` of a group.
 pub struct Server {
     pub label: String,
-    pub node: usize,
+    pub node: NodeId,
     pub gpus: Vec<String>,
     pub added: Added,
     pub env: Env,
 }
 
-/// What all servers of a group share.
-pub struct Shared<'a> {
-    pub instances: &'a [Instance],
-    /// The start of each label: `replica3-`, or nothing.
-    pub prefix: String,
-    pub index: usize,
+/// Instances that each fit a node, cut where the node changes.
+pub fn by_node(instances: &[Vec<Part>]) -> impl Iterator<Item = &[Vec<Part>]> {
+    instances.chunk_by(|a, b| a[0].node == b[0].node)
 }
 
-impl Planner<'_> {
-    pub(super) fn group(
-        &mut self,
-        instances: &[Instance],
-        backend: Backend,
-        replica: Option<usize>,
-        direct: bool,
-    ) -> Group {
-        let version = self.inventory.software.vllm;
-        let shared = Shared {
-            instances,
-            prefix: replica.map_or(String::new(), |index| format!("replica{index}-")),
-            index: replica.unwrap_or(0),
+impl Builder<'_> {
+    pub(super) fn server(&mut self, request: &Request, arrangement: &Arrangement) -> Plan {
+        let (mut launches, servers) = match arrangement.backend {
+            Backend::Ray => self.on_ray(request),
+            Backend::Mp if self.group.instances[0].len() > 1 => (Vec::new(), self.spanning()),
+            Backend::Mp => (Vec::new(), self.data_parallel(request)),
         };
-        self.begin_group(instances.iter().flatten().map(|share| share.node));
-        let (mut launches, servers) = match backend {
-            Backend::Ray => self.on_ray(&shared),
-            Backend::Mp if instances[0].len() > 1 => (Vec::new(), self.spanning(&shared)),
-            Backend::Mp => (Vec::new(), self.data_parallel(&shared)),
+        let listener = if !arrangement.has_gateway {
+            Listener::Endpoint
+        } else if self.setting.software.vllm.has(Feature::UnixSocket) {
+            Listener::Unix(format!("{}/{}.sock", self.setting.scratch, self.group.id))
+        } else {
+            Listener::Loopback(self.ports.take(self.group.head()))
         };
-        let listener = match (direct, version.has(Feature::UnixSocket)) {
-            (true, _) => Listener::Endpoint,
-            (false, true) => {
-                Listener::Unix(format!("{}/{}.sock", self.inventory.scratch, shared.index))
-            }
-            (false, false) => Listener::Loopback(self.port(servers[0].node)),
-        };
-        let seed = replica.map(|index| self.request.seed.saturating_add(index as u64));
         let stage = launches.iter().map(|launch| launch.stage + 1).max().unwrap_or(0);
         for (position, mut server) in servers.into_iter().enumerate() {
-            server.added.splice(0..0, self.common_flags(instances, seed));
-            self.set_cache(&mut server.env, &shared);
+            server.added.splice(0..0, self.common_flags(request));
+            self.set_cache(&mut server.env);
             let role = if position == 0 { Role::Head } else { Role::Headless };
-            launches.push(self.server_launch(server, role, stage, &listener));
+            launches.push(self.server_launch(request, server, role, stage, &listener));
         }
-        self.give_own_caches(&mut launches, &shared);
-        let gpus = |share: &crate::placement::InstancePart| {
-            (share.node, self.gpus(share.node, share.gpus.clone()))
-        };
-        Group {
-            name: replica.map_or("vllm".into(), |index| format!("replica {index}")),
-            instances: instances.iter().map(|shares| shares.iter().map(gpus).collect()).collect(),
-            addressable_ranks: if version.has(Feature::RankHeader) {
-                instances.len() as u32
-            } else {
-                1
-            },
-            seed,
-            listener,
-            launches,
-        }
+        self.give_own_caches(request, &mut launches);
+        Plan { listener, launches }
     }
 
-    pub(super) fn gpus(&self, node: usize, positions: std::ops::Range<u32>) -> Vec<String> {
-        self.inventory.nodes[node].gpus[positions.start as usize..positions.end as usize].to_vec()
-    }
-
-    fn common_flags(&self, instances: &[Instance], seed: Option<u64>) -> Added {
-        let request = self.request;
+    fn common_flags(&self, request: &Request) -> Added {
+        let (instances, seed) = (&self.group.instances, self.group.seed);
         let mut added = vec![("tensor-parallel-size", request.shape.tp.to_string())];
         if request.pp > 1 {
             added.push(("pipeline-parallel-size", request.pp.to_string()));
@@ -143,8 +108,7 @@ impl Planner<'_> {
         added.extend(seed.map(|seed| ("seed", seed.to_string())));
 
         // Ranks on different nodes finish loading far apart, and the first waits for the last.
-        let several_nodes =
-            instances.iter().flatten().any(|share| share.node != instances[0][0].node);
+        let several_nodes = self.members.len() > 1;
         let limits = [
             (several_nodes, Feature::DistributedTimeout, "distributed-timeout-seconds"),
             (several_nodes, Feature::CpuDistributedTimeout, "cpu-distributed-timeout-seconds"),
@@ -155,7 +119,7 @@ impl Planner<'_> {
             ),
         ];
         for (applies, feature, flag) in limits {
-            if applies && self.inventory.software.vllm.has(feature) && !request.flags.has(flag) {
+            if applies && self.setting.software.vllm.has(feature) && !request.flags.has(flag) {
                 added.push((flag, PATIENCE_SECONDS.into()));
             }
         }
@@ -163,23 +127,20 @@ impl Planner<'_> {
     }
 
     /// vLLM's own data parallel: one server a node, each with its instances.
-    fn data_parallel(&mut self, shared: &Shared) -> Vec<Server> {
-        let head = shared.instances[0][0].node;
-        let several_nodes = by_node(shared.instances).nth(1).is_some();
+    fn data_parallel(&mut self, request: &Request) -> Vec<Server> {
+        let (group, head) = (self.group, self.group.head());
+        let several_nodes = by_node(&group.instances).nth(1).is_some();
         let has_port =
-            shared.instances.len() > 1 && self.inventory.software.vllm.has(Feature::Headless);
-        let rpc_port = has_port.then(|| self.port(head));
+            group.instances.len() > 1 && self.setting.software.vllm.has(Feature::Headless);
+        let rpc_port = has_port.then(|| self.ports.take(head));
         let mut start = 0;
         let mut servers = Vec::new();
-        for local in by_node(shared.instances) {
+        for local in by_node(&group.instances) {
             let node = local[0][0].node;
             let mut added = Added::new();
             if several_nodes {
                 added.push(("data-parallel-size-local", local.len().to_string()));
-                added.push((
-                    "data-parallel-address",
-                    self.inventory.nodes[head].address.to_string(),
-                ));
+                added.push(("data-parallel-address", self.pool[&head].address().to_string()));
             }
             added.extend(rpc_port.map(|port| ("data-parallel-rpc-port", port.to_string())));
             // A start rank on the head would select another kind of load balancing.
@@ -187,14 +148,13 @@ impl Planner<'_> {
                 added.push(("data-parallel-start-rank", start.to_string()));
             }
             // `uni` runs one worker, whatever size the options give.
-            let is_outgrown = self.request.shape.width > 1
-                && self.request.flags.value("distributed-executor-backend") == Some("uni");
-            if is_outgrown || self.request.flags.backend() == Some(Backend::Ray) {
+            let is_outgrown = request.shape.width > 1
+                && request.flags.value("distributed-executor-backend") == Some("uni");
+            if is_outgrown || request.flags.backend() == Some(Backend::Ray) {
                 added.push(("distributed-executor-backend", "mp".into()));
             }
-            let gpus = self.gpus(node, local[0][0].gpus.start..local[local.len() - 1][0].gpus.end);
-            let label =
-                format!("{}{}", shared.prefix, if start == 0 { "head" } else { "headless" });
+            let gpus = Vec::from_iter(local.iter().flat_map(|instance| instance[0].gpus.clone()));
+            let label = self.label(if start == 0 { "head" } else { "headless" });
             servers.push(Server {
                 label,
                 node,
@@ -208,34 +168,40 @@ impl Planner<'_> {
     }
 
     /// vLLM's `--nnodes`: one server on each node of instances that span them.
-    fn spanning(&mut self, shared: &Shared) -> Vec<Server> {
-        let shares: Vec<_> = shared.instances.iter().flatten().collect();
-        let head = shares[0].node;
+    fn spanning(&mut self) -> Vec<Server> {
+        let (group, head) = (self.group, self.group.head());
+        let parts = Vec::from_iter(group.parts());
         let mut common = vec![
             ("distributed-executor-backend", "mp".into()),
-            ("nnodes", shares.len().to_string()),
-            ("master-addr", self.inventory.nodes[head].address.to_string()),
-            ("master-port", self.port(head).to_string()),
+            ("nnodes", parts.len().to_string()),
+            ("master-addr", self.pool[&head].address().to_string()),
+            ("master-port", self.ports.take(head).to_string()),
         ];
-        if shared.instances.len() > 1 {
-            common.push(("data-parallel-rpc-port", self.port(head).to_string()));
+        if group.instances.len() > 1 {
+            common.push(("data-parallel-rpc-port", self.ports.take(head).to_string()));
         }
-        let server = |(rank, share): (usize, &&crate::placement::InstancePart)| {
-            let gpus = self.gpus(share.node, share.gpus.clone());
+        let server = |(rank, part): (usize, &&Part)| {
+            let gpus = part.gpus.clone();
             Server {
-                label: format!("{}{}", shared.prefix, if rank == 0 { "head" } else { "headless" }),
-                node: share.node,
-                env: self.node_env(share.node, &gpus, Backend::Mp),
+                label: self.label(if rank == 0 { "head" } else { "headless" }),
+                node: part.node,
+                env: self.node_env(part.node, &gpus, Backend::Mp),
                 gpus,
                 added: common.iter().cloned().chain([("node-rank", rank.to_string())]).collect(),
             }
         };
-        shares.iter().enumerate().map(server).collect()
+        parts.iter().enumerate().map(server).collect()
     }
 
-    fn server_launch(&self, server: Server, role: Role, stage: u32, listener: &Listener) -> Launch {
+    fn server_launch(
+        &self,
+        request: &Request,
+        server: Server,
+        role: Role,
+        stage: u32,
+        listener: &Listener,
+    ) -> Launch {
         let Server { label, node, gpus, mut added, mut env } = server;
-        let request = self.request;
         let mut dropped = PLACEMENT.to_vec();
         let mut stale = Vec::new();
         if *listener != Listener::Endpoint {
@@ -257,14 +223,14 @@ impl Planner<'_> {
         }
         let ranks = added.iter().find(|(name, _)| *name == "data-parallel-size");
         let ranks = ranks.and_then(|(_, size)| size.parse().ok()).filter(|_| role == Role::Head);
-        if let Some(count) = ranks.and_then(|ranks| self.api_servers(node, ranks)) {
+        if let Some(count) = ranks.and_then(|ranks| self.api_servers(request, node, ranks)) {
             added.push(("api-server-count", count.to_string()));
         }
         dropped.extend(added.iter().map(|(name, _)| *name));
 
-        let copy = format!("{}/{label}.yaml", self.inventory.scratch);
+        let copy = format!("{}/{label}.yaml", self.setting.scratch);
         let (args, config) = request.flags.without(&dropped, &copy);
-        let moved = &self.inventory.moved.paths;
+        let moved = &self.setting.moved.paths;
         let args = replace_in_server(args, &request.flags, &dropped, &mut |mention| {
             moved.get(&mention.path).cloned()
         });
@@ -275,7 +241,7 @@ impl Planner<'_> {
         let mut files: BTreeMap<String, String> =
             config.map(|text| (copy, text)).into_iter().collect();
         let mut gate = None;
-        if stage > 0 && !self.inventory.own_ray {
+        if stage > 0 && !self.own_ray {
             files.extend([self.keep_node_variables_from_workers(&mut env)]);
             gate = self.gate(&label, &mut env);
         }
@@ -301,17 +267,18 @@ impl Planner<'_> {
     }
 
     /// How many API servers the head of `ranks` ranks starts, unless vLLM's own number will do.
-    fn api_servers(&self, head: usize, ranks: u64) -> Option<u64> {
-        let (vllm, head) = (self.inventory.software.vllm, &self.inventory.nodes[head]);
-        if !vllm.has(Feature::ApiServerCount) || self.request.flags.has("api-server-count") {
+    fn api_servers(&self, request: &Request, head: NodeId, ranks: u64) -> Option<u64> {
+        let (vllm, head) = (self.setting.software.vllm, &self.pool[&head]);
+        if !vllm.has(Feature::ApiServerCount) || request.flags.has("api-server-count") {
             return None;
         }
         if ONE_API_SERVER.iter().any(|name| self.is_on(name)) {
             return Some(1);
         }
         // The head's engines keep half of its CPUs and three quarters of its memory.
-        let by_memory = (head.memory_mb > 0).then_some(head.memory_mb / 4 / API_SERVER_MB);
-        let fitting = u64::from(head.cpus / 2).min(by_memory.unwrap_or(u64::MAX)).max(1);
+        let by_memory =
+            (head.host.memory_mb > 0).then_some(head.host.memory_mb / 4 / API_SERVER_MB);
+        let fitting = u64::from(head.report.cpus / 2).min(by_memory.unwrap_or(u64::MAX)).max(1);
         (fitting < ranks && vllm.has(Feature::ApiServerForEachRank)).then_some(fitting)
     }
 }

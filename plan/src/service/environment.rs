@@ -1,11 +1,13 @@
 //! The variables of a launch, and how they get past a container's walls.
 
-use super::engine::{PATIENCE_SECONDS, Shared};
+use super::builder::Builder;
+use super::engine::PATIENCE_SECONDS;
 use super::paths::{replace_in_binds, replace_in_runner};
-use super::{Cache, Launch, Node, Planner, Vendor};
+use super::{Cache, Launch, Node, Planner, Request, Setting, Vendor, Workload};
+use crate::ids::NodeId;
 use crate::names::is_secret;
 use crate::network::{self, bypass_proxy};
-use crate::runtime::{APPTAINER, container_options, container_parts};
+use crate::runtime::{APPTAINER, container_options, container_parts, is_container_runtime};
 use crate::values::Backend;
 use crate::vllm::version::Feature;
 use std::collections::BTreeMap;
@@ -44,60 +46,84 @@ pub fn set(env: &mut Env, name: &str, value: impl ToString) {
     env.insert(name.into(), Some(value.to_string()));
 }
 
-impl Planner<'_> {
-    /// A variable as the script gives it to its server, through a container's options too.
+fn in_container(workload: &Workload) -> bool {
+    workload.runner().iter().any(|word| is_container_runtime(word))
+}
+
+/// A variable as the script gives it to its server, through a container's options too.
+fn script_variable<'a>(
+    workload: &'a Workload,
+    setting: &'a Setting,
+    name: &str,
+) -> Option<&'a str> {
+    let exported = |prefix: &str| setting.env.get(&format!("{prefix}{name}"));
+    let prefixes: &[&str] = if in_container(workload) {
+        &[APPTAINER.variable_prefixes[0], APPTAINER.variable_prefixes[1], ""]
+    } else {
+        &[""]
+    };
+    let options = container_options(workload.runner(), &["--env"]);
+    let assigned = (options.into_iter().flat_map(|list| list.split(',')))
+        .chain(workload.runner().iter().map(String::as_str))
+        .filter_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+        .next_back();
+    assigned
+        .or_else(|| prefixes.iter().find_map(|prefix| exported(prefix)).map(String::as_str))
+        .filter(|value| !value.is_empty())
+}
+
+/// The script's value, or else the site's.
+fn chosen<'a>(workload: &'a Workload, setting: &'a Setting, name: &str) -> Option<&'a str> {
+    script_variable(workload, setting, name).or(setting.site_env.get(name).map(String::as_str))
+}
+
+fn is_on(value: Option<&str>) -> bool {
+    value.map(str::trim).is_some_and(|value| {
+        value.eq_ignore_ascii_case("true") || value.parse().is_ok_and(|number: i64| number != 0)
+    })
+}
+
+impl Planner {
+    /// Whether the server takes calls that load weights or adapters while it runs.
+    pub fn weights_can_change(&self) -> bool {
+        ["VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+            .into_iter()
+            .any(|name| is_on(chosen(&self.workload, &self.setting, name)))
+    }
+}
+
+impl Builder<'_> {
     fn script_variable(&self, name: &str) -> Option<&str> {
-        let server = &self.request.server;
-        let exported = |prefix: &str| self.inventory.env.get(&format!("{prefix}{name}"));
-        let prefixes: &[&str] = if server.in_container() {
-            &[APPTAINER.variable_prefixes[0], APPTAINER.variable_prefixes[1], ""]
-        } else {
-            &[""]
-        };
-        let options = container_options(&server.runner, &["--env"]);
-        let assigned = (options.into_iter().flat_map(|list| list.split(',')))
-            .chain(server.runner.iter().map(String::as_str))
-            .filter_map(|word| word.strip_prefix(name)?.strip_prefix('='))
-            .next_back();
-        assigned
-            .or_else(|| prefixes.iter().find_map(|prefix| exported(prefix)).map(String::as_str))
-            .filter(|value| !value.is_empty())
+        script_variable(self.workload, self.setting, name)
     }
 
-    /// The script's value, or else the site's.
     pub(super) fn chosen(&self, name: &str) -> Option<&str> {
-        self.script_variable(name).or(self.inventory.site_env.get(name).map(String::as_str))
+        chosen(self.workload, self.setting, name)
     }
 
     pub(super) fn is_on(&self, name: &str) -> bool {
-        self.chosen(name).map(str::trim).is_some_and(|value| {
-            value.eq_ignore_ascii_case("true") || value.parse().is_ok_and(|number: i64| number != 0)
-        })
+        is_on(self.chosen(name))
     }
 
-    pub(super) fn weights_can_change(&self) -> bool {
-        self.is_on("VLLM_SERVER_DEV_MODE") || self.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
-    }
-
-    /// A container has a PYTHONPATH of its own, and `--vllm-ray` runs the user's programs.
+    /// A container has a PYTHONPATH of its own, and a Ray cluster runs the user's programs.
     fn gives_python_hook(&self) -> bool {
-        let is_plain_server = !self.request.server.in_container() && !self.request.options.ray;
-        is_plain_server && self.inventory.software.has_torch
+        let is_plain_server = self.workload.server().is_some() && !in_container(self.workload);
+        is_plain_server && self.setting.software.has_torch
     }
 
     /// Where a server waits for its Ray cluster, if our hook is sure to make it wait.
     pub(super) fn gate(&self, label: &str, env: &mut Env) -> Option<String> {
-        (self.gives_python_hook() && self.inventory.software.runs_hooks)
-            .then(|| format!("{}/{label}.gate", self.inventory.scratch))
+        (self.gives_python_hook() && self.setting.software.runs_hooks)
+            .then(|| format!("{}/{label}.gate", self.setting.scratch))
             .inspect(|path| set(env, "SLURM_VLLM_RAY_GATE", path))
     }
 
     /// What every process gets, wherever it runs.
     pub(super) fn base_env(&self) -> Env {
         let site =
-            self.inventory.site_env.iter().filter(|(name, _)| self.script_variable(name).is_none());
+            self.setting.site_env.iter().filter(|(name, _)| self.script_variable(name).is_none());
         let mut env: Env = site.map(|(name, value)| (name.clone(), Some(value.clone()))).collect();
-        if self.request.server.in_container() {
+        if in_container(self.workload) {
             for (name, value) in env.clone().into_iter().filter(|(name, _)| is_secret(name)) {
                 env.extend(
                     APPTAINER
@@ -110,12 +136,12 @@ impl Planner<'_> {
         set(&mut env, "PYTHONUNBUFFERED", "1");
         if self.gives_python_hook() {
             let own = self.chosen("PYTHONPATH");
-            let ours = python_path(&self.inventory.scratch);
+            let ours = python_path(&self.setting.scratch);
             let path = own.map_or(ours.clone(), |own| format!("{ours}:{own}"));
             set(&mut env, "PYTHONPATH", path);
         }
         let ready_timeout = "VLLM_ENGINE_READY_TIMEOUT_S";
-        if self.inventory.software.vllm.has(Feature::EngineReadyTimeout)
+        if self.setting.software.vllm.has(Feature::EngineReadyTimeout)
             && self.chosen(ready_timeout).is_none()
         {
             set(&mut env, ready_timeout, PATIENCE_SECONDS);
@@ -126,28 +152,40 @@ impl Planner<'_> {
         let is_unfit = |path: &str| {
             path.len() > LONGEST_SOCKET_FOLDER
                 || !path.starts_with('/')
-                || self.inventory.moved.spare.values().any(|lacks| lacks.contains_key(path))
+                || self.setting.moved.spare.values().any(|lacks| lacks.contains_key(path))
         };
         if sockets.is_some_and(is_unfit) {
-            set(&mut env, folders[0], &self.inventory.scratch);
+            set(&mut env, folders[0], &self.setting.scratch);
         }
         env
     }
 
     /// What a process gets that runs on `node` with `gpus`.
-    pub(super) fn node_env(&self, node: usize, gpus: &[String], backend: Backend) -> Env {
-        let node = &self.inventory.nodes[node];
+    pub(super) fn node_env(&self, node: NodeId, gpus: &[String], backend: Backend) -> Env {
+        let node = &self.pool[&node];
         let mut env = self.base_env();
         env.extend(MISREAD.into_iter().chain(GPU_LISTS).map(|name| (name.into(), None)));
+        let numbers = self.driver_numbers(node, gpus);
+        if numbers.is_some() {
+            set(&mut env, "CUDA_DEVICE_ORDER", "PCI_BUS_ID");
+        }
         for name in self.gpu_variables(backend) {
-            set(&mut env, name, gpus.join(","));
+            set(&mut env, name, numbers.as_deref().unwrap_or(gpus).join(","));
         }
         self.set_network(&mut env, node, backend);
-        let addresses = Vec::from_iter(self.members.iter().map(|node| node.address.to_string()));
-        for (name, hosts) in bypass_proxy(&self.inventory.env, &addresses.join(",")) {
+        let addresses = Vec::from_iter(self.members.iter().map(|node| node.address().to_string()));
+        for (name, hosts) in bypass_proxy(&self.setting.env, &addresses.join(",")) {
             set(&mut env, &name, hosts);
         }
         env
+    }
+
+    /// Releases that cannot read UUIDs get the driver's numbers, in the driver's own order.
+    fn driver_numbers(&self, node: &Node, gpus: &[String]) -> Option<Vec<String>> {
+        if self.setting.software.vllm.has(Feature::GpuUuids) || !gpus.first()?.starts_with("GPU-") {
+            return None;
+        }
+        gpus.iter().map(|gpu| Some(node.report.device(gpu)?.index.clone())).collect()
     }
 
     /// AMD's runtime reads two variables, and vLLM dies if they differ. So only that one is set
@@ -155,7 +193,7 @@ impl Planner<'_> {
     fn gpu_variables(&self, backend: Backend) -> &'static [&'static str] {
         let is_set = |name| self.script_variable(name).is_some();
         let seems_amd = is_set(HIP) || is_set(ROCR) && !is_set(CUDA);
-        match (self.inventory.software.vendor.or(seems_amd.then_some(Vendor::Amd)), backend) {
+        match (self.setting.software.vendor.or(seems_amd.then_some(Vendor::Amd)), backend) {
             (Some(Vendor::Amd), Backend::Ray) => &[HIP],
             (Some(Vendor::Intel), _) => &[LEVEL_ZERO],
             // By default Slurm sets every vendor's, so this one may be meant or not.
@@ -168,28 +206,28 @@ impl Planner<'_> {
     /// given. Without any, vLLM follows the default route and Gloo the host's name, which may lead
     /// to no other node; NCCL looks for the fastest network, and is best left to it.
     fn set_network(&self, env: &mut Env, node: &Node, backend: Backend) {
-        let nodes = Vec::from_iter(self.members.iter().map(|node| &node.interfaces[..]));
-        let is_forced = self.request.options.iface.is_some();
+        let nodes = Vec::from_iter(self.members.iter().map(|node| &node.report.interfaces[..]));
+        let is_forced = self.workload.options().iface.is_some();
         let own = |name| self.chosen(name).filter(|_| !is_forced);
         let is_here = |address: &str| {
-            node.interfaces.iter().any(|interface| address.parse() == Ok(interface.address))
+            node.report.interfaces.iter().any(|interface| address.parse() == Ok(interface.address))
         };
         // Ray knows a node by the address that we start it with.
         if !(nodes.len() == 1 && backend == Backend::Mp && own(HOST_IP).is_some_and(is_here)) {
-            set(env, HOST_IP, node.address);
+            set(env, HOST_IP, node.address());
         }
         if !own(GLOO).is_some_and(|value| network::suits_gloo(value, &nodes)) {
-            set(env, GLOO, &node.interface);
+            set(env, GLOO, &node.interface.name);
         }
         if !own(NCCL).is_some_and(|value| network::suits_nccl(value, &nodes)) {
-            let ours = vec![node.interface.as_str()];
-            let names = match network::nccl_correction(&node.interfaces, &nodes) {
+            let ours = vec![node.interface.name.as_str()];
+            let names = match network::nccl_correction(&node.report.interfaces, &nodes) {
                 _ if is_forced => Some(ours),
                 Some(sound) if sound.is_empty() => Some(ours),
                 correction => correction,
             };
             if names.is_some() || self.chosen(NCCL).is_some() {
-                let list = names.map(|names| network::nccl_list(&names, &node.interfaces));
+                let list = names.map(|names| network::nccl_list(&names, &node.report.interfaces));
                 env.insert(NCCL.into(), list);
             }
         }
@@ -197,53 +235,51 @@ impl Planner<'_> {
 
     /// Replicas would all compile into the same folder, at the same time. Each node of the group
     /// gets a folder with the same path, since vLLM hands its own to Ray's workers.
-    pub(super) fn give_own_caches(&self, launches: &mut [Launch], shared: &Shared) {
-        let Some(folder) = self.own_cache(shared) else { return };
-        let request = self.request;
+    pub(super) fn give_own_caches(&self, request: &Request, launches: &mut [Launch]) {
+        let Some(folder) = self.own_cache() else { return };
         let model = request.flags.model().unwrap_or("");
         let shape =
-            [request.shape.tp, request.pp, shared.instances.len() as u32, request.ep.into()];
+            [request.shape.tp, request.pp, self.group.instances.len() as u32, request.ep.into()];
         for (position, launch) in
             launches.iter_mut().filter(|launch| !launch.gpus.is_empty()).enumerate()
         {
             // Nodes hold different ranks' graphs, so each position in the group has its own key.
-            let key = format!("{model} {} {shape:?} {position}", self.inventory.software.vllm);
+            let key = format!("{model} {} {shape:?} {position}", self.setting.software.vllm);
             launch.stale.push(folder.clone());
             launch.cache = Some(Cache { folder: folder.clone(), key });
         }
     }
 
-    pub(super) fn set_cache(&self, env: &mut Env, shared: &Shared) {
-        if let Some(folder) = self.own_cache(shared).or_else(|| self.cache_below_the_users(shared))
-        {
+    pub(super) fn set_cache(&self, env: &mut Env) {
+        if let Some(folder) = self.own_cache().or_else(|| self.cache_below_the_users()) {
             set(env, CACHE_ROOT, folder);
         }
     }
 
-    fn own_cache(&self, shared: &Shared) -> Option<String> {
-        let inventory = self.inventory;
-        let is_wanted = (!shared.prefix.is_empty() || inventory.own_caches)
-            && !shared.instances.is_empty()
-            && !inventory.own_ray;
-        let is_free = self.script_variable(CACHE_ROOT).is_none() && !inventory.scratch_is_noexec;
-        (is_wanted && is_free).then(|| format!("{}/cache-{}", inventory.scratch, shared.index))
+    fn own_cache(&self) -> Option<String> {
+        let setting = self.setting;
+        let is_wanted = (self.group.is_replica() || setting.own_caches)
+            && self.workload.server().is_some()
+            && !self.own_ray;
+        let is_free = self.script_variable(CACHE_ROOT).is_none() && !setting.scratch_is_noexec;
+        (is_wanted && is_free).then(|| format!("{}/cache-{}", setting.scratch, self.group.id))
     }
 
     /// Where ours cannot be used, the first replica has the user's cache, and each other one a
     /// folder in it.
-    fn cache_below_the_users(&self, shared: &Shared) -> Option<String> {
+    fn cache_below_the_users(&self) -> Option<String> {
         let default = || format!("{}/vllm", self.chosen("XDG_CACHE_HOME").unwrap_or("~/.cache"));
         let root = self.chosen(CACHE_ROOT).map_or_else(default, String::from);
-        (shared.index > 0).then(|| format!("{root}/replica-{}", shared.index))
+        (self.group.id.0 > 0).then(|| format!("{root}/replica-{}", self.group.id))
     }
 
     /// vLLM copies its own variables to Ray's workers, unless a file in its configuration folder
     /// lists them. Returns that file, in a folder of ours.
     pub(super) fn keep_node_variables_from_workers(&self, env: &mut Env) -> (String, String) {
-        let folder = format!("{}/config", self.inventory.scratch);
+        let folder = format!("{}/config", self.setting.scratch);
         set(env, "VLLM_CONFIG_ROOT", &folder);
         let ours = [HOST_IP, GLOO, NCCL].into_iter().chain(GPU_LISTS);
-        let users = self.inventory.kept_from_ray_workers.iter().map(String::as_str);
+        let users = self.setting.kept_from_ray_workers.iter().map(String::as_str);
         let names: Vec<String> = ours.chain(users).map(|name| format!("{name:?}")).collect();
         (format!("{folder}/ray_non_carry_over_env_vars.json"), format!("[{}]\n", names.join(", ")))
     }
@@ -253,24 +289,24 @@ impl Planner<'_> {
     /// inside, and our folders are bound.
     pub(super) fn through_runner(
         &self,
-        node: usize,
+        node: NodeId,
         command: Vec<String>,
         env: &mut Env,
     ) -> Vec<String> {
-        let moved = &self.inventory.moved;
+        let moved = &self.setting.moved;
         let spare = |path: &str| moved.spare.get(&node)?.get(path);
         let other = |path: &str| moved.host_paths.get(path).or_else(|| spare(path));
-        if let Some(folder) = self.inventory.env.get("TMPDIR").and_then(|own| spare(own)) {
+        if let Some(folder) = self.setting.env.get("TMPDIR").and_then(|own| spare(own)) {
             set(env, "TMPDIR", folder);
         }
-        let mut argv = replace_in_runner(&self.request.server.runner, &other);
+        let mut argv = replace_in_runner(self.workload.runner(), &other);
         if let Some((verb, _)) = container_parts(&argv) {
             for name in APPTAINER.bind_variables {
-                let Some(own) = self.inventory.env.get(name) else { continue };
+                let Some(own) = self.setting.env.get(name) else { continue };
                 let binds = replace_in_binds(own, &other);
                 env.extend((binds != *own).then(|| (name.into(), Some(binds))));
             }
-            let ours = [&self.inventory.scratch].into_iter().chain(&moved.root);
+            let ours = [&self.setting.scratch].into_iter().chain(&moved.root);
             argv.splice(verb + 1..verb + 1, ours.flat_map(|path| ["--bind".into(), path.clone()]));
             argv.push("env".into());
             for name in env.iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name) {

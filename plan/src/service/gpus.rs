@@ -85,9 +85,6 @@ impl Portion {
     pub const WHOLE: Self = Self { permille: 1000, can_sleep: false };
 
     pub fn of(request: &Request) -> Self {
-        if request.options.ray {
-            return Self::WHOLE;
-        }
         let flags = ["gpu-memory-utilization", "device-memory-utilization"];
         let fraction = flags
             .into_iter()

@@ -1,5 +1,6 @@
 //! Finds the paths in a server's words, and puts others in their place.
 
+use crate::ids::NodeId;
 use crate::runtime::{container_options, container_parts};
 use crate::vllm::flags::Flags;
 use std::collections::BTreeMap;
@@ -26,7 +27,7 @@ pub struct Moved {
     /// The same for the container's own words, whose paths are the host's.
     pub host_paths: BTreeMap<String, String>,
     /// For each node, the script's folders that it lacks, each with an empty one.
-    pub spare: BTreeMap<usize, BTreeMap<String, String>>,
+    pub spare: BTreeMap<NodeId, BTreeMap<String, String>>,
 }
 
 /// A word, or a part of one, that may name a file.

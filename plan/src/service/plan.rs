@@ -1,31 +1,51 @@
 //! A plan is plain data: exactly what runs, and where.
 
-use crate::values::{Backend, Layout};
+use crate::ids::{GroupId, NodeId};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Plan {
-    pub layout: Layout,
-    pub backend: Backend,
-    pub groups: Vec<Group>,
-    /// How often a group that had been serving is started again.
-    pub restarts: u32,
-    /// Lines for the job's output.
-    pub notes: Vec<String>,
-    /// How many ports each node of the inventory must lease.
-    pub ports_used: Vec<u16>,
-}
-
-/// Processes that start, serve and fail together, behind one vLLM API server.
+/// Instances that start, serve and fail together, behind one vLLM API server.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Group {
+    pub id: GroupId,
     pub name: String,
-    /// For each instance, its GPUs by node.
-    pub instances: Vec<Vec<(usize, Vec<String>)>>,
+    /// Each instance with its part on each of its nodes. A Ray cluster counts as one instance.
+    pub instances: Vec<Vec<Part>>,
     /// How many data-parallel ranks a request can choose from.
     pub addressable_ranks: u32,
+    /// Only a replica among several has a seed of its own.
     pub seed: Option<u64>,
+}
+
+/// The GPUs that one instance has on one node.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Part {
+    pub node: NodeId,
+    pub gpus: Vec<String>,
+}
+
+impl Group {
+    /// The node of its API server, or of its Ray cluster's head.
+    pub fn head(&self) -> NodeId {
+        self.instances[0][0].node
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        self.instances.iter().flatten()
+    }
+
+    pub fn nodes(&self) -> BTreeSet<NodeId> {
+        self.parts().map(|part| part.node).collect()
+    }
+
+    pub fn is_replica(&self) -> bool {
+        self.seed.is_some()
+    }
+}
+
+/// What runs for one group.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Plan {
     pub listener: Listener,
     pub launches: Vec<Launch>,
 }
@@ -56,7 +76,7 @@ pub enum Role {
 pub struct Launch {
     /// Unique on its node; it names the log.
     pub label: String,
-    pub node: usize,
+    pub node: NodeId,
     pub role: Role,
     /// It starts when all launches of earlier stages are up.
     pub stage: u32,
@@ -80,16 +100,4 @@ pub struct Launch {
 pub struct Cache {
     pub folder: String,
     pub key: String,
-}
-
-impl Plan {
-    pub fn needs_gateway(&self) -> bool {
-        self.groups
-            .iter()
-            .any(|group| matches!(group.listener, Listener::Unix(_) | Listener::Loopback(_)))
-    }
-
-    pub fn launches(&self) -> impl Iterator<Item = &Launch> {
-        self.groups.iter().flat_map(|group| &group.launches)
-    }
 }

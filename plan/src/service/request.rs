@@ -17,11 +17,19 @@ pub struct Request {
     pub ep: bool,
     pub seed: u64,
     pub endpoint: Endpoint,
-    /// Started for the script, and always behind the gateway.
-    pub managed: bool,
-    /// Left out by the `only` option: it runs as written.
-    pub bystander: bool,
+    pub origin: Origin,
     pub notes: Vec<String>,
+}
+
+/// Why the server runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    /// The script calls it, and the options shape it.
+    Called,
+    /// The script calls it, but the `only` option leaves it out, so it runs as written.
+    LeftOut,
+    /// The `model` option starts it for the script, always behind the gateway.
+    Managed,
 }
 
 /// Where the script expects the server.
@@ -65,8 +73,11 @@ impl Request {
             ep: options.ep || flags.expert_parallel(),
             seed: flags.value("seed").and_then(|seed| seed.parse().ok()).unwrap_or(0),
             endpoint,
-            managed: false,
-            bystander: missed.is_some(),
+            origin: match (missed, &options.model) {
+                (Some(_), _) => Origin::LeftOut,
+                (None, Some(_)) => Origin::Managed,
+                (None, None) => Origin::Called,
+            },
             notes,
             server,
             flags,

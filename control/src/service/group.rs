@@ -1,12 +1,14 @@
 //! The life of one group: its launches start stage by stage, serve, and end together.
 
+use super::Action;
 use super::failure::{Clues, Diagnosis, Trigger};
 use super::restarts::Restarts;
-use super::state::Action;
 use super::usage::Usage;
-use slurm_vllm_control::messages::{End, LaunchId, ToAgent};
-use slurm_vllm_plan::service::{Group, Launch, Role};
+use crate::messages::{End, LaunchId, ToAgent};
+use slurm_vllm_plan::ids::NodeId;
+use slurm_vllm_plan::service::{Group, Launch, Listener, Plan, Role};
 use slurm_vllm_plan::vllm::log::{Stage, Weight};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// For ranks that follow a failure or a stopped head: time to print their last words.
@@ -14,10 +16,18 @@ const GRACE: Duration = Duration::from_secs(2);
 /// Beyond its grace, for a process that even `KILL` does not end.
 const STOP_SLACK: Duration = Duration::from_secs(8);
 /// For the launch that failed first to end by itself. `ray start` looks at its daemons once a second.
-const INQUEST: Duration = Duration::from_secs(2);
+const LAST_WORDS: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Phase {
+    /// It waits for nodes to report. Until then its place is only a guess.
+    Unplaced,
+    /// Its nodes are being prepared.
+    Placed,
+    /// With the nodes that have yet to show that they reach its head.
+    Planned {
+        untried: BTreeSet<NodeId>,
+    },
     Starting,
     Serving,
     /// With what it failed of, and when, unless it was asked to stop.
@@ -25,7 +35,7 @@ pub enum Phase {
         failure: Option<(Trigger, Duration)>,
         deadline: Duration,
         /// Until then nothing is stopped, since all that has ended so far only lost a peer.
-        inquest: Option<Duration>,
+        held_until: Option<Duration>,
     },
     /// It has failed and nothing of it runs. It starts again at this time.
     Restarting(Duration),
@@ -33,8 +43,18 @@ pub enum Phase {
     Failed,
 }
 
+/// Whether a group's nodes answer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Presence {
+    Here,
+    /// One is silent, or is catching up on files after a silence.
+    Away,
+    /// Its server is catching up on the calls that it has missed.
+    Returning,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
-pub enum Step {
+pub enum LaunchPhase {
     #[default]
     Pending,
     /// It has started ahead of its stage, and cannot pass its gate.
@@ -51,7 +71,7 @@ pub enum Step {
 
 #[derive(Debug, Clone, Default)]
 pub struct Member {
-    pub step: Step,
+    pub phase: LaunchPhase,
     pub stage: Stage,
     pub gave_up_on_head: bool,
     /// A rank that is started again prints and reads as before, which is no progress.
@@ -61,10 +81,14 @@ pub struct Member {
 }
 
 pub struct GroupState {
-    pub index: usize,
-    pub plan: Group,
+    pub group: Group,
+    /// Its plan, once it has one.
+    pub listener: Option<Listener>,
+    pub launches: Vec<Launch>,
     pub phase: Phase,
+    pub presence: Presence,
     pub run: u32,
+    /// One for each launch.
     pub members: Vec<Member>,
     pub has_served: bool,
     pub may_restart: bool,
@@ -87,12 +111,14 @@ pub struct GroupState {
 }
 
 impl GroupState {
-    pub fn new(index: usize, plan: Group, pin_cpus: bool) -> Self {
+    pub fn new(group: Group) -> Self {
         Self {
-            index,
-            phase: Phase::Starting,
+            listener: None,
+            launches: Vec::new(),
+            phase: Phase::Unplaced,
+            presence: Presence::Here,
             run: 0,
-            members: vec![Member::default(); plan.launches.len()],
+            members: Vec::new(),
             has_served: false,
             may_restart: true,
             restarts: Restarts::default(),
@@ -102,29 +128,35 @@ impl GroupState {
             progress_at: Duration::ZERO,
             clues: Clues::default(),
             held_lines: Vec::new(),
-            usage: vec![Usage::default(); plan.instances.len()],
+            usage: vec![Usage::default(); group.instances.len()],
             uncounted_runs: 0,
             sent: None,
-            pin_cpus,
-            plan,
+            pin_cpus: false,
+            group,
         }
     }
 
+    pub fn take_plan(&mut self, plan: Plan, untried: BTreeSet<NodeId>, pin_cpus: bool) {
+        self.members = vec![Member::default(); plan.launches.len()];
+        (self.listener, self.launches) = (Some(plan.listener), plan.launches);
+        (self.phase, self.pin_cpus) = (Phase::Planned { untried }, pin_cpus);
+    }
+
     fn id(&self, index: usize) -> LaunchId {
-        LaunchId { group: self.index, index, run: self.run }
+        LaunchId { group: self.group.id, index, run: self.run }
     }
 
     pub fn head(&self) -> Option<usize> {
-        self.plan.launches.iter().position(|launch| launch.role == Role::Head)
+        self.launches.iter().position(|launch| launch.role == Role::Head)
     }
 
     /// The launch whose log has the lines of a rank. Ray passes those of its actors to the head.
     pub fn launch_of(&self, rank: usize) -> Option<usize> {
-        let (node, _) = self.plan.instances.get(rank)?.first()?;
+        let node = self.group.instances.get(rank)?.first()?.node;
         let runs_it = |launch: &Launch| {
-            launch.node == *node && matches!(launch.role, Role::Head | Role::Headless)
+            launch.node == node && matches!(launch.role, Role::Head | Role::Headless)
         };
-        self.plan.launches.iter().position(runs_it).or(self.head())
+        self.launches.iter().position(runs_it).or(self.head())
     }
 
     /// The gateway's count of a replica's requests, where vLLM's own has gaps.
@@ -134,7 +166,16 @@ impl GroupState {
     }
 
     pub fn is_live(&self) -> bool {
-        matches!(self.phase, Phase::Starting | Phase::Serving | Phase::Restarting(_))
+        !self.is_over() && !matches!(self.phase, Phase::Stopping { .. })
+    }
+
+    /// Whether it has come as far as its first start, or will never.
+    pub fn has_begun(&self) -> bool {
+        !matches!(self.phase, Phase::Unplaced | Phase::Placed | Phase::Planned { .. })
+    }
+
+    pub fn runs(&self) -> bool {
+        matches!(self.phase, Phase::Starting | Phase::Serving)
     }
 
     pub fn is_over(&self) -> bool {
@@ -142,8 +183,9 @@ impl GroupState {
     }
 
     pub fn start_member(&mut self, index: usize, actions: &mut Vec<Action>) {
-        let launch = Box::new(self.plan.launches[index].clone());
-        self.members[index].step = if launch.gate.is_some() { Step::Gated } else { Step::Running };
+        let launch = Box::new(self.launches[index].clone());
+        self.members[index].phase =
+            if launch.gate.is_some() { LaunchPhase::Gated } else { LaunchPhase::Running };
         actions.push(Action::Send(
             launch.node,
             ToAgent::Start { id: self.id(index), launch, pin_cpus: self.pin_cpus },
@@ -157,30 +199,60 @@ impl GroupState {
             || self
                 .members
                 .iter()
-                .any(|member| matches!(member.step, Step::Running | Step::Retrying))
+                .any(|member| matches!(member.phase, LaunchPhase::Running | LaunchPhase::Retrying))
         {
             return false;
         }
         let waiting: Vec<usize> = (0..self.members.len())
-            .filter(|index| matches!(self.members[*index].step, Step::Pending | Step::Gated))
+            .filter(|index| {
+                matches!(self.members[*index].phase, LaunchPhase::Pending | LaunchPhase::Gated)
+            })
             .collect();
-        let Some(next) = waiting.iter().map(|index| self.plan.launches[*index].stage).min() else {
+        let Some(next) = waiting.iter().map(|index| self.launches[*index].stage).min() else {
             return true;
         };
         for index in waiting {
-            let Launch { node, role, stage, ref gate, .. } = self.plan.launches[index];
-            if self.members[index].step == Step::Pending && (stage == next || gate.is_some()) {
+            let Launch { node, role, stage, ref gate, .. } = self.launches[index];
+            if self.members[index].phase == LaunchPhase::Pending
+                && (stage == next || gate.is_some())
+            {
                 self.start_member(index, actions);
             }
-            if stage == next && self.members[index].step == Step::Gated {
-                self.members[index].step = Step::Running;
+            if stage == next && self.members[index].phase == LaunchPhase::Gated {
+                self.members[index].phase = LaunchPhase::Running;
                 actions.push(Action::Send(node, ToAgent::OpenGate(self.id(index))));
             }
-            if stage == next && role == Role::Head {
-                actions.push(Action::Watch { group: self.index, run: self.run });
+            if stage == next && role == Role::Head && self.presence == Presence::Here {
+                actions.push(Action::Watch { group: self.group.id, run: self.run });
             }
         }
         false
+    }
+
+    pub fn start(&mut self, now: Duration, actions: &mut Vec<Action>) {
+        (self.phase, self.progress_at) = (Phase::Starting, now);
+        self.advance(actions);
+    }
+
+    /// All of its nodes answer again, and are up to date.
+    pub fn come_back(&mut self, now: Duration, actions: &mut Vec<Action>) {
+        if self.presence != Presence::Away {
+            return;
+        }
+        (self.presence, self.progress_at) = (Presence::Here, now);
+        let (group, run) = (self.group.id, self.run);
+        let head = self.head().map(|head| self.members[head].phase);
+        match (&self.phase, head) {
+            (Phase::Serving, Some(_)) => {
+                // The new watch finds out anew whether it sleeps.
+                (self.presence, self.is_sleeping) = (Presence::Returning, false);
+                actions.push(Action::Resume { group, run });
+            }
+            (Phase::Starting, Some(LaunchPhase::Running)) => {
+                actions.push(Action::Watch { group, run })
+            }
+            _ => {}
+        }
     }
 
     pub fn serve(&mut self, now: Duration, actions: &mut Vec<Action>) {
@@ -189,8 +261,7 @@ impl GroupState {
         self.restarts.began_serving(now);
         self.clues.forget_port_races();
         actions.extend(
-            self.plan
-                .launches
+            self.launches
                 .iter()
                 .enumerate()
                 .map(|(index, launch)| Action::Send(launch.node, ToAgent::Serving(self.id(index)))),
@@ -204,13 +275,18 @@ impl GroupState {
         actions: &mut Vec<Action>,
     ) {
         for index in (0..self.members.len()).filter(|index| which(*index)) {
-            match self.members[index].step {
-                Step::Pending | Step::Gone => self.members[index].step = Step::Gone,
-                Step::Ending => {}
-                Step::Gated | Step::Running | Step::Up | Step::Retrying => {
-                    self.members[index].step = Step::Ending;
+            match self.members[index].phase {
+                LaunchPhase::Pending | LaunchPhase::Gone => {
+                    self.members[index].phase = LaunchPhase::Gone
+                }
+                LaunchPhase::Ending => {}
+                LaunchPhase::Gated
+                | LaunchPhase::Running
+                | LaunchPhase::Up
+                | LaunchPhase::Retrying => {
+                    self.members[index].phase = LaunchPhase::Ending;
                     actions.push(Action::Send(
-                        self.plan.launches[index].node,
+                        self.launches[index].node,
                         ToAgent::Stop { id: self.id(index), grace },
                     ));
                 }
@@ -224,18 +300,18 @@ impl GroupState {
             self.restarts.stopped_serving(now);
             self.phase = Phase::Stopping {
                 failure: Some((trigger, now)),
-                deadline: now + INQUEST + GRACE + STOP_SLACK,
-                inquest: Some(now + INQUEST),
+                deadline: now + LAST_WORDS + GRACE + STOP_SLACK,
+                held_until: Some(now + LAST_WORDS),
             };
-            actions.push(Action::Withdraw(self.index));
-        } else if let Phase::Stopping { failure: Some((blamed, _)), inquest: Some(_), .. } =
+            actions.push(Action::Withdraw(self.group.id));
+        } else if let Phase::Stopping { failure: Some((blamed, _)), held_until: Some(_), .. } =
             &mut self.phase
             && !lost_a_peer
         {
             *blamed = trigger;
         }
         if !lost_a_peer {
-            self.end_inquest(actions);
+            self.stop_the_rest(actions);
         }
     }
 
@@ -254,15 +330,15 @@ impl GroupState {
             // On Ray, the workers and engines that a head speaks of belong to other launches.
             Some(Weight::Wrapper) => {
                 Some(*launch) == self.head()
-                    && self.plan.launches.iter().any(|launch| launch.role == Role::Ray)
+                    && self.launches.iter().any(|launch| launch.role == Role::Ray)
             }
             _ => false,
         }
     }
 
-    fn end_inquest(&mut self, actions: &mut Vec<Action>) {
-        if let Phase::Stopping { inquest, .. } = &mut self.phase
-            && inquest.take().is_some()
+    fn stop_the_rest(&mut self, actions: &mut Vec<Action>) {
+        if let Phase::Stopping { held_until, .. } = &mut self.phase
+            && held_until.take().is_some()
         {
             self.stop_members(|_| true, GRACE, actions);
         }
@@ -271,12 +347,12 @@ impl GroupState {
     /// A serving head goes first, and may drain for `head_grace` while its ranks still work.
     pub fn stop(&mut self, head_grace: Duration, now: Duration, actions: &mut Vec<Action>) {
         if !self.is_live() {
-            return self.end_inquest(actions);
+            return self.stop_the_rest(actions);
         }
         let head = self.head().filter(|_| self.phase == Phase::Serving);
         let deadline = now + head_grace + GRACE + STOP_SLACK;
-        self.phase = Phase::Stopping { failure: None, deadline, inquest: None };
-        actions.push(Action::Unwatch(self.index));
+        self.phase = Phase::Stopping { failure: None, deadline, held_until: None };
+        actions.push(Action::Unwatch(self.group.id));
         match head {
             Some(head) => self.stop_members(|index| index == head, head_grace, actions),
             None => self.stop_members(|_| true, GRACE, actions),
@@ -284,34 +360,64 @@ impl GroupState {
     }
 
     /// Notes that a launch has ended while the group stops; the rest follow its head.
-    pub fn ended(&mut self, index: usize, step: Step, actions: &mut Vec<Action>) {
-        self.members[index].step = step;
-        if matches!(self.phase, Phase::Stopping { inquest: None, .. }) && Some(index) == self.head()
+    pub fn ended(&mut self, index: usize, phase: LaunchPhase, actions: &mut Vec<Action>) {
+        self.members[index].phase = phase;
+        if matches!(self.phase, Phase::Stopping { held_until: None, .. })
+            && Some(index) == self.head()
         {
             self.stop_members(|_| true, GRACE, actions);
         }
     }
 
+    /// Waits no longer for the launches on some nodes, and returns the first of them.
+    pub fn write_off(
+        &mut self,
+        is_on: impl Fn(NodeId) -> bool,
+        actions: &mut Vec<Action>,
+    ) -> usize {
+        let there =
+            Vec::from_iter((0..self.launches.len()).filter(|at| is_on(self.launches[*at].node)));
+        // The order still arrives if the node comes back in time.
+        self.stop_members(|index| there.contains(&index), GRACE, actions);
+        there.iter().for_each(|index| self.ended(*index, LaunchPhase::Gone, actions));
+        there.first().copied().unwrap_or(0)
+    }
+
+    /// Gives a stop its whole time again, from `now`.
+    pub fn put_off_deadline(&mut self, now: Duration) {
+        if let Phase::Stopping { deadline, .. } = &mut self.phase {
+            *deadline = now + LAST_WORDS + GRACE + STOP_SLACK;
+        }
+    }
+
+    pub fn blame_node(&mut self, node: NodeId) {
+        let launch = self.launches.iter().position(|launch| launch.node == node).unwrap_or(0);
+        if let Phase::Stopping { failure: Some((blamed, _)), .. } = &mut self.phase {
+            *blamed = Trigger::NodeLost { launch };
+        }
+    }
+
     /// Ends a stop that is complete or overdue, with the diagnosis if it was a failure.
     pub fn settle(&mut self, now: Duration, actions: &mut Vec<Action>) -> Option<Diagnosis> {
-        let any_runs = self
-            .members
-            .iter()
-            .any(|member| matches!(member.step, Step::Gated | Step::Running | Step::Up));
-        if matches!(self.phase, Phase::Stopping { inquest: Some(end), .. } if now >= end || !any_runs)
+        let any_runs = self.members.iter().any(|member| {
+            matches!(member.phase, LaunchPhase::Gated | LaunchPhase::Running | LaunchPhase::Up)
+        });
+        if matches!(self.phase, Phase::Stopping { held_until: Some(end), .. } if now >= end || !any_runs)
         {
-            self.end_inquest(actions);
+            self.stop_the_rest(actions);
         }
         let Phase::Stopping { failure, deadline, .. } = &self.phase else {
             return None;
         };
-        let all_gone = self.members.iter().all(|member| member.step == Step::Gone);
+        let all_gone = self.members.iter().all(|member| member.phase == LaunchPhase::Gone);
         if !all_gone && now < *deadline {
             return None;
         }
         // What cannot be killed still holds its GPUs.
         self.may_restart &= all_gone;
         let diagnosis = failure.as_ref().map(|(trigger, at)| self.clues.diagnose(trigger, *at));
+        // Ranks that were waiting for such a head go now.
+        self.stop_members(|_| true, GRACE, actions);
         self.phase = if diagnosis.is_some() { Phase::Failed } else { Phase::Stopped };
         diagnosis
     }
@@ -323,19 +429,25 @@ impl GroupState {
         (self.phase, self.clues) = (Phase::Restarting(then), Clues::default());
         self.members.fill(Member::default());
         self.held_lines.clear();
+        if self.presence == Presence::Returning {
+            self.presence = Presence::Here;
+        }
     }
 
     pub fn restart_if_due(&mut self, now: Duration, actions: &mut Vec<Action>) {
-        if matches!(self.phase, Phase::Restarting(then) if now >= then) {
-            (self.phase, self.progress_at) = (Phase::Starting, now);
-            self.advance(actions);
+        let is_due = matches!(self.phase, Phase::Restarting(then) if now >= then);
+        if is_due && self.presence == Presence::Here {
+            self.start(now, actions);
         }
     }
 
     /// The launch that a start is waiting for, and how far it has come.
     pub fn slowest(&self) -> Option<(usize, Stage)> {
-        let running =
-            self.members.iter().enumerate().filter(|(_, member)| member.step == Step::Running);
+        let running = self
+            .members
+            .iter()
+            .enumerate()
+            .filter(|(_, member)| member.phase == LaunchPhase::Running);
         running.map(|(index, member)| (index, member.stage)).min_by_key(|(_, stage)| *stage)
     }
 }

@@ -1,13 +1,16 @@
 //! The Slurm steps that start one agent on each node.
 
-use super::{Event, Events, Service};
+use super::{Events, Service};
 use crate::channel;
 use crate::host::os::{self, raw};
 use crate::host::slurm::{self, Config, Job};
 use anyhow::Result;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use slurm_vllm_plan::slurm::records;
+use slurm_vllm_control::service::Event;
+use slurm_vllm_plan::ids::NodeId;
+use slurm_vllm_plan::service::Host;
+use slurm_vllm_plan::slurm::{hostlist, records};
 use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -23,14 +26,6 @@ use tokio::task::JoinHandle;
 const START_AGENT: &str = "exec \"$SLURM_VLLM_PROGRAM\" agent";
 const START_ANCHOR: &str = "exec \"$SLURM_VLLM_PROGRAM\" anchor";
 const END_TIME: Duration = Duration::from_secs(2);
-
-/// A node of the job, with the job's share of it.
-#[derive(Debug, Clone)]
-pub struct Host {
-    pub name: String,
-    pub gpus: u32,
-    pub memory_mb: u64,
-}
 
 /// What the job and the site mean for a step of ours.
 #[derive(Debug, Clone, Default)]
@@ -96,11 +91,18 @@ impl StepShape {
 pub struct Steps(Vec<(watch::Receiver<Option<Pid>>, JoinHandle<()>)>);
 
 impl Steps {
-    pub fn start(service: &Service, hosts: &[Host], supervisor: &[SocketAddr]) -> Result<Self> {
+    pub fn start(
+        service: &Service,
+        hosts: &BTreeMap<NodeId, Host>,
+        supervisor: &[SocketAddr],
+    ) -> Result<Self> {
         let (addresses, shape): (Vec<String>, _) =
             (supervisor.iter().map(SocketAddr::to_string).collect(), &service.step_shape);
         let mut steps = Vec::new();
-        for (nodes, gres) in shape.divide(hosts, slurm::release)? {
+        let ids = BTreeMap::from_iter(hosts.iter().map(|(id, host)| (&host.name, *id)));
+        for (nodes, gres) in
+            shape.divide(&Vec::from_iter(hosts.values().cloned()), slurm::release)?
+        {
             let mut srun = slurm::own_step(service.job)?;
             srun.args([
                 format!("--nodes={}", nodes.len()),
@@ -122,6 +124,7 @@ impl Steps {
             // It must hold none of the script's pipes, nor get its terminal's or its group's signals.
             raw::start_in_new_session(srun.stdout(Stdio::null()).stderr(Stdio::piped()));
             let (pid, watched) = watch::channel(None);
+            let nodes = nodes.iter().map(|name| (name.clone(), ids[name])).collect();
             steps.push((
                 watched,
                 tokio::spawn(follow(srun.into(), nodes, pid, service.events.clone())),
@@ -158,7 +161,7 @@ impl Steps {
 /// ends that.
 async fn follow(
     mut srun: Command,
-    nodes: Vec<String>,
+    nodes: BTreeMap<String, NodeId>,
     pid: watch::Sender<Option<Pid>>,
     events: Events,
 ) {
@@ -167,7 +170,8 @@ async fn follow(
         let mut child = match srun.spawn() {
             Ok(child) => child,
             Err(error) => {
-                break drop(events.send(Event::StepSaid(format!("cannot run srun: {error}"))));
+                let line = format!("cannot run srun: {error}");
+                break events.send(Event::SrunSaid { line, failed: Vec::new() });
             }
         };
         pid.send_replace(child.id().map(|id| Pid::from_raw(id as i32)));
@@ -183,7 +187,11 @@ async fn follow(
                 // have registered.
                 let is_too_soon = line.contains("Memory required by task is not available");
                 never_began |= is_at_start && (slurm::is_passing(&line) || is_too_soon);
-                let _ = events.send(Event::StepSaid(line));
+                let failed =
+                    failed_hosts(&line).into_iter().filter_map(|it| nodes.get(&it).copied());
+                let (failed, line) =
+                    (failed.collect(), line.replacen("slurm-vllm: error: ", "", 1));
+                events.send(Event::SrunSaid { line, failed });
             }
         }
         let _ = child.wait().await;
@@ -194,7 +202,17 @@ async fn follow(
         tokio::time::sleep(pause).await;
         pause = (pause * 3 / 2).min(slurm::LONGEST_PAUSE);
     }
-    let _ = events.send(Event::StepEnded(nodes));
+    events.send(Event::SrunEnded(nodes.into_values().collect()));
+}
+
+/// The hosts on which, by a line of srun's, a task has failed or could not start.
+fn failed_hosts(line: &str) -> Vec<String> {
+    let named = line.strip_prefix("srun: error: ").and_then(|error| {
+        let after = |words| Some(error.split_once(words)?.1.split(':').next()?.trim());
+        let exited = error.split_once(": task").map(|(hosts, _)| hosts);
+        after("failed on node ").or(after("Node failure on ")).or(exited)
+    });
+    named.and_then(|hosts| hostlist::expand(hosts).ok()).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -226,6 +244,20 @@ mod tests {
             steps(&[5, 1, 5], &[], (22, 5)),
             ["n1 --gres=gpu:1", "n0 --gpus=5", "n2 --gpus=5"]
         );
+    }
+
+    #[test]
+    fn sruns_errors_name_the_nodes_without_an_agent() {
+        for (line, expected) in [
+            ("srun: error: n2: task 1: Exited with exit code 127", "n2"),
+            ("srun: error: n[2-3]: tasks 1-2: Killed", "n2 n3"),
+            ("srun: error: Task launch for StepId=7.0 failed on node n4: Connection refused", "n4"),
+            ("srun: error: Node failure on n5", "n5"),
+            ("srun: error: Unable to create step for job 7: Requested nodes are busy", ""),
+            ("/bin/sh: n2: task not found", ""),
+        ] {
+            assert_eq!(failed_hosts(line).join(" "), expected, "{line}");
+        }
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Says which process failed first, why, and what to do about it.
 
+use crate::messages::End;
 use nix::sys::signal::Signal;
-use slurm_vllm_control::messages::End;
 use slurm_vllm_plan::vllm::log::{Weight, without_prefix};
 use std::time::Duration;
 

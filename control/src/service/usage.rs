@@ -1,11 +1,21 @@
 //! Counts each instance's requests and tokens, across restarts and without our own probes.
 
-use slurm_vllm_gateway::probe::Counters;
 use slurm_vllm_plan::text::count;
 use std::time::Duration;
 
 /// More instances than this are summed up, not listed.
 const MAX_LISTED: usize = 32;
+
+/// What vLLM's metrics say of one instance.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub running: u64,
+    pub waiting: u64,
+    /// Finished requests.
+    pub requests: u64,
+    pub prompt_tokens: u64,
+    pub generated_tokens: u64,
+}
 
 #[derive(Debug, Clone, Default)]
 pub struct Usage {

@@ -1,18 +1,15 @@
-//! What there is to plan with.
+//! All that a plan depends on, other than the workload and the nodes.
 
 use super::paths::Moved;
-use crate::layout::Experts;
-use crate::network::Interface;
+use crate::ids::NodeId;
 use crate::values::Layout;
 use crate::vllm::version::{Build, NEWEST, Version};
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Inventory {
-    /// The nodes that the service may use, the script's own first.
-    pub nodes: Vec<Node>,
-    pub script_node: Option<usize>,
+pub struct Setting {
+    /// The node that the script runs on, if the service may use it.
+    pub script_node: Option<NodeId>,
     pub software: Software,
     /// The script's environment at the call.
     pub env: BTreeMap<String, String>,
@@ -20,7 +17,6 @@ pub struct Inventory {
     pub site_env: BTreeMap<String, String>,
     /// The site's layout for several instances that each fit a node.
     pub site_layout: Option<Layout>,
-    pub experts: Experts,
     /// A private folder with the same short path on every node.
     pub scratch: String,
     /// Whether that folder is on a `noexec` mount, from which compiled code cannot be loaded.
@@ -34,17 +30,15 @@ pub struct Inventory {
     pub kept_from_ray_workers: Vec<String>,
 }
 
-impl Inventory {
-    /// One with no nodes, no variables and no site settings yet.
+impl Setting {
+    /// One with no variables and no site settings yet.
     pub fn new(software: Software, scratch: String) -> Self {
         Self {
-            nodes: Vec::new(),
             script_node: None,
             software,
             env: BTreeMap::new(),
             site_env: BTreeMap::new(),
             site_layout: None,
-            experts: Experts::None,
             scratch,
             scratch_is_noexec: false,
             moved: Moved::default(),
@@ -53,23 +47,6 @@ impl Inventory {
             kept_from_ray_workers: Vec::new(),
         }
     }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Node {
-    pub name: String,
-    pub address: IpAddr,
-    pub interface: String,
-    /// Every address that it has, in the kernel's order.
-    pub interfaces: Vec<Interface>,
-    /// The GPUs that the service may take, by the names that the node shows.
-    pub gpus: Vec<String>,
-    /// All that the job has on this node.
-    pub job_gpus: u32,
-    pub cpus: u32,
-    pub memory_mb: u64,
-    pub shared_memory_mb: u64,
-    pub ports: Vec<u16>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -1,0 +1,6 @@
+//! A service's policy, with a made-up world in place of nodes and processes.
+
+mod failures;
+mod nodes;
+mod simulation;
+mod world;

@@ -1,0 +1,326 @@
+//! Runs a service: feeds events to its state, and carries out what that decides.
+
+use super::agents::Agents;
+use super::copies::Copies;
+use super::endpoint::{self, Front};
+use super::holders::Holder;
+use super::inspect::{self, Inspected, ScriptFiles};
+use super::telling::Teller;
+use super::watch::{self, Beginning, Watch};
+use super::{Inbox, Input, Service, stop};
+use crate::host::lease::Lease;
+use slurm_vllm_control::ending::Outcome;
+use slurm_vllm_control::messages::{FromAgent, ToAgent};
+use slurm_vllm_control::service::{Action, Event, State, Stop, TICK};
+use slurm_vllm_gateway::Gateway;
+use slurm_vllm_plan::ids::{GroupId, NodeId};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::Notify;
+use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
+use tokio::time::MissedTickBehavior;
+
+/// For the answers that are on their way to clients when the last server has ended.
+const CLOSING_TIME: Duration = Duration::from_millis(500);
+
+struct Supervisor {
+    service: Arc<Service>,
+    state: State,
+    teller: Teller,
+    agents: Agents,
+    /// The tasks that prepare the service and its nodes. They end with it.
+    tasks: JoinSet<()>,
+    turn: Option<Lease>,
+    files: ScriptFiles,
+    /// `None` until the first nodes are given their files.
+    copies: Option<Copies>,
+    front: Option<Front>,
+    watches: HashMap<GroupId, (JoinHandle<()>, Arc<Notify>)>,
+    /// Stops the service just before Slurm kills the job.
+    last_moment: Option<JoinHandle<()>>,
+}
+
+/// Returns the status to exit with.
+pub async fn run(service: Arc<Service>, mut inbox: Inbox) -> i32 {
+    let mut supervisor = Supervisor {
+        state: State::new(service.facts()),
+        teller: Teller::new(service.clone()),
+        agents: Agents::default(),
+        tasks: JoinSet::new(),
+        turn: None,
+        files: ScriptFiles::default(),
+        copies: None,
+        front: None,
+        watches: HashMap::new(),
+        last_moment: None,
+        service,
+    };
+    supervisor.begin();
+    let mut ticks = tokio::time::interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    while !supervisor.state.is_over() {
+        tokio::select! {
+            Some(input) = inbox.recv() => supervisor.take(input).await,
+            _ = ticks.tick() => supervisor.tick(),
+        }
+    }
+    supervisor.close(inbox).await
+}
+
+impl Supervisor {
+    fn begin(&mut self) {
+        if let Err(error) = self.agents.open(&self.service) {
+            return self.apply(Event::Failed(format!("{error:#}")));
+        }
+        let service = self.service.clone();
+        self.tasks.spawn(async move {
+            let inspected = inspect::run(&service).await;
+            service.events.bring_or_fail(inspected.map(|it| Input::Inspected(Box::new(it))));
+        });
+    }
+
+    fn gateway(&self) -> Option<&Gateway> {
+        self.front.as_ref()?.gateway.as_ref()
+    }
+
+    async fn take(&mut self, input: Input) {
+        let event = match input {
+            // These are of agents that have been dismissed to make way for others.
+            Input::Joined(..)
+            | Input::Event(
+                Event::Agent(..) | Event::Lost(..) | Event::SrunSaid { .. } | Event::SrunEnded(_),
+            ) if !self.agents.are_wanted() => return,
+            Input::Event(event) => event,
+            Input::Joined(node, link) => {
+                tracing::debug!(node = self.name(node), "its agent has joined");
+                self.agents.add(node, link)
+            }
+            Input::Inspected(inspected) => {
+                let Inspected { inspection, files, turn } = *inspected;
+                let vllm = inspection.planner.setting.software.vllm;
+                tracing::debug!(%vllm, "the script's Python and files have been inspected");
+                (self.files, self.turn) = (files, turn);
+                Event::Inspected(Box::new(inspection))
+            }
+            Input::EndpointOpened(front) => {
+                let unended = self.state.unended_groups();
+                front
+                    .gateway
+                    .iter()
+                    .for_each(|it| unended.iter().for_each(|id| it.expect(id.index())));
+                self.teller.starting(&self.state, &front);
+                self.front = Some(front);
+                Event::EndpointOpened
+            }
+            Input::StepsFinished => {
+                match self.agents.start(&self.service, &self.state.facts().hosts) {
+                    Ok(()) => return,
+                    Err(error) => Event::Failed(format!("{error:#}")),
+                }
+            }
+        };
+        match &event {
+            Event::Agent(_, FromAgent::Signalled)
+                if self.last_moment.as_ref().is_none_or(JoinHandle::is_finished) =>
+            {
+                let waiting = stop::before_kill(self.service.job, self.service.events.clone());
+                self.last_moment = Some(tokio::spawn(waiting));
+            }
+            Event::Stop(stop) if self.state.ending().is_none() => self.prepare_to_stop(*stop).await,
+            Event::Lost(node, why) => tracing::debug!(node = self.name(*node), why, "agent gone"),
+            _ => {}
+        }
+        self.apply(event);
+    }
+
+    fn name(&self, node: NodeId) -> &str {
+        &self.service.hosts[&node].name
+    }
+
+    fn apply(&mut self, event: Event) {
+        for action in self.state.handle(event) {
+            self.carry_out(action);
+        }
+    }
+
+    fn tick(&mut self) {
+        self.apply(Event::Tick);
+        self.count_traffic();
+        self.teller.tick(&self.state);
+        while self.tasks.try_join_next().is_some() {}
+    }
+
+    fn count_traffic(&mut self) {
+        let Some(gateway) = self.gateway() else { return };
+        let loads = Vec::from_iter(self.state.groups().map(|group| gateway.load(group.id.index())));
+        let is_busy = gateway.waiting() > 0 || loads.iter().any(|load| load.in_flight > 0);
+        self.apply(Event::Traffic {
+            sent: loads.iter().map(|load| load.requests).collect(),
+            is_busy,
+        });
+    }
+
+    fn announce_stop(&self) {
+        self.service.owner.announce_stop();
+        self.agents.send_to_all(&ToAgent::Stopping);
+    }
+
+    /// Looks at each server once more, so that the closing summary holds the script's last
+    /// requests, and so that a script which ends because its server has died does not pass for one
+    /// that stops a sound server.
+    async fn prepare_to_stop(&mut self, stop: Stop) {
+        tracing::debug!(?stop, "stopping");
+        if stop == Stop::Dismissed {
+            self.service.console.say("stopping, as `slurm-vllm stop` asked");
+        }
+        self.announce_stop();
+        let mut looks = JoinSet::new();
+        for (group, run, has_errors) in self.state.serving_runs() {
+            let Ok(Some(target)) = endpoint::target(&self.service, &self.state, group) else {
+                continue;
+            };
+            // After a signal, a server may be going down of the same signal.
+            let is_telling = !matches!(stop, Stop::Signal(_)) || has_errors;
+            looks.spawn(async move { (group, run, watch::last_look(target, is_telling).await) });
+        }
+        for (group, run, findings) in looks.join_all().await {
+            findings
+                .into_iter()
+                .for_each(|finding| self.apply(Event::Watched { group, run, finding }));
+        }
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        match &action {
+            // These hold the user's text, and the agents log their orders themselves.
+            Action::Send(..) | Action::Say(_) | Action::Output { .. } | Action::Wake(_) => {}
+            action => tracing::debug!(?action, "decided"),
+        }
+        match action {
+            Action::Send(node, order) => self.agents.send(node, order),
+            Action::Dismiss(node) => {
+                self.agents.dismiss(node);
+                self.copies.iter().for_each(|copies| copies.forget(node));
+            }
+            Action::RestartAgents => {
+                let (finishing, events) =
+                    (self.agents.dismiss_all(false), self.service.events.clone());
+                self.tasks.spawn(async move {
+                    finishing.await;
+                    events.bring(Input::StepsFinished);
+                });
+            }
+            Action::EndTurn => self.turn = None,
+            Action::CopyFiles { ticket, nodes, may_leave } => {
+                self.copy_files(ticket, nodes, may_leave)
+            }
+            Action::LeaveBehind(node) => self.copies.iter().for_each(|it| it.leave_behind(node)),
+            Action::OpenEndpoint => {
+                let copies = self.copies.clone().unwrap_or_default();
+                let opening = endpoint::open(self.service.clone(), &self.state, copies);
+                let events = self.service.events.clone();
+                self.tasks.spawn(async move {
+                    events.bring_or_fail(opening.await.map(Input::EndpointOpened))
+                });
+            }
+            Action::Watch { group, run } => self.watch(group, run, Beginning::FirstToken),
+            Action::Resume { group, run } => self.watch(group, run, Beginning::Resume),
+            Action::Wake(group) => {
+                self.watches.get(&group).into_iter().for_each(|(_, wake)| wake.notify_one())
+            }
+            Action::Unwatch(group) => self.unwatch(group),
+            Action::Suspend(group) => {
+                self.unwatch(group);
+                self.gateway().into_iter().for_each(|gateway| gateway.suspend(group.index()));
+            }
+            Action::Withdraw(group) => {
+                self.unwatch(group);
+                self.gateway().into_iter().for_each(|gateway| gateway.remove(group.index()));
+            }
+            Action::Retire(group) => {
+                self.gateway().into_iter().for_each(|gateway| gateway.retire(group.index()))
+            }
+            Action::Say(lines) => self.teller.say(lines),
+            Action::Output { is_stderr, text } => self.service.console.forward(is_stderr, &text),
+            Action::Opened => self.front.iter().for_each(|it| self.teller.ready(&self.state, it)),
+        }
+    }
+
+    fn copy_files(&mut self, ticket: u32, nodes: Vec<NodeId>, may_leave: bool) {
+        let copies = self.copies.get_or_insert_with(|| {
+            let all = self.state.groups().flat_map(|group| group.nodes()).collect();
+            Copies::new(&self.service, std::mem::take(&mut self.files), all)
+        });
+        let holder = |id: &NodeId| {
+            let (link, node) = (self.agents.link(*id)?, self.state.pool().get(id)?);
+            Some((*id, Holder::new(node, link)))
+        };
+        let giving = copies.give(nodes.iter().filter_map(holder).collect(), may_leave);
+        let events = self.service.events.clone();
+        self.tasks.spawn(async move {
+            for (nodes, outcome) in giving.await {
+                events.send(Event::Files { ticket, nodes, outcome });
+            }
+        });
+    }
+
+    fn watch(&mut self, group: GroupId, run: u32, beginning: Beginning) {
+        self.unwatch(group);
+        let target = match endpoint::target(&self.service, &self.state, group) {
+            Ok(Some(target)) => target,
+            Ok(None) => return,
+            Err(error) => return self.service.events.send(Event::Failed(format!("{error:#}"))),
+        };
+        let Some(server) = self.state.server(group) else { return };
+        let watch = Watch::new(&self.service, server.group, run, target, self.gateway().cloned());
+        let wake = watch.wake.clone();
+        self.watches.insert(group, (watch.spawn(beginning), wake));
+    }
+
+    fn unwatch(&mut self, group: GroupId) {
+        self.watches.remove(&group).into_iter().for_each(|(task, _)| task.abort());
+    }
+
+    async fn close(mut self, mut inbox: Inbox) -> i32 {
+        self.announce_stop();
+        self.tasks.abort_all();
+        self.turn = None;
+        self.count_traffic();
+        if let Some(gateway) = self.gateway() {
+            gateway.close(CLOSING_TIME).await;
+        }
+        self.front = None;
+        let service = self.service.clone();
+        let mut outcome = self.state.ending().map_or(Outcome::Signalled, |ending| ending.outcome());
+        // Another server that was still loading at the first look may have taken the port since.
+        if let Some(port) = self.teller.port_never_served()
+            && outcome == Outcome::Failed
+            && !service.workload.options().starts_first()
+            && endpoint::check_port(service.call.flags.value("host"), port, Some(&service.owner))
+                .await
+                .is_err()
+        {
+            outcome = Outcome::EndpointTaken;
+        }
+        self.teller.ended(&self.state, outcome);
+
+        let finishing = self.agents.dismiss_all(self.state.has_absent_nodes());
+        // This drops the link of an agent that comes late, which dismisses it as well.
+        let stopped = tokio::spawn(async move {
+            while !matches!(inbox.recv().await, Some(Input::Event(Event::Stop(_))) | None) {}
+        });
+        finishing.await;
+        let missing = self.state.missing_node().map(String::from);
+        if let Some(node) = missing.filter(|_| !service.console.is_under_a_batch_wrapper) {
+            let (job, console) = (service.job, service.console.clone());
+            let waiting =
+                move || crate::host::requeue::wait_for_slurm(job, &node, |it| console.say(it));
+            tokio::select! {
+                _ = spawn_blocking(waiting) => {}
+                _ = stopped => {}
+            }
+        }
+        self.state.exit_status()
+    }
+}

@@ -1,0 +1,158 @@
+//! What the user and the script are told of a service's life: its lines and its state file.
+
+use super::Service;
+use super::endpoint::Front;
+use crate::channel::notes::Note;
+use crate::host::Redactor;
+use slurm_vllm_control::ending::Outcome;
+use slurm_vllm_control::record::{REFRESH, Record};
+use slurm_vllm_control::service::{Ending, State};
+use slurm_vllm_plan::names;
+use slurm_vllm_plan::service::{Workload, token_path};
+use slurm_vllm_plan::values::show_duration;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Progress lines in a log come ever more rarely, between these bounds.
+const PROGRESS_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(300));
+
+pub struct Teller {
+    service: Arc<Service>,
+    redactor: Redactor,
+    record: Record,
+    recorded_at: Duration,
+    /// The last line of progress, when it was said, and how soon the next may come.
+    progress: (String, Duration, Duration),
+}
+
+fn summary(state: &State) -> &str {
+    state.arrangement().map_or("", |arrangement| &arrangement.summary)
+}
+
+impl Teller {
+    pub fn new(service: Arc<Service>) -> Self {
+        let mut record = service.first_record();
+        service.write_record(&mut record);
+        Self {
+            redactor: Redactor::new(&service.secrets()),
+            recorded_at: Duration::ZERO,
+            progress: (String::new(), Duration::ZERO, PROGRESS_EVERY.0),
+            record,
+            service,
+        }
+    }
+
+    pub fn say(&self, lines: String) {
+        self.service.console.say(&self.redactor.text(lines));
+    }
+
+    pub fn starting(&mut self, state: &State, front: &Front) {
+        (self.record.url, self.record.port) = (Some(front.url.clone()), front.port);
+        let Service { name, log_dir, console, .. } = &*self.service;
+        let (summary, logs) = (summary(state), log_dir.display());
+        console.say_unmarked(&format!("starting {name}: {summary}; logs are in {logs}"));
+        self.progress.1 = state.clock();
+        self.write_record(state);
+    }
+
+    pub fn ready(&mut self, state: &State, front: &Front) {
+        let took = self.service.began.elapsed();
+        self.record.seconds_to_ready = Some((took.as_secs_f64() * 1000.0).round() / 1000.0);
+        self.write_record(state);
+        let console = &self.service.console;
+        console.bar(String::new());
+        console.say_unmarked(&format!(
+            "ready at {} after {}: {}, {}{}",
+            front.url,
+            show_duration(took),
+            self.service.name,
+            if state.groups().len() > 1 { "with 1 of " } else { "" },
+            summary(state)
+        ));
+        if state.facts().idle_timeout.is_some() && !state.sees_traffic() {
+            console.say("warning: idle-timeout is off, as vLLM publishes no request counts; drop --disable-log-stats");
+        }
+        console
+            .note(Note::Ready { variables: self.variables(state, &front.url), port: front.port });
+    }
+
+    /// The variables for a script that waits for this service.
+    fn variables(&self, state: &State, url: &str) -> Vec<(String, String)> {
+        let variables = match (&self.service.workload, &self.service.managed_key) {
+            (Workload::Ray(_), _) => {
+                let head = state.pool().values().next().map(|node| node.address().to_string());
+                let head = head.unwrap_or_default();
+                vec![
+                    ("RAY_ADDRESS", url.into()),
+                    ("RAY_HEAD_NODE_IP", url.into()),
+                    ("RAY_AUTH_MODE", "token".into()),
+                    ("RAY_AUTH_TOKEN_PATH", token_path(&self.service.scratch)),
+                    // vLLM finds its own Ray node by this address.
+                    ("VLLM_HOST_IP", head.clone()),
+                    (names::DRIVER_IP, head),
+                ]
+            }
+            (Workload::Server(_), Some(key)) => vec![
+                ("OPENAI_BASE_URL", url.into()),
+                ("SLURM_VLLM_URL", url.into()),
+                ("OPENAI_API_KEY", key.clone()),
+            ],
+            (Workload::Server(_), None) => Vec::new(),
+        };
+        variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    pub fn tick(&mut self, state: &State) {
+        let (console, now) = (&self.service.console, state.clock());
+        let (last_line, said_at, every) = &mut self.progress;
+        match state.progress() {
+            progress if console.is_terminal => {
+                console.bar(progress.map_or(String::new(), |(line, bar)| format!("{bar} {line}")))
+            }
+            Some((line, _)) if line != *last_line && now - *said_at >= *every => {
+                console.say(&line);
+                (*last_line, *said_at, *every) = (line, now, (*every * 2).min(PROGRESS_EVERY.1));
+            }
+            _ => {}
+        }
+        let before = self.record.clone();
+        self.describe(state);
+        if self.record != before || now - self.recorded_at >= REFRESH {
+            self.write_record(state);
+        }
+    }
+
+    fn describe(&mut self, state: &State) {
+        state.describe(&mut self.record);
+        self.record.failure = self.record.failure.take().map(|report| self.redactor.text(report));
+    }
+
+    fn write_record(&mut self, state: &State) {
+        self.describe(state);
+        self.recorded_at = state.clock();
+        self.service.write_record(&mut self.record);
+    }
+
+    /// The service's port, unless it has served on it.
+    pub fn port_never_served(&self) -> Option<u16> {
+        self.record.port.filter(|_| self.record.seconds_to_ready.is_none())
+    }
+
+    pub fn ended(&mut self, state: &State, outcome: Outcome) {
+        self.describe(state);
+        self.record.outcome = Some(outcome);
+        let Service { console, name, began, workload, .. } = &*self.service;
+        console.bar(String::new());
+        if let (Some(seconds), Workload::Server(_)) = (self.record.seconds_to_ready, workload) {
+            let ready = Duration::from_secs_f64(seconds);
+            let up = show_duration(began.elapsed().saturating_sub(ready));
+            let first = format!("{name} was ready after {} and up for {up}", show_duration(ready));
+            console.say_unmarked(&[vec![first], state.summary()].concat().join("\n"));
+        }
+        if let (Some(Ending::Failed(..)), Some(report)) = (state.ending(), &self.record.failure) {
+            console.fail(report);
+        }
+        console.ended(outcome, state.missing_node().map(String::from));
+        self.service.write_record(&mut self.record);
+    }
+}

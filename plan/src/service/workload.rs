@@ -1,0 +1,45 @@
+//! What a service runs.
+
+use super::{Origin, Request};
+use crate::options::Options;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Workload {
+    Server(Box<Request>),
+    /// A Ray cluster on every node, for the script's own programs.
+    Ray(Box<RayCluster>),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct RayCluster {
+    /// What stands before Ray's command, such as a container's.
+    pub runner: Vec<String>,
+    pub options: Options,
+}
+
+impl Workload {
+    pub fn server(&self) -> Option<&Request> {
+        match self {
+            Self::Server(request) => Some(request),
+            Self::Ray(_) => None,
+        }
+    }
+
+    pub fn options(&self) -> &Options {
+        match self {
+            Self::Server(request) => &request.options,
+            Self::Ray(cluster) => &cluster.options,
+        }
+    }
+
+    pub fn runner(&self) -> &[String] {
+        match self {
+            Self::Server(request) => &request.server.runner,
+            Self::Ray(cluster) => &cluster.runner,
+        }
+    }
+
+    pub fn is_managed(&self) -> bool {
+        self.server().is_some_and(|request| request.origin == Origin::Managed)
+    }
+}
