@@ -71,8 +71,6 @@ pub enum ToAgent {
         launch: Box<Launch>,
         pin_cpus: bool,
     },
-    /// What a launch with a gate waits for is up.
-    OpenGate(LaunchId),
     /// The launch serves: its start need no longer be watched.
     Serving(LaunchId),
     Stop {

@@ -88,8 +88,6 @@ def main() -> None:
     torch = folder_of("torch")
     if torch:
         found["vendor"] = vendor(torch)
-    if not sys.flags.ignore_environment and not sys.flags.no_site:
-        found["runs_hooks"] = "yes"
     ray = os.path.join(os.path.dirname(sys.executable), "ray")
     if os.path.isfile(ray):
         found["ray_program"] = ray

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,6 @@ from harness.serving import (
     ONE_GPU_EACH,
     complete,
     finish,
-    kill_server,
     model_folder,
     our_lines,
     serve,
@@ -125,59 +123,14 @@ def test_the_script_can_keep_the_collector_running_on_every_node(cluster, option
     finish(job)
 
 
-def waits_at_a_gate(job):
-    with suppress(FileNotFoundError):
-        servers = job.processes(r"^\S*python\S* \S*vllm serve")
-        files = (file for server in servers for file in (server.folder / "fd").iterdir())
-        return any(file.readlink().suffix == ".gate" for file in files)
-
-
-@pytest.mark.parametrize("shape", [["--vllm-tp=2"], ["--vllm-instances=2"]])
-def test_a_real_vllm_is_imported_while_ray_starts_and_then_waits_for_it(cluster, shape):
+def test_a_server_starts_once_its_ray_is_up_and_not_if_that_dies(cluster):
     cluster.set_faults("ray-hang-at-start@n2")
-    job = submit(cluster, *ON_RAY, *shape, before=with_torch(cluster))
-    wait_until(lambda: waits_at_a_gate(job), "the server to wait")
+    job = submit(cluster, *ON_RAY, "--vllm-tp=2")
     job.wait_for_output("slowest: Ray on n2")
-    assert waits_at_a_gate(job)
-    cluster.set_faults()
-    job.wait_for_output("slurm-vllm: ready")
-    assert len(cluster.records()) == 1
-    finish(job)
-
-
-def test_a_server_that_waits_for_ray_ends_with_it(cluster):
-    cluster.set_faults("ray-hang-at-start@n2")
-    job = submit(cluster, *ON_RAY, "--vllm-tp=2", before=with_torch(cluster))
-    wait_until(lambda: waits_at_a_gate(job), "the server to wait")
-    job.wait_for_output("slowest: Ray on n2")
+    assert not job.processes(r"^\S*python\S* \S*vllm serve")
     job.signal("ray start", signal.SIGKILL, "n2")
     assert job.wait() != 0
     assert any("Ray on n2" in line and "SIGKILL" in line for line in our_lines(job))
-
-
-def test_a_restarted_replica_waits_for_its_new_ray(cluster):
-    options = (*ON_RAY, "--vllm-tp=2", "--vllm-layout=replicas")
-    job = serve(cluster, *options, before=with_torch(cluster))
-    cluster.set_faults("ray-hang-at-start@n2")
-    kill_server(job, "n1")
-    wait_until(lambda: waits_at_a_gate(job), "the new server to wait")
-    cluster.set_faults()
-    job.wait_for_output("is serving again")
-    assert complete(cluster, job)["hosts"] == ["n1", "n2"]
-    finish(job)
-
-
-@pytest.mark.parametrize("runner", ["python -E $(command -v vllm)", "wrapper/vllm"])
-def test_a_server_that_might_not_wait_starts_after_ray(cluster, runner):
-    # A script of the user's may replace PYTHONPATH, and -E ignores it.
-    cluster.write("wrapper/vllm", '#!/bin/sh\nPYTHONPATH= exec vllm "$@"')
-    options = "--tp 2 --backend ray"
-    line = f"exec slurm-vllm serve {options} -- {runner} serve org/model"
-    job = cluster.submit(f"{with_torch(cluster)}\n{line}", *ONE_GPU_EACH)
-    job.wait_for_output("slurm-vllm: ready")
-    assert "SLURM_VLLM_RAY_GATE" not in cluster.records()[0]["env"]
-    job.cancel()
-    job.wait()
 
 
 def test_the_sites_cache_is_used_unless_another_user_has_taken_the_folder(cluster):

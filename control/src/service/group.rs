@@ -57,8 +57,6 @@ pub enum Presence {
 pub enum LaunchPhase {
     #[default]
     Pending,
-    /// It has started ahead of its stage, and cannot pass its gate.
-    Gated,
     Running,
     /// It has done what the next stage waits for.
     Up,
@@ -184,8 +182,7 @@ impl GroupState {
 
     pub fn start_member(&mut self, index: usize, actions: &mut Vec<Action>) {
         let launch = Box::new(self.launches[index].clone());
-        self.members[index].phase =
-            if launch.gate.is_some() { LaunchPhase::Gated } else { LaunchPhase::Running };
+        self.members[index].phase = LaunchPhase::Running;
         actions.push(Action::Send(
             launch.node,
             ToAgent::Start { id: self.id(index), launch, pin_cpus: self.pin_cpus },
@@ -203,26 +200,15 @@ impl GroupState {
         {
             return false;
         }
-        let waiting: Vec<usize> = (0..self.members.len())
-            .filter(|index| {
-                matches!(self.members[*index].phase, LaunchPhase::Pending | LaunchPhase::Gated)
-            })
-            .collect();
-        let Some(next) = waiting.iter().map(|index| self.launches[*index].stage).min() else {
+        let is_pending = |index: &usize| self.members[*index].phase == LaunchPhase::Pending;
+        let mut due = Vec::from_iter((0..self.members.len()).filter(is_pending));
+        let Some(next) = due.iter().map(|index| self.launches[*index].stage).min() else {
             return true;
         };
-        for index in waiting {
-            let Launch { node, role, stage, ref gate, .. } = self.launches[index];
-            if self.members[index].phase == LaunchPhase::Pending
-                && (stage == next || gate.is_some())
-            {
-                self.start_member(index, actions);
-            }
-            if stage == next && self.members[index].phase == LaunchPhase::Gated {
-                self.members[index].phase = LaunchPhase::Running;
-                actions.push(Action::Send(node, ToAgent::OpenGate(self.id(index))));
-            }
-            if stage == next && role == Role::Head && self.presence == Presence::Here {
+        due.retain(|index| self.launches[*index].stage == next);
+        for index in due {
+            self.start_member(index, actions);
+            if self.launches[index].role == Role::Head && self.presence == Presence::Here {
                 actions.push(Action::Watch { group: self.group.id, run: self.run });
             }
         }
@@ -280,10 +266,7 @@ impl GroupState {
                     self.members[index].phase = LaunchPhase::Gone
                 }
                 LaunchPhase::Ending => {}
-                LaunchPhase::Gated
-                | LaunchPhase::Running
-                | LaunchPhase::Up
-                | LaunchPhase::Retrying => {
+                LaunchPhase::Running | LaunchPhase::Up | LaunchPhase::Retrying => {
                     self.members[index].phase = LaunchPhase::Ending;
                     actions.push(Action::Send(
                         self.launches[index].node,
@@ -399,9 +382,10 @@ impl GroupState {
 
     /// Ends a stop that is complete or overdue, with the diagnosis if it was a failure.
     pub fn settle(&mut self, now: Duration, actions: &mut Vec<Action>) -> Option<Diagnosis> {
-        let any_runs = self.members.iter().any(|member| {
-            matches!(member.phase, LaunchPhase::Gated | LaunchPhase::Running | LaunchPhase::Up)
-        });
+        let any_runs = self
+            .members
+            .iter()
+            .any(|member| matches!(member.phase, LaunchPhase::Running | LaunchPhase::Up));
         if matches!(self.phase, Phase::Stopping { held_until: Some(end), .. } if now >= end || !any_runs)
         {
             self.stop_the_rest(actions);

@@ -14,7 +14,6 @@ use tokio::task::JoinSet;
 
 const SITECUSTOMIZE: &str = concat!(
     include_str!("../../python/quick_imports.py"),
-    include_str!("../../python/wait_for_ray.py"),
     include_str!("../../python/make_way.py")
 );
 

@@ -9,15 +9,13 @@ use crate::host::os::processes::{self, Tree};
 use crate::host::os::{self, env};
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
-use nix::sys::stat::Mode;
 use nix::sys::wait::{WaitPidFlag, waitpid};
-use nix::unistd::{Pid, mkfifo};
+use nix::unistd::Pid;
 use slurm_vllm_control::messages::{End, FromAgent, LaunchId};
 use slurm_vllm_control::record::log_name;
 use slurm_vllm_plan::ids::GroupId;
 use slurm_vllm_plan::service::{Launch, Role};
 use slurm_vllm_plan::text;
-use std::fs::File;
 use std::sync::PoisonError;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
@@ -31,14 +29,9 @@ const DRAIN_TIME: Duration = Duration::from_millis(100);
 pub struct Running {
     keeper: watch::Receiver<Option<Pid>>,
     stops: mpsc::UnboundedSender<Duration>,
-    gate: Option<File>,
 }
 
 impl Running {
-    pub fn open_gate(&mut self) {
-        self.gate = None;
-    }
-
     pub fn stop(&self, grace: Duration) {
         let _ = self.stops.send(grace);
     }
@@ -55,16 +48,6 @@ fn prepare_files(launch: &Launch) -> Result<()> {
         let _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
     }
     launch.files.iter().try_for_each(|(path, content)| write_file(path, content))
-}
-
-/// A named pipe whose readers wait until the returned end is dropped.
-fn close_gate(path: &str) -> Result<File> {
-    let pipe = env::path(path);
-    let _ = std::fs::remove_file(&pipe);
-    mkfifo(&pipe, Mode::S_IRUSR | Mode::S_IWUSR)
-        .map_err(std::io::Error::from)
-        .and_then(|()| File::options().read(true).write(true).open(&pipe))
-        .with_context(|| format!("cannot make the pipe {path}"))
 }
 
 /// The task behind a [`Running`].
@@ -160,7 +143,6 @@ impl Agent {
         self.furnish_scratch()?;
         self.copies.check_twins()?;
         prepare_files(&launch)?;
-        let gate = launch.gate.as_deref().map(close_gate).transpose()?;
         let order = self.order(&launch, pin_cpus);
         let cache_seeded = self.warm.seed_cache(id, &launch);
         let (keeper, stdout, stderr) = Keeper::start()?;
@@ -174,7 +156,7 @@ impl Agent {
         });
         let (stops, stop_requests) = mpsc::unbounded_channel();
         let (keeper_pid, watched_pid) = watch::channel(Some(keeper.pid));
-        self.running.insert(id, Running { keeper: watched_pid, stops, gate });
+        self.running.insert(id, Running { keeper: watched_pid, stops });
         let is_check = launch.role == Role::RayCheck;
         let follower = Follower { pump, reading, stop_requests, keeper_pid, is_check };
         tokio::spawn(follower.follow(keeper, async {

@@ -251,9 +251,6 @@ impl Agent {
             }
             ToAgent::Warm(weights) => self.warm.read_ahead(*weights),
             ToAgent::Start { id, launch, pin_cpus } => self.start(id, *launch, pin_cpus),
-            ToAgent::OpenGate(id) => {
-                self.running.get_mut(&id).into_iter().for_each(launch::Running::open_gate)
-            }
             ToAgent::Serving(id) => {
                 debug!(?id, "a launch serves");
                 self.progress.forget(id);

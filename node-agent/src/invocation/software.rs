@@ -69,10 +69,8 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
             "{first_word} is not a program on PATH here; activate its environment first, or give its path (for a managed service or Ray, with the command option)"
         );
     };
-    let mut starts_python = server.runner.is_empty();
     if server.runner.is_empty() && server.python.is_empty() {
         let named = python_in_first_line(&program);
-        starts_python = named.is_some();
         python = named.or_else(|| python_beside(&program)).unwrap_or(python);
     }
     paths.push(text::from_os(call.cwd.join(program)));
@@ -130,7 +128,6 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
             ray,
             ray_client: found.contains_key("grpcio"),
             has_torch: found.contains_key("torch"),
-            runs_hooks: starts_python && found.contains_key("runs_hooks"),
         },
         paths,
         package: on_host("vllm_package").map(|folder| env::path(folder)),

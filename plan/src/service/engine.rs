@@ -240,10 +240,8 @@ impl Builder<'_> {
         }
         let mut files: BTreeMap<String, String> =
             config.map(|text| (copy, text)).into_iter().collect();
-        let mut gate = None;
         if stage > 0 && !self.own_ray {
             files.extend([self.keep_node_variables_from_workers(&mut env)]);
-            gate = self.gate(&label, &mut env);
         }
         let mut command =
             [&request.server.python[..], &request.server.entry, &["serve".into()], &args].concat();
@@ -256,7 +254,6 @@ impl Builder<'_> {
             node,
             role,
             stage,
-            gate,
             argv: self.through_runner(node, command, &mut env),
             env,
             gpus,

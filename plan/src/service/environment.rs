@@ -111,13 +111,6 @@ impl Builder<'_> {
         is_plain_server && self.setting.software.has_torch
     }
 
-    /// Where a server waits for its Ray cluster, if our hook is sure to make it wait.
-    pub(super) fn gate(&self, label: &str, env: &mut Env) -> Option<String> {
-        (self.gives_python_hook() && self.setting.software.runs_hooks)
-            .then(|| format!("{}/{label}.gate", self.setting.scratch))
-            .inspect(|path| set(env, "SLURM_VLLM_RAY_GATE", path))
-    }
-
     /// What every process gets, wherever it runs.
     pub(super) fn base_env(&self) -> Env {
         let site =

@@ -80,9 +80,6 @@ pub struct Launch {
     pub role: Role,
     /// It starts when all launches of earlier stages are up.
     pub stage: u32,
-    /// With this it starts at once, to import beside the earlier stages, and waits for them at the
-    /// named pipe with this path.
-    pub gate: Option<String>,
     pub argv: Vec<String>,
     /// Changes to the script's environment; `None` removes a variable.
     pub env: BTreeMap<String, Option<String>>,

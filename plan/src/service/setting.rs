@@ -62,9 +62,6 @@ pub struct Software {
     pub ray_client: bool,
     /// With PyTorch, importing vLLM takes long enough to be worth a hook.
     pub has_torch: bool,
-    /// Whether a `sitecustomize` on `PYTHONPATH` is sure to run: nothing stands between us and
-    /// Python, and it has no `-I` or the like.
-    pub runs_hooks: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -84,7 +81,6 @@ impl Software {
             ray: Some(vec!["ray".into()]),
             ray_client: false,
             has_torch: false,
-            runs_hooks: false,
         }
     }
 }
