@@ -1,5 +1,6 @@
 //! The Slurm steps that start one agent on each node.
 
+use super::console::Console;
 use super::{Events, Service};
 use crate::channel;
 use crate::host::os::{self, raw};
@@ -25,6 +26,8 @@ use tokio::task::JoinHandle;
 /// signal to srun kills every agent before it can clear up.
 const START_AGENT: &str = "exec \"$SLURM_VLLM_PROGRAM\" agent";
 const START_ANCHOR: &str = "exec \"$SLURM_VLLM_PROGRAM\" anchor";
+const OUR_LABEL: &str = "slurm-vllm: ";
+const OUR_ERROR: &str = "slurm-vllm: error: ";
 const END_TIME: Duration = Duration::from_secs(2);
 
 /// What the job and the site mean for a step of ours.
@@ -127,7 +130,13 @@ impl Steps {
             let nodes = nodes.iter().map(|name| (name.clone(), ids[name])).collect();
             steps.push((
                 watched,
-                tokio::spawn(follow(srun.into(), nodes, pid, service.events.clone())),
+                tokio::spawn(follow(
+                    srun.into(),
+                    nodes,
+                    pid,
+                    service.events.clone(),
+                    service.console.clone(),
+                )),
             ));
         }
         Ok(Self(steps))
@@ -164,6 +173,7 @@ async fn follow(
     nodes: BTreeMap<String, NodeId>,
     pid: watch::Sender<Option<Pid>>,
     events: Events,
+    console: Console,
 ) {
     let mut pause = slurm::FIRST_PAUSE;
     loop {
@@ -180,6 +190,11 @@ async fn follow(
             let mut lines = BufReader::new(errors).split(b'\n');
             while let Ok(Some(line)) = lines.next_segment().await {
                 let line = text::from_bytes(&line);
+                // The agents' log is for the user. An agent's last error explains why it is missing.
+                if line.starts_with(OUR_LABEL) && !line.starts_with(OUR_ERROR) {
+                    console.forward(true, &(line + "\n"));
+                    continue;
+                }
                 let is_at_start = ["Unable to confirm allocation", "Unable to create step"]
                     .iter()
                     .any(|what| line.contains(what));
@@ -189,8 +204,7 @@ async fn follow(
                 never_began |= is_at_start && (slurm::is_passing(&line) || is_too_soon);
                 let failed =
                     failed_hosts(&line).into_iter().filter_map(|it| nodes.get(&it).copied());
-                let (failed, line) =
-                    (failed.collect(), line.replacen("slurm-vllm: error: ", "", 1));
+                let (failed, line) = (failed.collect(), line.replacen(OUR_ERROR, "", 1));
                 events.send(Event::SrunSaid { line, failed });
             }
         }
