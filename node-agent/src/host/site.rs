@@ -99,14 +99,15 @@ impl Site {
             return Ok(Self::default());
         };
         Self::read(&path).with_context(|| {
-            format!("ask an administrator to correct the site settings {}", path.display())
+            format!(
+                "ask an administrator to correct the site settings {} (TOML, in UTF-8)",
+                path.display()
+            )
         })
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(
-            &String::from_utf8(os::read_limited(path, MAX_BYTES)?).context("save it as UTF-8")?,
-        )
+        Self::parse(&text::from_bytes(&os::read_limited(path, MAX_BYTES)?))
     }
 
     fn parse(text: &str) -> Result<Self> {
@@ -298,11 +299,11 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_is_not_utf_8_is_refused_with_the_fix() {
+    fn a_comment_may_hold_any_bytes_but_utf_16_is_refused() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        for bytes in [&b"\xff\xfef\0o\0"[..], b"format = 1 # caf\xe9\n"] {
+        for (bytes, opens) in [(&b"format = 1 # caf\xe9\n"[..], true), (b"\xff\xfef\0o\0", false)] {
             std::fs::write(&file, bytes).unwrap();
-            assert_eq!(Site::read(file.path()).unwrap_err().to_string(), "save it as UTF-8");
+            assert_eq!(Site::read(file.path()).is_ok(), opens);
         }
     }
 
