@@ -227,11 +227,13 @@ def test_pyxis_is_refused_at_submission_and_at_the_step(make_cluster):
         script = """
             srun --container-image=i vllm serve m; echo status $?
             srun -N1 --container-image i bash -c 'echo hidden: $DP_SIZE'
+            srun -N1 --container-image=i env echo rank: vllm serve m --headless
             """
         job = cluster.submit(script, *TWO_NODES)
         untouched = cluster.submit("srun --container-image=i echo as ever")
         assert (job.wait(), untouched.wait()) == (0, 0)
-        assert job.output().count(advice) == 2
+        assert job.output().count(advice) == 3
+        assert "rank: vllm serve m --headless" in job.output()
         assert "status 0" not in job.output()
         assert "hidden: 2" in job.output()
         assert untouched.output() == "as ever\n"
