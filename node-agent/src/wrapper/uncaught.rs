@@ -57,8 +57,7 @@ fn uncaught(words: &[String], has_our_ray: bool) -> Option<Kind> {
     {
         return Some(Kind::Container);
     }
-    let server = ServerCommand::recognise(words)
-        .filter(|server| server.runner.is_empty() && !server.python.is_empty())?;
+    let server = ServerCommand::of_process(words).filter(|server| !server.in_container())?;
     (!has_our_ray && Flags::parse(&server.args).reason_to_pass().is_none()).then_some(Kind::Server)
 }
 
