@@ -87,11 +87,9 @@ def test_another_user_reaches_nothing(cluster, standin, version):
         ours += [(host, int(port)) for port in ports]
     assert {host for host, _ in ours} == set(job.nodes)
     for host, port in ours:
-        with cluster.network(host), socket.create_connection(("127.0.0.1", port), 30) as door:
-            door.sendall(
-                b"x" * 32 + b"T\0\0\0\1GET /health HTTP/1.1\r\nHost: x\r\n\r\n" + b"x" * 32
-            )
-            assert b"HTTP/" not in read_all(door)
+        with cluster.network(host), socket.create_connection(("127.0.0.1", port), 30) as peer:
+            peer.sendall(b"0\nGET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+            assert b"HTTP/" not in read_all(peer)
     denied = cluster.run("slurm-vllm", "stop", str(job.id), user="bob", host="n1", check=False)
     assert "stopped" not in denied.stdout
     headers = {"Authorization": f"Bearer {key}"}
