@@ -117,7 +117,7 @@ impl Agent {
     }
 
     /// Writes what every launch needs. A cleaner may have taken it since the last one.
-    pub(super) fn furnish_scratch(&mut self) -> Result<()> {
+    pub(super) fn prepare_scratch(&mut self) -> Result<()> {
         self.scratch.iter_mut().try_for_each(PrivateDir::renew)?;
         self.spare_folders.iter().try_for_each(|folder| private_dir::make(&env::path(folder)))?;
         let token = self.secret.ray_token();

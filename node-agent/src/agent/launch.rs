@@ -140,7 +140,7 @@ impl Agent {
     }
 
     fn spawn(&mut self, id: LaunchId, launch: Launch, pin_cpus: bool) -> Result<()> {
-        self.furnish_scratch()?;
+        self.prepare_scratch()?;
         self.copies.check_twins()?;
         prepare_files(&launch)?;
         let order = self.order(&launch, pin_cpus);

@@ -188,7 +188,7 @@ impl Agent {
                 _ = upkeep.tick() => {
                     self.copies.keep_fresh();
                     if self.scratch.is_some() {
-                        let _ = self.furnish_scratch();
+                        let _ = self.prepare_scratch();
                     }
                 }
             }

@@ -19,6 +19,8 @@ use tracing::{debug, warn};
 
 /// The supervisor writes once in each heartbeat, so this much silence is no accident of timing.
 const CUT_OFF_AFTER: Duration = Duration::from_secs(4);
+/// With less, the agent would give up before it had tried a new connection.
+const LEAST_LINK_TIMEOUT: Duration = Duration::from_secs(10);
 /// A node that refuses connections after being away for this long has probably been rebooted.
 const REBOOT_TIME: Duration = Duration::from_secs(10);
 /// While the agent is cut off, it keeps no further output once this much waits to be sent.
@@ -68,7 +70,7 @@ fn start<S: Stream + Send + 'static>(
     let mut state = State {
         node: node.into(),
         session: Session::new(),
-        link_timeout: setup.link_timeout,
+        link_timeout: setup.link_timeout.max(LEAST_LINK_TIMEOUT),
         silence: Duration::ZERO,
         unreachable: Duration::ZERO,
         bytes_left_out: 0,
@@ -142,7 +144,7 @@ impl<S: Stream> State<S> {
                             let was_away = self.unreachable >= REBOOT_TIME;
                             return if was_away { Contact::Lost } else { Contact::Closed };
                         }
-                        // Standard error is cut off too, so a line for each attempt would fill it.
+                        // One line is enough for a cut of any length.
                         Err(error) => if last_failure.replace(error.kind()).is_none() {
                             debug!(%error, "cannot reach the supervisor; still trying");
                         },
@@ -150,7 +152,7 @@ impl<S: Stream> State<S> {
                 }
                 _ = ticks.tick() => {
                     self.tick(dialer.is_on_hold());
-                    if self.is_cut_off() && self.unreachable >= self.link_timeout {
+                    if self.unreachable >= self.link_timeout {
                         return Contact::Lost;
                     }
                     status.send_replace(Contact::Silent(self.silence));
