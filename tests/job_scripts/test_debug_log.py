@@ -51,6 +51,9 @@ def test_a_debug_run_explains_itself_and_holds_no_secret(cluster):
         r"the job ends with Status\(1\)",
     ):
         assert re.search(f"^{line}", wrapper, re.M), line
+    agent = said(job.output(), "agent", job.nodes[1])
+    for line in ("connected to the supervisor", "claiming", "starting a launch", "a launch exited"):
+        assert re.search(f"^{line}", agent, re.M), line
     for text in (job.stderr, job.output(), *job.logs().values()):
         assert not any(hidden in text for hidden in (KEY, TOKEN, secret))
 
