@@ -5,9 +5,9 @@
 
 use anyhow::{Context, Result};
 use slurm_vllm::channel::{self, Keys, Secret, tunnel, uplink};
-use slurm_vllm_control::messages::{End, FromAgent, HEARTBEAT, Report, ToAgent};
+use slurm_vllm_control::messages::{End, FromAgent, HEARTBEAT, ToAgent};
 use slurm_vllm_plan::network::Interface;
-use slurm_vllm_plan::service::Listener;
+use slurm_vllm_plan::service::{Listener, NodeReport};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
@@ -78,14 +78,14 @@ fn answers(order: ToAgent, address: Ipv4Addr) -> Vec<FromAgent> {
     match order {
         ToAgent::Survey => {
             let gpus = Vec::from_iter((0..8).map(|gpu| gpu.to_string()));
-            vec![FromAgent::Report(Box::new(Report {
+            vec![FromAgent::Report(Box::new(NodeReport {
                 interfaces: vec![Interface { name: "eth0".into(), address: address.into() }],
                 gpus_wide: gpus.clone(),
                 gpus,
                 cpus: 64,
                 shared_memory_mb: 64_000,
                 open_files: 65_536,
-                ..Report::default()
+                ..NodeReport::default()
             }))]
         }
         ToAgent::Claim(claim) => vec![FromAgent::Claimed {
