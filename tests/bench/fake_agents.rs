@@ -5,6 +5,7 @@
 
 use anyhow::{Context, Result};
 use slurm_vllm::channel::{self, Keys, Secret, tunnel, uplink};
+use slurm_vllm_control::files::{FileAnswer, FileRequest};
 use slurm_vllm_control::messages::{End, FromAgent, HEARTBEAT, ToAgent};
 use slurm_vllm_plan::network::Interface;
 use slurm_vllm_plan::service::{Listener, NodeReport};
@@ -93,6 +94,9 @@ fn answers(order: ToAgent, address: Ipv4Addr) -> Vec<FromAgent> {
             agent_port: Some(AGENT_PORT),
             spare: Default::default(),
         }],
+        ToAgent::Files { request: FileRequest::Look(paths), .. } => {
+            vec![FromAgent::Files(Ok(FileAnswer::Places(vec![None; paths.len()])))]
+        }
         ToAgent::Reach(_) => vec![FromAgent::Reached],
         ToAgent::Stop { id, .. } => vec![
             FromAgent::Exited { id, end: End::Status(0), last_line: "".into(), was_asked: true },
