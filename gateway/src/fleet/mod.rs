@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use tokio::sync::{oneshot, watch};
@@ -297,12 +297,22 @@ impl Fleet {
                 while !replica.is_filling() {
                     replica.filling.notified().await;
                 }
+                lock(&replica.grew_at).get_or_insert_with(Instant::now);
                 tokio::time::sleep(room.pause).await;
                 match target.engines().await {
                     Err(probe::Error::NotListening(_)) => room.pause = Room::SLOWEST,
                     sample => room.measure(&sample.unwrap_or_default(), replica.load().in_flight),
                 }
-                replica.room.store(room.size, SeqCst);
+                let (given, mut size) = (replica.room.load(SeqCst), room.size);
+                if Room::is_a_leap(given, size) {
+                    let mut others = self.serving();
+                    others.retain(|other| other.number != replica.number && other.is_growing());
+                    size = room.keep_in_step(given, others.iter().map(|it| it.room.load(SeqCst)));
+                }
+                if Room::is_a_leap(given, size) {
+                    *lock(&replica.grew_at) = Some(Instant::now());
+                }
+                replica.room.store(size, SeqCst);
                 self.dispatch();
             }
         };

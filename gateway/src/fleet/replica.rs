@@ -12,7 +12,7 @@ use hyper::body::Incoming;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::fleet::room::Room;
+use crate::fleet::room::{GROWING_TIME, Room};
 use crate::journal::missed::Missed;
 use crate::monitor::Load;
 use crate::request::Call;
@@ -79,6 +79,8 @@ pub struct Replica {
     pub is_changing: AtomicBool,
     /// How many requests it is given at once.
     pub room: AtomicU64,
+    /// When its room last leapt, or first filled.
+    pub grew_at: Mutex<Option<Instant>>,
     /// Notified when it is nearly full, so that its room is measured again.
     pub filling: Notify,
     in_flight: AtomicU64,
@@ -101,6 +103,7 @@ impl Replica {
             suspect: watch::Sender::new(false),
             is_changing: AtomicBool::new(false),
             room: server.batch.map_or(u64::MAX, |batch| Room::new(batch).size).into(),
+            grew_at: Mutex::default(),
             filling: Notify::new(),
             in_flight: AtomicU64::new(0),
             requests: AtomicU64::new(earlier_requests),
@@ -144,6 +147,10 @@ impl Replica {
 
     pub fn has_room(&self) -> bool {
         self.in_flight.load(SeqCst) < self.room.load(SeqCst)
+    }
+
+    pub fn is_growing(&self) -> bool {
+        lock(&self.grew_at).is_some_and(|at| at.elapsed() < GROWING_TIME)
     }
 
     pub fn is_filling(&self) -> bool {

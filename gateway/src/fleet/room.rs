@@ -12,6 +12,9 @@ const FIRST_SIZE: u64 = 8;
 /// The shortest pause between two readings of the gauges. No event says that they have moved.
 const QUICKEST: Duration = Duration::from_millis(10);
 
+/// A room that has doubled this lately may be about to do so again.
+pub const GROWING_TIME: Duration = Duration::from_secs(1);
+
 pub struct Room {
     pub size: u64,
     pub pause: Duration,
@@ -55,8 +58,24 @@ impl Room {
             true => self.batch + self.batch / 4 + 1,
             false => self.next_size(sum(engines), in_flight),
         };
-        let is_growing = self.size > before + before / 4;
+        let is_growing = Self::is_a_leap(before, self.size);
         self.pause = if is_growing { QUICKEST } else { (self.pause * 2).min(Self::SLOWEST) };
+    }
+
+    /// Whether a change of size is a guess at more, and does not just follow the load.
+    pub fn is_a_leap(before: u64, after: u64) -> bool {
+        after > before + before / 4
+    }
+
+    /// The room to give a replica that has `given`, beside the sizes of others that still grow.
+    /// The last doubling overshoots, so a replica that ran ahead would hold requests that a slower
+    /// one was about to find room for.
+    pub fn keep_in_step(&mut self, given: u64, growing: impl Iterator<Item = u64>) -> u64 {
+        let ceiling = growing.min().map_or(u64::MAX, |least| least.saturating_mul(2).max(given));
+        if ceiling < self.size {
+            self.pause = QUICKEST;
+        }
+        self.size.min(ceiling)
     }
 
     fn next_size(&mut self, now: Engine, in_flight: u64) -> u64 {
@@ -164,6 +183,15 @@ mod tests {
         let mut room = Room::new(1024);
         room.measure(&gauges(16, 112, 1.0), 8);
         assert_eq!(room.size, 4);
+    }
+
+    #[test]
+    fn a_room_runs_at_most_one_doubling_ahead_of_others_that_still_grow() {
+        let mut room = Room::new(1024);
+        room.measure(&gauges(256, 0, 1.0), 256);
+        for (others, expected) in [(&[8, 512][..], 256), (&[200], 400), (&[256], 512), (&[], 512)] {
+            assert_eq!(room.keep_in_step(256, others.iter().copied()), expected, "{others:?}");
+        }
     }
 
     #[test]
