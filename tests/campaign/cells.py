@@ -89,8 +89,8 @@ class Cell:
             return Right.STOPS if self.phase == "serving" else Right.ABORTS
         if self._is_harmless(host):
             return Right.SERVES
-        # A start needs every agent, and srun takes them all with it.
-        if self.layout != "replicas" or self.phase == "joining" or self.target == "srun":
+        # One group needs every agent, and srun takes them all with it.
+        if self.layout != "replicas" or self.target == "srun":
             return Right.FAILS
         # A replica is restarted if it has served, and if its node still has an agent.
         may_restart = self.phase == "serving" and self.target in (*VLLM, "keeper")
@@ -106,6 +106,9 @@ class Cell:
             return self.target in ("keeper", "agent", "anchor")
         if self.fault == "kill":
             return False
+        if (self.fault, self.target) == ("cut", "agent"):
+            # It connects again from another port, but a replica's tunnels have only the one.
+            return self.layout != "replicas"
         if self.target == "srun":
             # A node connects to it before it starts its task, and needs it for nothing more.
             return self.fault == "freeze" or self.phase != "joining"
