@@ -100,7 +100,7 @@ impl Site {
         };
         Self::read(&path).with_context(|| {
             format!(
-                "ask an administrator to correct the site settings {} (TOML, in UTF-8)",
+                "ask an administrator to correct the site settings (UTF-8 TOML) in {}",
                 path.display()
             )
         })

@@ -5,7 +5,7 @@ use super::copies::Copies;
 use super::endpoint::{self, Front};
 use super::holders::Holder;
 use super::inspect::{self, Inspected, ScriptFiles};
-use super::telling::Teller;
+use super::reporter::Reporter;
 use super::watch::{self, Beginning, Watch};
 use super::{Inbox, Input, Service, stop};
 use crate::host::lease::Lease;
@@ -27,7 +27,7 @@ const CLOSING_TIME: Duration = Duration::from_millis(500);
 struct Supervisor {
     service: Arc<Service>,
     state: State,
-    teller: Teller,
+    reporter: Reporter,
     agents: Agents,
     /// The tasks that prepare the service and its nodes. They end with it.
     tasks: JoinSet<()>,
@@ -45,7 +45,7 @@ struct Supervisor {
 pub async fn run(service: Arc<Service>, mut inbox: Inbox) -> i32 {
     let mut supervisor = Supervisor {
         state: State::new(service.facts()),
-        teller: Teller::new(service.clone()),
+        reporter: Reporter::new(service.clone()),
         agents: Agents::default(),
         tasks: JoinSet::new(),
         turn: None,
@@ -109,7 +109,7 @@ impl Supervisor {
                     .gateway
                     .iter()
                     .for_each(|it| unended.iter().for_each(|id| it.expect(id.index())));
-                self.teller.starting(&self.state, &front);
+                self.reporter.starting(&self.state, &front);
                 self.front = Some(front);
                 Event::EndpointOpened
             }
@@ -147,7 +147,7 @@ impl Supervisor {
     fn tick(&mut self) {
         self.apply(Event::Tick);
         self.count_traffic();
-        self.teller.tick(&self.state);
+        self.reporter.tick(&self.state);
         while self.tasks.try_join_next().is_some() {}
     }
 
@@ -241,9 +241,9 @@ impl Supervisor {
             Action::Retire(group) => {
                 self.gateway().into_iter().for_each(|gateway| gateway.retire(group.index()))
             }
-            Action::Say(lines) => self.teller.say(lines),
+            Action::Say(lines) => self.reporter.say(lines),
             Action::Output { is_stderr, text } => self.service.console.forward(is_stderr, &text),
-            Action::Opened => self.front.iter().for_each(|it| self.teller.ready(&self.state, it)),
+            Action::Opened => self.front.iter().for_each(|it| self.reporter.ready(&self.state, it)),
         }
     }
 
@@ -294,7 +294,7 @@ impl Supervisor {
         let service = self.service.clone();
         let mut outcome = self.state.ending().map_or(Outcome::Signalled, |ending| ending.outcome());
         // Another server that was still loading at the first look may have taken the port since.
-        if let Some(port) = self.teller.port_never_served()
+        if let Some(port) = self.reporter.port_never_served()
             && outcome == Outcome::Failed
             && !service.workload.options().starts_first()
             && endpoint::check_port(service.call.flags.value("host"), port, Some(&service.owner))
@@ -303,7 +303,7 @@ impl Supervisor {
         {
             outcome = Outcome::EndpointTaken;
         }
-        self.teller.ended(&self.state, outcome);
+        self.reporter.ended(&self.state, outcome);
 
         let finishing = self.agents.dismiss_all(self.state.has_absent_nodes());
         // This drops the link of an agent that comes late, which dismisses it as well.

@@ -16,7 +16,7 @@ use std::time::Duration;
 /// Progress lines in a log come ever more rarely, between these bounds.
 const PROGRESS_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(300));
 
-pub struct Teller {
+pub struct Reporter {
     service: Arc<Service>,
     redactor: Redactor,
     record: Record,
@@ -29,7 +29,7 @@ fn summary(state: &State) -> &str {
     state.arrangement().map_or("", |arrangement| &arrangement.summary)
 }
 
-impl Teller {
+impl Reporter {
     pub fn new(service: Arc<Service>) -> Self {
         let mut record = service.first_record();
         service.write_record(&mut record);
