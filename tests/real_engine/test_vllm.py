@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 
 import openai
 import pytest
@@ -95,6 +96,35 @@ def test_replicas_stream_while_one_is_killed_and_comes_back(real_cluster):
     stop(job)
     assert requests_on_n2() > before
     assert "served 0 requests" not in job.output()
+
+
+@slow
+@pytest.mark.parametrize("layout", ["dp", "replicas"])
+def test_the_same_engines_serve_after_a_cut(real_cluster, layout):
+    options = (*ONE_GPU_EACH, "--vllm-instances=2", f"--vllm-layout={layout}")
+    job = serve(real_cluster, CHAT_MODEL, *options)
+    if layout == "replicas":
+        job.wait_for_output("all 2 replicas are serving", START_TIMEOUT)
+
+    def engines():
+        return {(each.host, each.pid) for each in job.processes("VLLM::EngineCore")}
+
+    def ask(rank):
+        headers = {"X-data-parallel-rank": rank} if layout == "dp" else None
+        assert "Paris" in complete(real_cluster, CHAT_MODEL, "The capital of France is", headers)
+
+    before = engines()
+    real_cluster.cut("n2")
+    job.wait_for_output("n2 has been silent")
+    # The length of the cut is the test's input, and the first node serves all through it.
+    end = time.monotonic() + 20
+    wait_until(lambda: ask("0") or time.monotonic() > end, "the cut to have lasted")
+    real_cluster.heal("n2")
+    job.wait_for_output("n2 is back" if layout == "dp" else "replica 1 is serving again")
+    for rank in "01":
+        ask(rank)
+    assert engines() == before
+    stop(job)
 
 
 def assert_false_ready_is_caught(job):
