@@ -2,7 +2,7 @@
 
 use crate::{Result, refuse};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::IpAddr;
 
@@ -175,28 +175,44 @@ fn nccl_takes<'a>(interfaces: &[&'a Interface], with_ib: bool) -> Vec<&'a Interf
     taken
 }
 
-/// The interfaces to hold NCCL to on `own`, one of `nodes`; `None` where its own choice can work.
-/// That cannot if it has an address that leads to no other node, as a management controller's or a
-/// container bridge's does, or if only some nodes have InfiniBand.
-pub fn nccl_correction<'a>(own: &'a [Interface], nodes: &[&[Interface]]) -> Option<Vec<&'a str>> {
-    if nodes.len() < 2 {
-        return None;
+/// What the nodes of one group have in common, found once for all of them.
+pub struct NcclView {
+    is_one_node: bool,
+    /// Addresses that several nodes have, so that they name none.
+    repeated: BTreeSet<IpAddr>,
+    all_have_ib: bool,
+}
+
+impl NcclView {
+    pub fn of(nodes: &[&[Interface]]) -> Self {
+        let mut seen = BTreeSet::new();
+        let addresses =
+            nodes.iter().flat_map(|node| BTreeSet::from_iter(node.iter().map(|it| it.address)));
+        let repeated = addresses.filter(|address| !seen.insert(*address)).collect();
+        let view = Self { is_one_node: nodes.len() < 2, repeated, all_have_ib: false };
+        let is_ib = |it: &Interface| view.leads_out(it) && it.name.starts_with("ib");
+        Self { all_have_ib: nodes.iter().all(|node| node.iter().any(is_ib)), ..view }
     }
-    let leads_out = |interface: &&Interface| {
-        let has_it = |node: &&&[Interface]| node.iter().any(|it| it.address == interface.address);
+
+    fn leads_out(&self, interface: &Interface) -> bool {
         interface.is_routable()
             && !interface.is_virtual()
-            && nodes.iter().filter(has_it).count() < 2
-    };
-    let all_have_ib = (nodes.iter())
-        .all(|node| node.iter().filter(leads_out).any(|it| it.name.starts_with("ib")));
-    let sound = nccl_takes(&Vec::from_iter(own.iter().filter(leads_out)), all_have_ib);
-    if sound == nccl_takes(&Vec::from_iter(own), true) {
-        return None;
+            && !self.repeated.contains(&interface.address)
     }
-    let mut names: Vec<&str> = sound.iter().map(|interface| interface.name.as_str()).collect();
-    names.dedup();
-    Some(names)
+
+    /// The interfaces to hold NCCL to on the node with `own`; `None` where its own choice can work.
+    /// That cannot if it has an address that leads to no other node, as a management controller's or
+    /// a container bridge's does, or if only some nodes have InfiniBand.
+    pub fn correction<'a>(&self, own: &'a [Interface]) -> Option<Vec<&'a str>> {
+        let leading_out = Vec::from_iter(own.iter().filter(|it| self.leads_out(it)));
+        let sound = nccl_takes(&leading_out, self.all_have_ib);
+        if self.is_one_node || sound == nccl_takes(&Vec::from_iter(own), true) {
+            return None;
+        }
+        let mut names: Vec<&str> = sound.iter().map(|interface| interface.name.as_str()).collect();
+        names.dedup();
+        Some(names)
+    }
 }
 
 /// `names` as a value of `NCCL_SOCKET_IFNAME`, to which a bare `eth1` means `eth10` too.

@@ -1,6 +1,6 @@
 //! Decides a service's layout, and puts its groups on nodes.
 
-use super::builder::{Builder, Ports};
+use super::builder::{Builder, GroupNetwork, Ports};
 use super::offer::{self, Offer, Territory};
 use super::{Group, Launch, Origin, Part, Plan, Pool, Request, Setting, Workload, checks};
 use crate::ids::{GroupId, NodeId};
@@ -120,10 +120,12 @@ impl Planner {
         pool: &Pool,
         ports: &mut Ports,
     ) -> Plan {
+        let members = Vec::from_iter(group.nodes().iter().map(|node| &pool[node]));
         let mut builder = Builder {
             workload: &self.workload,
             setting: &self.setting,
-            members: group.nodes().iter().map(|node| &pool[node]).collect(),
+            network: GroupNetwork::of(&self.workload, &self.setting, &members),
+            members,
             own_ray: arrangement.own_ray,
             pool,
             ports,

@@ -2,6 +2,7 @@
 
 use super::{Group, Node, Pool, Setting, Workload};
 use crate::ids::NodeId;
+use crate::network::NcclView;
 use std::collections::BTreeMap;
 
 /// The nodes' leased ports, which plans take in order.
@@ -31,6 +32,16 @@ impl Ports {
     }
 }
 
+/// What depends on the addresses of all of a group's nodes. It is worked out once, since doing so
+/// for each node takes too long for hundreds of them.
+pub(super) struct GroupNetwork {
+    /// Whether the user's own choice of interfaces stays.
+    pub keeps_gloo: bool,
+    pub keeps_nccl: bool,
+    pub nccl: NcclView,
+    pub no_proxy: Vec<(String, String)>,
+}
+
 pub(super) struct Builder<'a> {
     pub workload: &'a Workload,
     pub setting: &'a Setting,
@@ -39,6 +50,7 @@ pub(super) struct Builder<'a> {
     pub group: &'a Group,
     /// The group's nodes.
     pub members: Vec<&'a Node>,
+    pub network: GroupNetwork,
     /// Whether the group runs on a Ray cluster that the script has started.
     pub own_ray: bool,
 }

@@ -1,12 +1,12 @@
 //! The variables of a launch, and how they get past a container's walls.
 
-use super::builder::Builder;
+use super::builder::{Builder, GroupNetwork};
 use super::engine::PATIENCE_SECONDS;
 use super::paths::{replace_in_binds, replace_in_runner};
 use super::{Cache, Launch, Node, Planner, Request, Setting, Vendor, Workload};
 use crate::ids::NodeId;
 use crate::names::is_secret;
-use crate::network::{self, bypass_proxy};
+use crate::network::{self, NcclView, bypass_proxy};
 use crate::runtime::{APPTAINER, container_options, container_parts, is_container_runtime};
 use crate::values::Backend;
 use crate::vllm::version::Feature;
@@ -92,6 +92,21 @@ impl Planner {
     }
 }
 
+impl GroupNetwork {
+    pub(super) fn of(workload: &Workload, setting: &Setting, members: &[&Node]) -> Self {
+        let nodes = Vec::from_iter(members.iter().map(|node| &node.report.interfaces[..]));
+        let addresses = Vec::from_iter(members.iter().map(|node| node.address().to_string()));
+        let own =
+            |name| chosen(workload, setting, name).filter(|_| workload.options().iface.is_none());
+        Self {
+            keeps_gloo: own(GLOO).is_some_and(|value| network::suits_gloo(value, &nodes)),
+            keeps_nccl: own(NCCL).is_some_and(|value| network::suits_nccl(value, &nodes)),
+            nccl: NcclView::of(&nodes),
+            no_proxy: bypass_proxy(&setting.env, &addresses.join(",")),
+        }
+    }
+}
+
 impl Builder<'_> {
     fn script_variable(&self, name: &str) -> Option<&str> {
         script_variable(self.workload, self.setting, name)
@@ -166,9 +181,8 @@ impl Builder<'_> {
             set(&mut env, name, numbers.as_deref().unwrap_or(gpus).join(","));
         }
         self.set_network(&mut env, node, backend);
-        let addresses = Vec::from_iter(self.members.iter().map(|node| node.address().to_string()));
-        for (name, hosts) in bypass_proxy(&self.setting.env, &addresses.join(",")) {
-            set(&mut env, &name, hosts);
+        for (name, hosts) in &self.network.no_proxy {
+            set(&mut env, name, hosts);
         }
         env
     }
@@ -199,22 +213,21 @@ impl Builder<'_> {
     /// given. Without any, vLLM follows the default route and Gloo the host's name, which may lead
     /// to no other node; NCCL looks for the fastest network, and is best left to it.
     fn set_network(&self, env: &mut Env, node: &Node, backend: Backend) {
-        let nodes = Vec::from_iter(self.members.iter().map(|node| &node.report.interfaces[..]));
         let is_forced = self.workload.options().iface.is_some();
-        let own = |name| self.chosen(name).filter(|_| !is_forced);
         let is_here = |address: &str| {
             node.report.interfaces.iter().any(|interface| address.parse() == Ok(interface.address))
         };
+        let keeps_address = !is_forced && self.chosen(HOST_IP).is_some_and(is_here);
         // Ray knows a node by the address that we start it with.
-        if !(nodes.len() == 1 && backend == Backend::Mp && own(HOST_IP).is_some_and(is_here)) {
+        if !(keeps_address && self.members.len() == 1 && backend == Backend::Mp) {
             set(env, HOST_IP, node.address());
         }
-        if !own(GLOO).is_some_and(|value| network::suits_gloo(value, &nodes)) {
+        if !self.network.keeps_gloo {
             set(env, GLOO, &node.interface.name);
         }
-        if !own(NCCL).is_some_and(|value| network::suits_nccl(value, &nodes)) {
+        if !self.network.keeps_nccl {
             let ours = vec![node.interface.name.as_str()];
-            let names = match network::nccl_correction(&node.report.interfaces, &nodes) {
+            let names = match self.network.nccl.correction(&node.report.interfaces) {
                 _ if is_forced => Some(ours),
                 Some(sound) if sound.is_empty() => Some(ours),
                 correction => correction,
