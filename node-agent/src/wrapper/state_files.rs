@@ -59,7 +59,8 @@ impl StateFiles {
                     let idle = added
                         .iter()
                         .zip(&used)
-                        .filter(|(added, _)| !stepped_on.contains(&added.node));
+                        .filter(|(added, _)| !stepped_on.contains(&added.node))
+                        .filter(|(added, _)| !is_missed(&live, &added.node));
                     if let Some(line) = name_idle(idle, !live.is_empty()) {
                         say(&line);
                         // Once is enough for a script that serves one model after another.
@@ -108,6 +109,13 @@ fn gpus_in_use(live: &[&Record], added: &[Added]) -> Vec<u32> {
         gpus.collect::<std::collections::BTreeSet<_>>().len() as u32
     };
     added.iter().map(|added| on(&added.node)).collect()
+}
+
+/// Whether a service has instances for the node, and holds none of its GPUs yet. The node is then
+/// late or lost, which the service reports by itself.
+fn is_missed(live: &[&Record], node: &str) -> bool {
+    let mut places = live.iter().flat_map(|record| &record.ranks).flat_map(|rank| &rank.nodes);
+    places.any(|place| place.node == node && place.gpus.is_empty())
 }
 
 /// The nodes on which the script runs steps of its own, which may be using the GPUs there.
@@ -165,6 +173,7 @@ fn name_idle<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use slurm_vllm_control::record::{Place, Rank};
 
     #[test]
     fn a_service_uses_the_scripts_own_gpus_before_the_added_ones() {
@@ -175,5 +184,19 @@ mod tests {
         assert_eq!(name_idle(added.iter().zip(&[8, 8]), true), None);
         let line = name_idle(added.iter().zip(&[3, 0]), true).unwrap();
         assert!(line.contains("13 GPUs") && line.contains("(5 on n1, 8 on n2)"), "{line}");
+    }
+
+    #[test]
+    fn a_node_that_a_service_waits_for_is_not_one_that_it_leaves_unused() {
+        let rank = |node: &str, gpus: Vec<String>| Rank {
+            nodes: vec![Place { node: node.into(), gpus, logs: Vec::new() }],
+            ..Rank::default()
+        };
+        let ranks = vec![rank("n1", vec!["0".into()]), rank("n2", Vec::new())];
+        let record = Record { ranks, ..Record::default() };
+        assert_eq!(
+            ["n1", "n2", "n3"].map(|node| is_missed(&[&record], node)),
+            [false, true, false]
+        );
     }
 }
