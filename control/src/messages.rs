@@ -16,6 +16,12 @@ pub const PROTOCOL: u32 = 3;
 /// How often an agent shows that it runs.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
+/// How often an agent measures what a starting launch has read. That takes a look at every process
+/// on the node, so it is only as often as the limit on a start without progress needs.
+pub fn measuring_period(patience: Duration) -> Duration {
+    (patience / 60).clamp(HEARTBEAT, 10 * HEARTBEAT)
+}
+
 pub type Environment = BTreeMap<String, String>;
 
 /// One launch of one run of a group.
@@ -42,6 +48,8 @@ pub struct Setup {
     pub portion: Portion,
     /// How long an agent that cannot reach the supervisor's node keeps its engines, and keeps trying.
     pub link_timeout: Duration,
+    /// See [`measuring_period`].
+    pub measuring_period: Duration,
     pub log_mode: u32,
     pub scratch: String,
     pub log_dir: String,

@@ -26,7 +26,7 @@ pub use nodes::SILENT_AFTER;
 pub use usage::Counters;
 
 use crate::ending::Outcome;
-use crate::messages::{FromAgent, HEARTBEAT};
+use crate::messages::{FromAgent, HEARTBEAT, measuring_period};
 use failure::{Diagnosis, Trigger};
 use group::{GroupState, Phase, Presence};
 use nix::sys::signal::Signal;
@@ -317,11 +317,11 @@ impl State {
         for id in self.group_ids() {
             let state = &mut self.groups[id.index()];
             state.restart_if_due(now, &mut self.actions);
-            // Progress may take two heartbeats to be heard of.
+            // Progress is heard of with the heartbeat that follows its measurement.
             let is_stuck = state.phase == Phase::Starting
                 && state.presence == Presence::Here
                 && !state.is_held
-                && now - state.progress_at > patience + 2 * HEARTBEAT;
+                && now - state.progress_at > patience + measuring_period(patience) + HEARTBEAT;
             if is_stuck {
                 let (launch, stage) = state.slowest().unwrap_or_default();
                 let reason =

@@ -135,7 +135,7 @@ async fn serve(node: &str) -> Result<()> {
         owner,
         spare_folders: Vec::new(),
         logs: logs::Logs::start(outbox.clone(), setup.log_mode),
-        progress: progress::Progress::start(outbox.clone()),
+        progress: progress::Progress::start(outbox.clone(), setup.measuring_period),
         warm: warm::Warmup::new(setup.cache_dir.as_deref()),
         running: HashMap::new(),
         servers: tunnel::Servers::default(),

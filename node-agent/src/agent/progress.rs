@@ -7,8 +7,10 @@ use slurm_vllm_control::messages::{FromAgent, LaunchId};
 use slurm_vllm_plan::vllm::news::News;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-/// A process that only waits still reads a few bytes from its event descriptors.
+/// In a second. A process that only waits still reads a few bytes from its event descriptors.
 const LEAST_BYTES: u64 = 4096;
 /// One that tries again and again may read its settings and certificates each time.
 const LEAST_BYTES_WHILE_REPEATING: u64 = 4 << 20;
@@ -27,14 +29,19 @@ struct Watched {
 #[derive(Clone, Default)]
 pub struct Progress(Arc<Mutex<HashMap<LaunchId, Watched>>>);
 
+fn ticks(first: Instant, period: Duration) -> Interval {
+    let mut ticks = tokio::time::interval_at(first, period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
+}
+
 impl Progress {
-    pub fn start(outbox: Outbox) -> Self {
+    /// Measures what the launches have read once in each `period`.
+    pub fn start(outbox: Outbox, period: Duration) -> Self {
         let progress = Self::default();
         let own = progress.clone();
         tokio::spawn(async move {
-            let mut beats = tokio::time::interval(HEARTBEAT);
-            beats.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-            let mut measuring: Option<tokio::task::JoinHandle<()>> = None;
+            let mut beats = ticks(Instant::now(), HEARTBEAT);
             loop {
                 beats.tick().await;
                 let moved = own
@@ -43,12 +50,17 @@ impl Progress {
                     .filter_map(|(id, watched)| std::mem::take(&mut watched.moved).then_some(*id))
                     .collect();
                 let _ = outbox.send(FromAgent::Heartbeat(moved));
-                // Reading /proc can block on a process that waits for storage.
-                if !own.watched().is_empty()
-                    && measuring.as_ref().is_none_or(|task| task.is_finished())
-                {
+            }
+        });
+        let own = progress.clone();
+        tokio::spawn(async move {
+            let mut periods = ticks(Instant::now() + period, period);
+            loop {
+                periods.tick().await;
+                if !own.watched().is_empty() {
+                    // Reading /proc can block on a process that waits for storage.
                     let own = own.clone();
-                    measuring = Some(tokio::task::spawn_blocking(move || own.measure()));
+                    let _ = tokio::task::spawn_blocking(move || own.measure(period)).await;
                 }
             }
         });
@@ -76,7 +88,7 @@ impl Progress {
         }
     }
 
-    fn measure(&self) {
+    fn measure(&self, period: Duration) {
         let launches: Vec<_> =
             self.watched().iter().map(|(id, w)| (*id, w.keeper, w.only_ray_workers)).collect();
         let tree = Tree::now();
@@ -91,7 +103,7 @@ impl Progress {
             if let Some(watched) = self.watched().get_mut(&id) {
                 let least =
                     if watched.is_repeating { LEAST_BYTES_WHILE_REPEATING } else { LEAST_BYTES };
-                watched.moved |= read >= watched.last_read + least;
+                watched.moved |= read >= watched.last_read + least * period.as_secs();
                 watched.last_read = read;
             }
         }

@@ -40,6 +40,7 @@ pub fn setup() -> Setup {
         own_variables: Vec::new(),
         portion: Portion::WHOLE,
         link_timeout: Duration::from_secs(300),
+        measuring_period: Duration::from_secs(1),
         log_mode: 0o600,
         scratch: String::new(),
         log_dir: String::new(),

@@ -14,7 +14,7 @@ use crate::host::slurm::{self, Config, Job};
 use crate::invocation::call::Call;
 use anyhow::{Context, Result, bail, ensure};
 use slurm_vllm_control::ending::{Address, Outcome};
-use slurm_vllm_control::messages::Setup;
+use slurm_vllm_control::messages::{Setup, measuring_period};
 use slurm_vllm_control::record::{Condition, Record};
 use slurm_vllm_control::service::{Facts, SILENT_AFTER};
 use slurm_vllm_plan::ids::NodeId;
@@ -202,6 +202,7 @@ impl Service {
             own_variables: own_variables(&self.call),
             portion: self.workload.server().map_or(Portion::WHOLE, Portion::of),
             link_timeout: self.silence_limit.max(SILENT_AFTER) + AGENT_MARGIN,
+            measuring_period: measuring_period(self.patience),
             log_mode: self.log_mode(),
             cwd: text::from_os(&self.call.cwd),
             scratch: self.scratch.clone(),
