@@ -56,7 +56,10 @@ impl Keys {
     fn trusting(peer: CertificateDer<'static>, own: Arc<CertifiedKey>) -> Self {
         // Deprecated for its lack of post-quantum key exchange; the alternative is a large C library.
         #[allow(deprecated)]
-        let provider: Arc<CryptoProvider> = Arc::new(ring::default_provider());
+        let defaults = ring::default_provider();
+        // The default, P-384, costs each end 2 ms for every connection.
+        let kx_groups = vec![ring::kx_group::X25519];
+        let provider = Arc::new(CryptoProvider { kx_groups, ..defaults });
         let pinned =
             Arc::new(PinnedKey { peer, algorithms: provider.signature_verification_algorithms });
         let versions = &[&rustls::version::TLS13];
