@@ -5,31 +5,32 @@
 //! The other trackers send them to all of its descendants, so there the agent must not be one. It
 //! is tied to the task by a pipe, and ends everything when that closes.
 
-use crate::host::os::raw;
+use crate::host::log;
+use crate::host::os::raw::{self, Side};
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal, killpg};
-use nix::unistd::Pid;
-use std::io::{Read, Write};
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout};
+use std::fs::File;
+use std::io::{Read, Write, pipe};
 
 const NAME: &str = "slurm-anchor";
-/// Tells an agent that its standard input is the pipe, on which each byte stands for a TERM.
-pub const ANCHORED: &str = "SLURM_VLLM_ANCHORED";
 
 pub fn run() -> Result<i32> {
     SigSet::all().thread_block()?;
+    // Each byte on the lifeline stands for a TERM.
+    let (agents_lifeline, mut lifeline) = pipe()?;
+    let ((mut output, agents_output), (mut errors, agents_errors)) = (pipe()?, pipe()?);
+    let Side::Caller(group) = raw::fork_detached().context("cannot start the agent")? else {
+        drop((lifeline, output, errors));
+        // The step's own streams are left to the anchor, so that they close with it.
+        dup2_stdin(File::open("/dev/null")?)?;
+        dup2_stdout(agents_output)?;
+        dup2_stderr(agents_errors)?;
+        log::set_role("agent");
+        return super::run_with(Some(agents_lifeline));
+    };
+    drop((agents_lifeline, agents_output, agents_errors));
     super::rename(NAME, "anchor")?;
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0(super::NAME).arg("agent").env(ANCHORED, "1");
-    raw::start_detached(
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()),
-    );
-    let mut starter = command.spawn().context("cannot start the agent")?;
-    let (mut lifeline, mut errors) =
-        starter.stdin.take().zip(starter.stderr.take()).context("no pipes")?;
-    // Left unreaped, the starter keeps the group's id from being used again.
-    let group = Pid::from_raw(starter.id() as i32);
     std::thread::spawn(move || {
         let heard = Signal::SIGTSTP | Signal::SIGCONT | Signal::SIGTERM;
         while let Ok(signal) = heard.wait() {
@@ -43,7 +44,5 @@ pub fn run() -> Result<i32> {
     });
     std::io::copy(&mut errors, &mut std::io::stderr())?;
     // Its status goes to no one, so an agent that ends in good order says so.
-    let has_ended_well =
-        starter.stdout.is_some_and(|mut output| output.read_exact(&mut [0]).is_ok());
-    Ok((!has_ended_well).into())
+    Ok(output.read_exact(&mut [0]).is_err().into())
 }

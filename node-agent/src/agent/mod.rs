@@ -30,9 +30,8 @@ use nix::unistd::Pid;
 use slurm_vllm_control::messages::{FromAgent, HEARTBEAT, LaunchId, Setup, ToAgent};
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::io::{Read, Write};
+use std::io::{PipeReader, Read, Write};
 use std::os::fd::AsFd;
-use std::os::unix::process::CommandExt;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::signal::unix::{self, SignalKind, signal};
@@ -69,16 +68,18 @@ struct Agent {
     held: Option<claim::Held>,
 }
 
-/// Runs this program again under `name`, unless it already has that.
+/// Gives this process its name in `ps`.
 fn rename(name: &str, verb: &str) -> Result<()> {
-    if std::env::args_os().next().is_none_or(|own| own != name) {
-        let error = std::process::Command::new("/proc/self/exe").arg0(name).arg(verb).exec();
-        return Err(error).context("cannot start the agent");
-    }
+    raw::set_command_line(&[name, verb]);
     Ok(nix::sys::prctl::set_name(&std::ffi::CString::new(name)?)?)
 }
 
 pub fn run() -> Result<i32> {
+    run_with(None)
+}
+
+/// `lifeline` is the pipe from the agent's anchor, if it has one.
+fn run_with(lifeline: Option<PipeReader>) -> Result<i32> {
     // Slurm's signals to steps are warnings, which a vLLM in the script would not have got. The
     // supervisor says when the service ends.
     SigSet::all().thread_block()?;
@@ -88,7 +89,7 @@ pub fn run() -> Result<i32> {
     nix::sys::prctl::set_child_subreaper(true)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let node = env::get("SLURMD_NODENAME").unwrap_or_else(os::host_name);
-    let result = runtime.block_on(serve(&node)).with_context(|| node.clone());
+    let result = runtime.block_on(serve(&node, lifeline)).with_context(|| node.clone());
     runtime.shutdown_background();
     result?;
     let _ = std::io::stdout().write_all(b"\n");
@@ -96,12 +97,12 @@ pub fn run() -> Result<i32> {
 }
 
 /// Turns true when the anchor is gone, which is how Slurm kills an agent that has one.
-fn watch_anchor() -> watch::Receiver<bool> {
+fn watch_anchor(lifeline: Option<PipeReader>) -> watch::Receiver<bool> {
     let (gone, is_gone) = watch::channel(false);
-    if env::get(anchor::ANCHORED).is_some() {
-        raw::continue_on_close(std::io::stdin().as_fd());
+    if let Some(mut lifeline) = lifeline {
+        raw::continue_on_close(lifeline.as_fd());
         std::thread::spawn(move || {
-            while std::io::stdin().read_exact(&mut [0]).is_ok() {
+            while lifeline.read_exact(&mut [0]).is_ok() {
                 let _ = kill(Pid::this(), Signal::SIGTERM);
             }
             let _ = gone.send(true);
@@ -110,11 +111,11 @@ fn watch_anchor() -> watch::Receiver<bool> {
     is_gone
 }
 
-async fn serve(node: &str) -> Result<()> {
+async fn serve(node: &str, lifeline: Option<PipeReader>) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut child_exits = signal(SignalKind::child())?;
     (Signal::SIGTERM | Signal::SIGCHLD).thread_unblock()?;
-    let mut anchor = watch_anchor();
+    let mut anchor = watch_anchor(lifeline);
     let hardware = survey::Hardware::look();
     let secret = Secret::from_text(
         env::get(channel::SECRET).context("an agent is started by `slurm-vllm serve` alone")?,

@@ -1,7 +1,8 @@
-//! All of this program's `unsafe`: signal dispositions, and the moment between fork and exec.
+//! All of this program's `unsafe`: signal dispositions, forks, and the process's own command line.
 
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
-use nix::unistd::Pid;
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::{ForkResult, Pid, fork, setsid};
 use slurm_vllm_control::ending::Exit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
@@ -72,22 +73,47 @@ pub fn start_with_signals(command: &mut Command) {
 pub fn start_in_new_session(command: &mut Command) {
     // SAFETY: `setsid` is async-signal-safe.
     unsafe {
-        command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?));
+        command.pre_exec(|| Ok(setsid().map(drop)?));
     }
 }
 
-/// Starts `command` as nobody's child, in a session that has the id of the spawned process.
-pub fn start_detached(command: &mut Command) {
-    // SAFETY: `setsid`, `fork` and `_exit` are async-signal-safe.
+pub enum Side {
+    /// With the new process's group. Its first member is left unreaped, so the id is not used again.
+    Caller(Pid),
+    Detached,
+}
+
+/// Goes on in two processes, of which the new one is nobody's child and has a session of its own.
+/// Call it before any thread is started.
+pub fn fork_detached() -> nix::Result<Side> {
+    // SAFETY: there is no other thread, which could hold a lock that the copy then waits for.
     unsafe {
-        command.pre_exec(|| {
-            nix::unistd::setsid()?;
-            if nix::unistd::fork()?.is_parent() {
-                libc::_exit(0);
-            }
-            Ok(())
-        });
+        if let ForkResult::Parent { child } = fork()? {
+            waitid(Id::Pid(child), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT)?;
+            return Ok(Side::Caller(child));
+        }
+        setsid()?;
+        if fork()?.is_parent() {
+            libc::_exit(0);
+        }
     }
+    Ok(Side::Detached)
+}
+
+/// Shows `words` in `ps` in place of this process's arguments, as far as those leave room. Call it
+/// once, before any thread is started.
+pub fn set_command_line(words: &[&str]) {
+    unsafe extern "C" {
+        /// The C library's pointer to the first argument.
+        static program_invocation_name: *mut u8;
+    }
+    let room: usize = std::env::args_os().map(|word| word.len() + 1).sum();
+    let mut line = words.join("\0").into_bytes();
+    line.truncate(room.saturating_sub(1));
+    line.resize(room, 0);
+    // SAFETY: the kernel has put the arguments end to end in `room` writable bytes, which no other
+    // thread reads. They still end in a zero.
+    unsafe { program_invocation_name.copy_from_nonoverlapping(line.as_ptr(), room) };
 }
 
 /// Has the kernel continue this process's group when `pipe` closes, should it be stopped then.
