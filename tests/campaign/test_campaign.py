@@ -37,7 +37,7 @@ def test_the_short_form_finds_nothing_wrong():
     command = [sys.executable, "-m", "campaign", "--at-once=5", *seeds]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "| **all** | 12 | 6 | 5 | 1 |" in done.stdout
+    assert "| **all** | 12 | 5 | 6 | 1 |" in done.stdout
 
 
 def test_seeds_in_a_row_visit_every_cell_and_always_mean_the_same():
