@@ -36,7 +36,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::signal::unix::{self, SignalKind, signal};
 use tokio::sync::{mpsc, watch};
-use tokio::time::{MissedTickBehavior, timeout};
+use tokio::time::timeout;
 use tracing::debug;
 
 /// Its name in `ps`. Without "vllm", it outlives a `pkill -9 -f vllm` and clears up after it.
@@ -180,8 +180,7 @@ impl Agent {
         orders: &mut mpsc::UnboundedReceiver<ToAgent>,
         child_exits: &mut unix::Signal,
     ) -> Infallible {
-        let mut upkeep = tokio::time::interval(UPKEEP_EVERY);
-        upkeep.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut upkeep = crate::host::ticks(tokio::time::Instant::now(), UPKEEP_EVERY);
         loop {
             tokio::select! {
                 Some(order) = orders.recv() => self.obey(order).await,

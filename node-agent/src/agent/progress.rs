@@ -2,13 +2,14 @@
 
 use super::{HEARTBEAT, Outbox};
 use crate::host::os::processes::{self, Tree};
+use crate::host::ticks;
 use nix::unistd::Pid;
 use slurm_vllm_control::messages::{FromAgent, LaunchId};
 use slurm_vllm_plan::vllm::news::News;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use tokio::time::{Instant, Interval, MissedTickBehavior};
+use tokio::time::Instant;
 
 /// In a second. A process that only waits still reads a few bytes from its event descriptors.
 const LEAST_BYTES: u64 = 4096;
@@ -28,12 +29,6 @@ struct Watched {
 
 #[derive(Clone, Default)]
 pub struct Progress(Arc<Mutex<HashMap<LaunchId, Watched>>>);
-
-fn ticks(first: Instant, period: Duration) -> Interval {
-    let mut ticks = tokio::time::interval_at(first, period);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    ticks
-}
 
 impl Progress {
     /// Measures what the launches have read once in each `period`.

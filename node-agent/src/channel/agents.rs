@@ -19,7 +19,7 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, mpsc};
-use tokio::time::{MissedTickBehavior, timeout};
+use tokio::time::timeout;
 use tracing::debug;
 
 /// A reset may come from a firewall, or be meant for a connection that the agent has given up. An
@@ -164,8 +164,7 @@ impl Agent<'_> {
         tell: impl Fn(&str, Heard),
     ) -> Option<&'static str> {
         let node = self.node;
-        let mut beats = tokio::time::interval(HEARTBEAT);
-        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut beats = crate::host::ticks(tokio::time::Instant::now(), HEARTBEAT);
         let (mut latest_attempt, mut beats_since_reset) = (0, None);
         let why = loop {
             tokio::select! {

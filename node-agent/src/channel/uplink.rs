@@ -14,7 +14,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, MissedTickBehavior, sleep_until};
+use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
 
 /// The supervisor writes once in each heartbeat, so this much silence is no accident of timing.
@@ -104,8 +104,7 @@ impl<S: Stream> State<S> {
         incoming: mpsc::UnboundedSender<ToAgent>,
         status: &watch::Sender<Contact>,
     ) -> Contact {
-        let mut ticks = tokio::time::interval_at(Instant::now() + HEARTBEAT, HEARTBEAT);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut ticks = crate::host::ticks(Instant::now() + HEARTBEAT, HEARTBEAT);
         let (mut attempt, mut next_attempt, mut last_failure) = (None, Instant::now(), None);
         let mut batch = Vec::new();
         loop {

@@ -1,5 +1,6 @@
 //! What this host offers: Slurm's commands, processes, the network, files and site settings.
 
+pub mod briefing;
 pub mod hooks;
 pub mod lease;
 pub mod log;
@@ -11,9 +12,11 @@ mod say;
 pub mod site;
 pub mod slurm;
 pub mod table;
+mod ticks;
 
 pub use redactor::Redactor;
 pub use say::{labelled, say};
+pub use ticks::ticks;
 
 #[cfg(test)]
 pub fn seeded() -> proptest::test_runner::Config {

@@ -2,6 +2,7 @@
 
 use crate::host::os::{env, raw};
 use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::slurm::records::{self, Holding};
 use slurm_vllm_plan::values::{self, show_duration};
@@ -205,6 +206,7 @@ pub fn expand_model(options: &mut Options) -> Result<()> {
 }
 
 /// What `scontrol show config` says.
+#[derive(Serialize, Deserialize)]
 pub struct Config(String);
 
 impl Config {
@@ -239,6 +241,7 @@ pub fn time_of_kill(job: u32) -> Option<Instant> {
 }
 
 /// What `scontrol` says of one job.
+#[derive(Serialize, Deserialize)]
 pub struct Job {
     pub id: u32,
     record: String,

@@ -6,11 +6,12 @@ use super::territory;
 use super::{Events, own_ray, watch};
 use crate::channel::notes::{Note, Notifier};
 use crate::channel::{Keys, Secret};
+use crate::host::briefing::Briefing;
 use crate::host::lease::{self, Lease, Owner};
 use crate::host::os::{self, env, private_dir, processes};
 use crate::host::record;
 use crate::host::site::Site;
-use crate::host::slurm::{self, Config, Job};
+use crate::host::slurm::{self, Job};
 use crate::invocation::call::Call;
 use anyhow::{Context, Result, bail, ensure};
 use slurm_vllm_control::ending::{Address, Outcome};
@@ -98,14 +99,8 @@ impl Service {
             let workload = call.workload(&options)?;
 
             let patience = workload.options().timeout.unwrap_or(DEFAULT_TIMEOUT);
-            let (config, job) = slurm::retry(
-                patience,
-                |line| console.say(line),
-                || {
-                    let (config, job) = (Config::ask()?, Job::show(&id.to_string()));
-                    Ok((Config::read(config)?, job?))
-                },
-            )?;
+            let ask = || slurm::retry(patience, |line| console.say(line), || Briefing::ask(id));
+            let Briefing { job, config, .. } = Briefing::from_wrapper(id).map_or_else(ask, Ok)?;
             let (territory, hosts, script_node) = territory::find(&job, &workload, &call)?;
             // With a time-out of 0, Slurm never gives a node up.
             let slurms = config.seconds("SlurmdTimeout").unwrap_or(SLURMD_TIMEOUT);

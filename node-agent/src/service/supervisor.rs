@@ -19,7 +19,6 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::task::{JoinHandle, JoinSet, spawn_blocking};
-use tokio::time::MissedTickBehavior;
 
 /// For the answers that are on their way to clients when the last server has ended.
 const CLOSING_TIME: Duration = Duration::from_millis(500);
@@ -57,8 +56,7 @@ pub async fn run(service: Arc<Service>, mut inbox: Inbox) -> i32 {
         service,
     };
     supervisor.begin();
-    let mut ticks = tokio::time::interval(TICK);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut ticks = crate::host::ticks(tokio::time::Instant::now(), TICK);
     while !supervisor.state.is_over() {
         tokio::select! {
             Some(input) = inbox.recv() => supervisor.take(input).await,

@@ -11,6 +11,7 @@ use super::supervisors::{Connection, Supervisors};
 use super::uncaught::UncaughtServers;
 use super::witness::{self, ScriptGroup, Witnesses};
 use crate::channel::notes::{self, Note};
+use crate::host::briefing::Briefing;
 use crate::host::hooks::Hooks;
 use crate::host::os::processes::{self, Tree};
 use crate::host::os::{raw, sockets};
@@ -95,11 +96,13 @@ impl Driver {
         site: &Site,
         batch: Option<Batch>,
         time_limit: Option<u64>,
+        briefing: Option<Briefing>,
     ) -> Result<Self> {
         // A server that the script has detached must still be found, and ended.
         nix::sys::prctl::set_child_subreaper(true)?;
         let signals = witness::hold_back()?;
         let hooks = Hooks::install(site, &mut script.environment)?.kept();
+        briefing.inspect(|briefing| briefing.leave_in(hooks.path()));
         let mut supervisors = Supervisors::default();
         supervisors.listen(&hooks.path().join(notes::SOCKET))?;
         let (state_files, text) = batch

@@ -17,11 +17,11 @@ mod witness;
 
 pub use witness::{OnWrapperDeath, run_witness};
 
+use crate::host::briefing::Briefing;
 use crate::host::os::env;
 use crate::host::os::{self, raw};
 use crate::host::site::Site;
-use crate::host::slurm::{self, Job};
-use crate::host::{record, requeue, say};
+use crate::host::{record, requeue, say, slurm};
 use anyhow::{Context, Result};
 use driver::{Batch, Driver};
 use script::Script;
@@ -68,22 +68,22 @@ pub fn run_in_task(words: &[String]) -> Result<i32> {
     tracing::debug!("wrapping {}: {task:?} of job {id}", words[0]);
 
     // This comes before any signal is held back, since the controller may be away for long.
-    let (mut time_limit, mut batch) = (None, None);
+    let (mut time_limit, mut batch, mut briefing) = (None, None, None);
     if task != Task::InheritedStep {
         let patience = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let job = slurm::retry(patience, say, || Job::show(&id.to_string()))?;
+        let job = &briefing.insert(slurm::retry(patience, say, || Briefing::ask(id))?).job;
         let log_dir =
             options.log_dir.as_deref().map_or_else(|| job.default_log_dir(), record::log_dir);
         environment.insert(names::LOG_DIR.into(), text::from_os(&log_dir));
         time_limit = job.time_left().map(|left| record::now() + left.as_secs());
         if task == Task::BatchScript {
-            let added = batch::set_variables(&job, &options, &site, &mut environment)?;
+            let added = batch::set_variables(job, &options, &site, &mut environment)?;
             let bytes = os::read_limited(&env::path(&words[0]), MAX_SCRIPT).unwrap_or_default();
             batch = Some(Batch { job: id, log_dir, added, text: text::from_bytes(&bytes) });
         }
     }
     let script = Script { words: words.into(), environment, options, service_name: None };
-    let mut driver = Driver::start(script, &site, batch, time_limit)?;
+    let mut driver = Driver::start(script, &site, batch, time_limit, briefing)?;
     let exit = driver.run()?;
 
     if task == Task::BatchScript {
@@ -111,7 +111,7 @@ pub fn run_in_task(words: &[String]) -> Result<i32> {
 pub fn run_with_service(options: Options, name: Option<String>, words: &[String]) -> Result<i32> {
     let script =
         Script { words: words.into(), environment: env::current(), options, service_name: name };
-    let mut driver = Driver::start(script, &Site::load()?, None, None)?;
+    let mut driver = Driver::start(script, &Site::load()?, None, None, None)?;
     Ok(end_with(driver.run()?, driver))
 }
 
