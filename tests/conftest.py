@@ -5,6 +5,7 @@ from harness.fixtures import (  # noqa: F401
     cluster,
     hub_client,
     make_cluster,
+    pytest_addoption,
     pytest_collection_modifyitems,
     pytest_configure,
     pytest_runtest_call,

@@ -5,6 +5,10 @@ fn base_name(path: &[u8]) -> &[u8] {
     path.rsplit(|byte| *byte == b'/').next().unwrap_or(path)
 }
 
+pub fn is_slurm_command(first_word: &[u8]) -> bool {
+    matches!(base_name(first_word), b"srun" | b"sbatch" | b"salloc")
+}
+
 pub fn may_start_a_server<'a>(mut words: impl Iterator<Item = &'a [u8]>) -> bool {
     match words.next().map(base_name) {
         Some(b"apptainer" | b"singularity") => true,

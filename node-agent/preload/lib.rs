@@ -2,14 +2,15 @@
 //! scripts that overwrite `PYTHONPATH`, and for Apptainer, which has to be caught on the host.
 //!
 //! It replaces no function. Its one constructor looks at the command line and, for Python or
-//! Apptainer alone, may hand it to `slurm-vllm`, which decides.
+//! Apptainer, may hand it to `slurm-vllm`, which decides. In a job that no plugin acts on, it does
+//! the same with `srun`, `sbatch` and `salloc`.
 #![no_std]
 
 mod filter;
 
 use core::ffi::{CStr, c_char, c_int};
 use core::ptr::null;
-use filter::may_start_a_server;
+use filter::{is_slurm_command, may_start_a_server};
 
 type Words = *const *const c_char;
 
@@ -51,7 +52,11 @@ unsafe extern "C" fn on_load(count: c_int, words: Words, environment: Words) {
     // SAFETY: `words` holds `count` NUL-terminated strings, `getenv` returns null or another, and
     // the new list has room for all of them and a closing null.
     unsafe {
-        if !may_start_a_server((0..count).map(|at| CStr::from_ptr(*words.add(at)).to_bytes())) {
+        let word = |at| CStr::from_ptr(*words.add(at)).to_bytes();
+        let is_set = |name: &CStr| !getenv(name.as_ptr()).is_null();
+        let is_in_job = || is_set(c"SLURM_VLLM_FRONT_END") && is_set(c"SLURM_JOB_ID");
+        let is_for_front_end = count > 0 && is_slurm_command(word(0)) && is_in_job();
+        if !is_for_front_end && !may_start_a_server((0..count).map(word)) {
             return;
         }
         let program = getenv(c"SLURM_VLLM_PROGRAM".as_ptr());

@@ -93,6 +93,14 @@ fn the_rule_sends_back_what_only_looks_like_a_server() {
 }
 
 #[test]
+fn the_library_knows_each_slurm_command_that_takes_our_options() {
+    for client in slurm_vllm_plan::submission::Client::ALL {
+        assert!(filter::is_slurm_command(format!("/usr/bin/{}", client.name()).as_bytes()));
+    }
+    assert!(!filter::is_slurm_command(b"squeue"));
+}
+
+#[test]
 fn the_hooks_leave_unrelated_programs_alone() {
     assert_eq!(UNRELATED.map(preload_hands_over), [false; 4]);
     assert_eq!(python_hands_over(&UNRELATED.map(String::from)), [""; 0]);

@@ -1,7 +1,6 @@
 //! Everything slurm-vllm decides, as pure functions over plain data.
 #![forbid(unsafe_code)]
 
-pub mod command_line;
 pub mod handoff;
 pub mod ids;
 pub mod layout;
@@ -15,6 +14,7 @@ pub mod service;
 pub mod shape;
 pub mod sizing;
 pub mod slurm;
+pub mod submission;
 pub mod tasks;
 pub mod text;
 pub mod values;

@@ -42,6 +42,15 @@ pub const PROGRAM: &str = "SLURM_VLLM_PROGRAM";
 pub const PASS: &str = "SLURM_VLLM_PASS";
 /// The job's log folder, as an absolute path.
 pub const LOG_DIR: &str = "SLURM_VLLM_LOG_DIR";
+/// Set in a job that came through `slurm-vllm sbatch`, `srun` or `salloc`. No plugin acts there,
+/// so the hooks catch Slurm's commands too.
+pub const FRONT_END: &str = "SLURM_VLLM_FRONT_END";
+/// In such a job, the shell code that starts `slurm-vllm` in each task of a step.
+pub const START: &str = "SLURM_VLLM_START";
+/// What `slurm-vllm srun` tells those tasks.
+pub const HANDOFF: &str = "SLURM_VLLM_HANDOFF";
+/// What Slurm's record of such a job has in front of the script's real path.
+pub const SCRIPT_PREFIX: &str = "SLURM_VLLM_SCRIPT_PREFIX";
 
 /// Every variable that tasks get.
 pub const TASK_VARIABLES: [&str; 13] = [
@@ -58,6 +67,16 @@ pub const TASK_VARIABLES: [&str; 13] = [
     "SLURM_VLLM_RPC_PORT",
     "SLURM_VLLM_GPUS",
     "SLURM_VLLM_NODES",
+];
+
+/// Those of them that differ between the tasks of a step.
+pub const PER_TASK: [&str; 6] = [
+    "DP_SIZE_LOCAL",
+    "DP_START_RANK",
+    "DP_RANK",
+    "DP_RANK_LOCAL",
+    "SLURM_VLLM_ROLE",
+    "SLURM_VLLM_GPUS",
 ];
 
 /// Whether a variable describes one job, so that a job submitted from it must not inherit it.
@@ -79,6 +98,10 @@ pub fn belongs_to_one_job(name: &str) -> bool {
         PROGRAM,
         PASS,
         LOG_DIR,
+        FRONT_END,
+        START,
+        HANDOFF,
+        SCRIPT_PREFIX,
     ];
     private.contains(&name) || TASK_VARIABLES.contains(&name) || is_option_carrier(name)
 }
@@ -126,7 +149,18 @@ pub fn program_places(plugin: &std::path::Path) -> Vec<std::path::PathBuf> {
 }
 
 /// The search paths that the hooks are added to.
-pub const HOOK_PATHS: [&str; 2] = ["PYTHONPATH", "LD_PRELOAD"];
+const HOOK_PATHS: [&str; 3] = ["PYTHONPATH", "LD_PRELOAD", "PATH"];
+
+/// Takes the hooks off their search paths, so that nothing started from here is caught.
+pub fn remove_hooks(environment: &mut std::collections::BTreeMap<String, String>) {
+    let Some(hooks) = environment.get(HOOKS).cloned() else {
+        return;
+    };
+    for name in HOOK_PATHS {
+        let rest = environment.remove(name).and_then(|value| without_hooks(&value, &hooks));
+        environment.extend(rest.map(|rest| (name.into(), rest)));
+    }
+}
 
 /// A search path without the entries inside `hooks`; `None` if nothing else was on it.
 pub fn without_hooks(path: &str, hooks: &str) -> Option<String> {

@@ -5,11 +5,13 @@ mod seeded;
 use proptest::prelude::*;
 use proptest::sample::select;
 use slurm_vllm_plan::Result;
-use slurm_vllm_plan::command_line::{self, READ};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::script_shape::ScriptShape;
 use slurm_vllm_plan::sizing::{self, Ask, Hints, Policy, Sized, Surroundings};
 use slurm_vllm_plan::slurm::records::{NodeRecord, Partition};
+use slurm_vllm_plan::submission::Client;
+use slurm_vllm_plan::submission::command_line::{self, Boundary};
+use slurm_vllm_plan::submission::in_force::READ;
 use std::collections::BTreeMap;
 
 /// The GPUs, CPUs and megabytes of one node.
@@ -34,7 +36,10 @@ fn by_name(options: &str) -> BTreeMap<String, String> {
 
 fn ask(script: &str, typed: &str) -> Result<Ask> {
     let words: Vec<String> = typed.split_whitespace().map(String::from).collect();
-    Ask::new(&by_name(&format!("{script} {typed}")), &command_line::scan(&words, None).typed)
+    Ask::new(
+        &by_name(&format!("{script} {typed}")),
+        &command_line::scan(Client::Sbatch, &words, Boundary::Earliest).typed,
+    )
 }
 
 const FILES: [(&str, &str); 4] = [

@@ -3,15 +3,10 @@
 mod seeded;
 
 use proptest::prelude::*;
-use slurm_vllm_plan::command_line::scan;
 use slurm_vllm_plan::sizing::Hints;
 use slurm_vllm_plan::slurm::gres::{self, Gpus};
 use slurm_vllm_plan::slurm::hostlist;
 use slurm_vllm_plan::slurm::records::{self, NodeRecord, Partition};
-
-fn words(line: &str) -> Vec<String> {
-    line.split_whitespace().map(String::from).collect()
-}
 
 proptest! {
     #![proptest_config(seeded::config(256))]
@@ -55,10 +50,6 @@ proptest! {
         prop_assert!(Partition::parse(&text, &text).is_none_or(|found| text.contains(&found.name)));
         prop_assert!(hostlist::expand_counts(&text).unwrap_or_default().len() <= 65_536);
         prop_assert!(text.contains("-tp") || Hints::read(&text) == Hints::default());
-        let words = words(&text);
-        for known in [None, Some(2), Some(usize::MAX)] {
-            prop_assert!(scan(&words, known).operand.is_none_or(|at| at < words.len()));
-        }
     }
 }
 
@@ -67,25 +58,11 @@ proptest! {
 fn host_lists_expand_in_slurms_order() {
     for line in include_str!("../../tests/submission/hostlists.txt").lines() {
         let (pattern, hosts) = line.split_once(' ').unwrap();
-        assert_eq!(hostlist::expand(pattern).unwrap(), words(hosts));
+        assert_eq!(hostlist::expand(pattern).unwrap(), Vec::from_iter(hosts.split_whitespace()));
     }
     for huge in ["n[0-4294967295]", "a[1-300]b[1-300]", "a[1-65536],b"] {
         assert!(hostlist::expand(huge).is_err(), "{huge}");
     }
-}
-
-#[test]
-fn typed_options_are_found_in_every_spelling_and_not_after_the_script() {
-    for spelling in ["-N2", "-N 2", "-vN2", "--nodes=2", "--nodes 2", "-N1 -J -N3 --nodes=2"] {
-        let words = words(&format!("--exclusive {spelling} --vllm-tp 4 job.sh -N9 --gres=gpu:1"));
-        for known in [None, Some(words.len() - 3)] {
-            let line = scan(&words, known);
-            assert_eq!(line.typed, [("exclusive", "".into()), ("nodes", "2".into())].into());
-            assert_eq!(line.operand, Some(words.len() - 3));
-        }
-    }
-    let abbreviated = scan(&words("--part a --tasks-per-node=2"), None).typed;
-    assert!(abbreviated.into_keys().eq(["ntasks-per-node", "partition"]));
 }
 
 #[test]

@@ -2,10 +2,9 @@
 
 use crate::process::{arguments, environment, original, variable};
 use crate::settings::Settings;
-use crate::spank::{self, Client};
-use crate::{Outcome, given, script_copy, step, tripwire};
-use slurm_vllm_plan::command_line;
-use slurm_vllm_plan::script_shape::ScriptShape;
+use crate::{Outcome, given, script_copy, spank, step, tripwire};
+use slurm_vllm_plan::submission::command_line::{self, Boundary};
+use slurm_vllm_plan::submission::{self, Client, in_force};
 use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
@@ -17,18 +16,6 @@ static SIZED: AtomicBool = AtomicBool::new(false);
 /// Slurm parses options once for each component of a heterogeneous job.
 static COMPONENTS: AtomicU32 = AtomicU32::new(0);
 
-/// What Slurm exports for the flags that sizing adds. A nested job's `srun` would ask for as much.
-const FILLED_IN: [&str; 8] = [
-    "SLURM_NTASKS_PER_NODE",
-    "SLURM_GPUS_PER_NODE",
-    "SLURM_GPUS_PER_TASK",
-    "SLURM_TRES_PER_TASK",
-    "SLURM_CPUS_PER_TASK",
-    "SLURM_CPUS_PER_GPU",
-    "SLURM_MEM_PER_NODE",
-    "SLURM_MEM_PER_GPU",
-];
-
 pub fn init() -> Outcome {
     if variable(names::SIZED) == Some(std::process::id().to_string()) {
         spank::set_variable(names::SIZED, None);
@@ -37,57 +24,33 @@ pub fn init() -> Outcome {
     }
     let client = spank::client();
     if variable(names::OPTIONS).is_some() {
-        let is_step = client == Client::Srun && variable("SLURM_JOB_ID").is_some();
-        for (name, value) in inherited_changes(&environment(), is_step) {
-            spank::set_variable(&name, value.as_deref());
+        let (before, mut after) = (environment(), environment());
+        if client == Some(Client::Srun) && variable("SLURM_JOB_ID").is_some() {
+            let line = command_line::scan(Client::Srun, &arguments(), Boundary::Earliest);
+            submission::step::enter(&mut after, &line);
+        } else {
+            submission::step::leave_job(&mut after);
         }
-        if is_step {
-            step::widen_if_asked(&arguments());
-            step::forget_filled_cpus();
+        let names = before.keys().chain(after.keys());
+        for name in names.filter(|name| before.get(*name) != after.get(*name)) {
+            spank::set_variable(name, after.get(name).map(String::as_str));
         }
     }
-    if client == Client::Sbatch {
+    if client == Some(Client::Sbatch) {
         script_copy::keep_piped_script(&arguments())?;
     }
     Ok(())
 }
 
-/// What must change in the environment of one of our jobs before a Slurm command reads it. A step
-/// inherits the options through our own variable, so Slurm's copies of them are removed. A new job
-/// inherits nothing.
-fn inherited_changes(
-    environment: &BTreeMap<String, String>,
-    is_step: bool,
-) -> Vec<(String, Option<String>)> {
-    let is_removed = if is_step { names::is_option_carrier } else { names::belongs_to_one_job };
-    let mut changes: Vec<_> = environment
-        .keys()
-        .filter(|name| is_removed(name))
-        .map(|name| (name.clone(), None))
-        .collect();
-    // The hooks are files on this node alone.
-    for path in names::HOOK_PATHS {
-        if let (Some(value), Some(hooks)) = (environment.get(path), environment.get(names::HOOKS)) {
-            changes.push((path.into(), names::without_hooks(value, hooks)));
-        }
-    }
-    if !is_step {
-        changes.push((names::SLURM_BIN.into(), None));
-        if environment.contains_key("SLURM_JOB_ID") {
-            let sizes = ScriptShape::LOWERED.into_iter().chain(FILLED_IN);
-            changes.extend(sizes.map(|name| (name.into(), None)));
-        }
-        if environment.contains_key(names::DRIVER_IP) {
-            changes.push(("VLLM_HOST_IP".into(), None));
-        }
-    }
-    changes
-}
-
 pub fn options_parsed(settings: &Settings) -> Outcome {
     let component = COMPONENTS.fetch_add(1, Relaxed);
     let options = given::options()?;
-    let client = spank::client();
+    let Some(client) = spank::client() else {
+        return match options.is_empty() {
+            true => Ok(()),
+            false => Err("the --vllm options work only with sbatch, salloc and srun".into()),
+        };
+    };
     let is_step = client == Client::Srun
         && (variable("SLURM_JOB_ID").is_some() || spank::slurm_option("jobid").is_some());
     if options.is_empty() && !(is_step && variable(names::OPTIONS).is_some()) {
@@ -115,12 +78,7 @@ fn submit(settings: &Settings, client: Client, options: &str) -> Outcome {
     let pairs = entries.iter().filter_map(|entry| entry.split_once('='));
     let mut environment: BTreeMap<String, String> =
         pairs.map(|(name, value)| (name.into(), value.into())).collect();
-    if environment.contains_key(names::OPTIONS) {
-        for (name, value) in inherited_changes(&environment, false) {
-            environment.remove(&name);
-            environment.extend(value.map(|value| (name, value)));
-        }
-    }
+    submission::step::leave_job(&mut environment);
     environment.insert(names::OPTIONS.into(), options.into());
     environment.extend(settings.config().map(|path| (names::CONFIG.into(), path.into())));
 
@@ -131,7 +89,7 @@ fn submit(settings: &Settings, client: Client, options: &str) -> Outcome {
     if !spank::can_read_options() {
         command.arg("--unreadable");
     }
-    for name in command_line::READ.iter().filter(|name| **name != "wrap") {
+    for name in in_force::READ {
         command.args(
             spank::slurm_option(name)
                 .map(|value| text::to_os(&format!("--current={name}={value}"))),
@@ -142,13 +100,4 @@ fn submit(settings: &Settings, client: Client, options: &str) -> Outcome {
         .env_clear()
         .envs(environment.iter().map(|(name, value)| (text::to_os(name), text::to_os(value))));
     Err(format!("cannot run {}: {}", agent.display(), command.exec()).into())
-}
-
-/// salloc has no wrapper to remove the hooks that `submit` made for its shell.
-pub fn exit() {
-    if let (true, Client::Salloc, Some(hooks)) =
-        (SIZED.load(Relaxed), spank::client(), variable(names::HOOKS))
-    {
-        let _ = std::fs::remove_dir_all(text::to_os(&hooks));
-    }
 }

@@ -23,7 +23,6 @@ hook!(slurm_spank_init, may_end: in_client(), init);
 hook!(slurm_spank_init_post_opt, may_end: in_client(), init_post_opt);
 hook!(slurm_spank_local_user_init, may_end: false, step::created);
 hook!(slurm_spank_task_init, may_end: true, task::init);
-hook!(slurm_spank_exit, may_end: false, exit);
 
 /// Runs a hook and always reports success. An `optional` plugin's errors are ignored, so a refusal
 /// ends the process, where that is a user's command or task and never a daemon.
@@ -60,11 +59,4 @@ fn init_post_opt(_: &Spank, settings: &Settings) -> Outcome {
         Context::Allocator | Context::Srun => client::options_parsed(settings),
         Context::Node | Context::Other => Ok(()),
     }
-}
-
-fn exit(_: &Spank, _: &Settings) -> Outcome {
-    if spank::context() == Context::Allocator {
-        client::exit();
-    }
-    Ok(())
 }

@@ -1,7 +1,8 @@
 //! Keeps a script that arrives through a pipe, which sbatch could otherwise read only once.
 
 use crate::spank;
-use slurm_vllm_plan::command_line;
+use slurm_vllm_plan::submission::Client;
+use slurm_vllm_plan::submission::command_line::{self, Boundary};
 use std::fs::File;
 use std::io::{self, Seek};
 use std::os::unix::fs::FileTypeExt;
@@ -9,16 +10,9 @@ use std::os::unix::fs::FileTypeExt;
 /// If sbatch is certain to read its script from a pipe, swaps that for a copy in memory. sbatch
 /// then reads the same bytes, so a job without our options is as it was.
 pub fn keep_piped_script(words: &[String]) -> io::Result<()> {
-    let line = command_line::scan(words, None);
-    if ["wrap", "help", "usage", "version"].iter().any(|name| line.typed.contains_key(name)) {
+    let line = command_line::scan(Client::Sbatch, words, Boundary::Earliest);
+    let Some(descriptor) = line.script_descriptor(words) else {
         return Ok(());
-    }
-    let descriptor = match line.operand.map(|at| words[at].as_str()) {
-        None | Some("/dev/stdin") => 0,
-        Some(path) => match path.strip_prefix("/dev/fd/").and_then(|number| number.parse().ok()) {
-            Some(descriptor) => descriptor,
-            None => return Ok(()),
-        },
     };
     let Ok(mut pipe) = spank::duplicate(descriptor) else {
         return Ok(());

@@ -2,6 +2,7 @@
 
 use crate::given;
 use slurm_vllm_plan::options::{MAX_VALUE, TABLE};
+use slurm_vllm_plan::submission::Client;
 use slurm_vllm_plan::text;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::fs::File;
@@ -75,33 +76,13 @@ pub fn in_client() -> bool {
     matches!(context(), Context::Allocator | Context::Srun)
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Client {
-    Sbatch,
-    Salloc,
-    Srun,
-    Other,
-}
-
-impl Client {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Sbatch => "sbatch",
-            Self::Salloc => "salloc",
-            Self::Srun => "srun",
-            Self::Other => "other",
-        }
-    }
-}
-
 /// Told by its global options, since sites rename and wrap the programs.
-pub fn client() -> Client {
+pub fn client() -> Option<Client> {
     match context() {
-        Context::Srun => Client::Srun,
-        _ if symbol(c"saopt").is_some() => Client::Salloc,
+        Context::Srun => Some(Client::Srun),
+        _ if symbol(c"saopt").is_some() => Some(Client::Salloc),
         // scrontab has sbatch's options too, but no function that reads them twice.
-        _ if symbol(c"process_options_second_pass").is_some() => Client::Sbatch,
-        _ => Client::Other,
+        _ => symbol(c"process_options_second_pass").map(|_| Client::Sbatch),
     }
 }
 

@@ -2,8 +2,9 @@
 
 use crate::export_file;
 use crate::process::{environment, variable};
-use crate::spank::{self, Client, Spank};
+use crate::spank::{self, Spank};
 use slurm_vllm_plan::names::{self, EXPORT_TRIPWIRE};
+use slurm_vllm_plan::submission::Client;
 
 /// In sbatch or srun, for a job that has our options.
 pub fn set(client: Client) -> std::io::Result<()> {

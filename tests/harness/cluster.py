@@ -47,8 +47,12 @@ def _remove(path: Path) -> None:
 
 
 class Cluster:
-    def __init__(self, sandbox: Sandbox) -> None:
+    def __init__(self, sandbox: Sandbox, aliased: bool = False) -> None:
         self.sandbox = sandbox
+        # Whether a test's own sbatch, srun and salloc stand for slurm-vllm's. A job's never do.
+        self.aliased = aliased
+        # How a job that has none of our options gives some to a step.
+        self.srun = "slurm-vllm srun" if aliased else "srun"
         self.nodes = sandbox.nodes
         self.bin = sandbox.bin  # holds slurm-vllm and spank_vllm.so
         self.work = Path(tempfile.mkdtemp(prefix="", dir=sandbox.folder / "work"))
@@ -121,6 +125,8 @@ class Cluster:
         The process returned is a go-between: `kill()` ends the command too, but other signals
         must be sent through `processes()`.
         """
+        if self.aliased and command[0] in ("sbatch", "srun", "salloc"):
+            command = ("slurm-vllm", *command)
         variables = {**self.env, **(env or {})}
         # Set last, since the scripts on the way need a PATH of their own.
         path = f"PATH={self.bin}:{variables.pop('PATH')}"

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Generator, Iterator
@@ -24,6 +25,19 @@ MARKER_OF_FIXTURE = {"real_cluster": "real", "apptainer": "apptainer", "confined
 REAL_TIMEOUT = 1800  # includes waiting for another run's turn
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--front-end",
+        choices=("plugin", "command"),
+        default="plugin",
+        help="command: no plugin, and `slurm-vllm sbatch`, `srun` and `salloc` in its place",
+    )
+
+
+def _is_aliased(config: pytest.Config) -> bool:
+    return bool(config.getoption("--front-end") == "command")
+
+
 def pytest_configure() -> None:
     # The sandbox's users read the files that tests write.
     os.umask(0o022)
@@ -38,6 +52,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for item in items:
         for fixture in MARKER_OF_FIXTURE.keys() & getattr(item, "fixturenames", ()):
             item.add_marker(MARKER_OF_FIXTURE[fixture])
+        if (mark := item.get_closest_marker("needs_plugin")) and _is_aliased(config):
+            item.add_marker(pytest.mark.skip(f"needs the plugin: {mark.args[0]}"))
         if item.get_closest_marker("real"):
             item.add_marker(pytest.mark.timeout(REAL_TIMEOUT))
     # Here and not in `-m`, which every caller sets in its own way.
@@ -99,12 +115,18 @@ def make_cluster(
     clusters = request.node.stash[CLUSTERS] = []
 
     def make(*nodes: Nodes, engine: bool = True, **fields: Any) -> Cluster:
+        aliased = _is_aliased(request.config) and fields.get("plugin", True)
+        settings = re.search(r"config=(\S+)", fields.get("plugstack", ""))
+        if aliased:
+            fields |= {"plugin": False, "plugstack": ""}
         spec = Spec(nodes or Spec.nodes, **fields)
         sandbox = next((each for each in _idle_sandboxes if each.spec == spec), None)
         if sandbox:
             _idle_sandboxes.remove(sandbox)
-        cluster = Cluster(sandbox or Sandbox(spec))
+        cluster = Cluster(sandbox or Sandbox(spec), aliased)
         clusters.append(cluster)
+        if aliased and settings:
+            cluster.env["SLURM_VLLM_CONFIG"] = settings[1]
         if engine:
             cluster.activate(standin())
         return cluster

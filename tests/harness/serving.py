@@ -117,3 +117,7 @@ def start_mock_hub(cluster: Cluster) -> tuple[subprocess.Popen[str], str]:
 
 def our_lines(job: Job) -> list[str]:
     return [line for line in job.output().splitlines() if line.startswith("slurm-vllm: ")]
+
+
+# A line for a script whose server is to ask Slurm itself, as one that starts late does.
+AS_IF_LATE = "rm $SLURM_VLLM_HOOKS/briefing.json"

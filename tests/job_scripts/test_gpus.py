@@ -137,7 +137,7 @@ def test_servers_share_a_gpu_as_they_do_alone(cluster, instances):
 def test_an_interactive_step_gets_the_service(cluster):
     prepare(cluster)
     typed = f"vllm serve m >server.log 2>&1 & {ASK_AND_STOP}; exit\n"
-    shell = "srun " + " ".join(TWO_NODES) + " --pty bash --norc"
+    shell = f"{cluster.srun} {' '.join(TWO_NODES)} --pty bash --norc"
     terminal = cluster.start("script", "-qec", shell, "/dev/null")
     terminal.stdin.write(typed)
     terminal.stdin.flush()

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from harness import wait_until
-from harness.serving import DP, ONE_GPU_EACH, complete, finish, serve
+from harness.serving import AS_IF_LATE, DP, ONE_GPU_EACH, complete, finish, serve
 
 OURS = "--vllm-tp=1"
 SHAPES = {
@@ -155,7 +155,7 @@ def test_slurms_kill_ends_engines_that_it_cannot_see_even_if_they_are_frozen(tra
 def test_a_server_can_be_killed_while_its_start_hangs(cluster, hung):
     cluster.write("bin/scontrol", "#!/bin/sh\ntouch hangs\nexec sleep 300")
     hang = {
-        "scontrol": "PATH=$PWD/bin:$PATH vllm serve m &",
+        "scontrol": f"{AS_IF_LATE}; PATH=$PWD/bin:$PATH vllm serve m &",
         # Opening a named pipe hangs as a dead file system does.
         "storage": "mkfifo vllm.py; ln -s $(command -v vllm) vllm;"
         " printf '#!/bin/sh\\ntouch hangs; exec cat vllm.py' >python3;"

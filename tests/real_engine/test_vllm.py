@@ -238,3 +238,26 @@ def test_real_vllm_and_ray_accept_every_planned_command():
     )
     assert done.stdout.count("accepted") == len(commands) > 40, done.stderr
     assert "unrecognized arguments: --no-such-flag" in done.stderr
+
+
+@pytest.mark.real
+def test_plan_has_real_vllm_check_a_scripts_flags(tmp_path):
+    script = tmp_path / "job.sh"
+    script.write_text(f'#!/bin/bash\n{REAL_VLLM}/bin/vllm serve {CHAT_MODEL} {SMALL_FLAGS} "$@"\n')
+
+    def plan(*flags):
+        words = [
+            BUILD / "slurm-vllm",
+            "plan",
+            "--cluster=2x1",
+            "--vllm-instances=2",
+            script,
+            *flags,
+        ]
+        env = {"PATH": "/usr/bin", "HOME": str(tmp_path), **real_vllm_environment()}
+        return subprocess.run(words, env=env, capture_output=True, text=True)
+
+    good = plan()
+    assert (good.returncode, good.stderr) == (0, "") and "--headless" in good.stdout
+    typo = plan("--enable-prefix-cashing")
+    assert typo.returncode == 1 and "arguments: --enable-prefix-cashing" in typo.stderr

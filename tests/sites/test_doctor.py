@@ -6,6 +6,8 @@ import pytest
 
 from sites.installed import LINE, Installed
 
+pytestmark = pytest.mark.needs_plugin("doctor checks its installation")
+
 
 @pytest.fixture
 def site(make_cluster):

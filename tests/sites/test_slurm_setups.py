@@ -8,6 +8,7 @@ import pytest
 
 from harness import Nodes, wait_until
 from harness.serving import (
+    AS_IF_LATE,
     DP,
     ONE_GPU_EACH,
     REPLICAS,
@@ -57,10 +58,13 @@ def test_a_group_on_uneven_nodes_stays_in_one_step_or_is_refused(slingshot):
     finish(serve(slingshot, *uneven, "--vllm-instances=6", "--vllm-layout=replicas"))
 
 
+UNTIL_GO = f"{AS_IF_LATE}; echo waiting; until [ -e go ]; do sleep 0.1; done"
+
+
 @pytest.mark.parametrize("fault", ["pause", "stop"])
 def test_a_server_waits_for_a_controller_that_is_away(make_cluster, fault):
     cluster = make_cluster(Nodes(2), conf=["MessageTimeout=2", "SlurmdTimeout=300"])
-    job = submit(cluster, *DP, before="echo waiting; until [ -e go ]; do sleep 0.1; done")
+    job = submit(cluster, *DP, before=UNTIL_GO)
     job.wait_for_output("^waiting")
     getattr(cluster, f"{fault}_controller")()
     cluster.write("go", "")
@@ -85,15 +89,14 @@ def test_each_slurm_command_of_a_start_is_tried_again(cluster):
             """,
         )
     cluster.activate(cluster.work)
-    finish(serve(cluster, *DP))
+    finish(serve(cluster, *DP, before=AS_IF_LATE))
     asked = sorted(each.name.split(".")[1] for each in cluster.work.glob("asked.*"))
     assert asked == ["scontrol", "scontrol", "srun"]
 
 
 def test_a_controller_that_stays_away_ends_the_start_at_its_timeout(make_cluster):
     cluster = make_cluster(Nodes(2), conf=["MessageTimeout=1", "SlurmdTimeout=300"])
-    before = "echo waiting; until [ -e go ]; do sleep 0.1; done"
-    job = submit(cluster, *DP, "--vllm-timeout=3s", before=before)
+    job = submit(cluster, *DP, "--vllm-timeout=3s", before=UNTIL_GO)
     job.wait_for_output("^waiting")
     cluster.pause_controller()
     cluster.write("go", "")

@@ -16,6 +16,8 @@ COMPLAINT = "plugin-is-not-loaded-on-this-node"
 FROM_FILE = "--export-file=variables"
 JOBS = int(os.environ.get("SLURM_VLLM_MIXED_JOBS", "80"))
 
+pytestmark = pytest.mark.needs_plugin("these are about what it does on a node")
+
 
 @pytest.fixture
 def site(make_cluster):
@@ -96,7 +98,7 @@ def test_a_sound_node_shows_no_trace_of_the_tripwires(site):
 def test_root_gets_only_the_hooks_that_the_trust_page_lists(site):
     image = site.file("n1", "spank_vllm.so").read_bytes()
     exported = set(re.findall(rb"(?<=\0)slurm_spank_([a-z_]+)(?=\0)", image))
-    assert exported == {b"init", b"init_post_opt", b"local_user_init", b"task_init", b"exit"}
+    assert exported == {b"init", b"init_post_opt", b"local_user_init", b"task_init"}
 
 
 ODD_VALUES = [

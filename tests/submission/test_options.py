@@ -29,7 +29,8 @@ def refusal(cluster, *command):
 
 @pytest.mark.parametrize("command", ["sbatch", "srun", "salloc"])
 def test_help_lists_every_option(cluster, command):
-    listed = re.findall(r"^\s+--vllm-([a-z-]+)", cluster.run(command, "--help").stdout, re.M)
+    words = ("slurm-vllm", "help", command) if cluster.aliased else (command, "--help")
+    listed = re.findall(r"^\s+--vllm-([a-z-]+)", cluster.run(*words).stdout, re.M)
     assert [name for name in NAMES.split() if name not in listed] == []
 
 
@@ -54,7 +55,7 @@ def test_every_way_of_giving_a_script_is_sized(cluster):
     cluster.write("script.sh", text)
     jobs = [
         cluster.sbatch(input=text),
-        cluster.sbatch("--job-name", "piped", "-t", "5", input=text),
+        cluster.sbatch("--job-name", "piped", "-t", "5", "--switches", "1", input=text),
         cluster.sbatch("--vllm-tp=2", "--wrap", f"{SIZES} $SLURM_GPUS_ON_NODE"),
         cluster.sbatch("--parsable", "--", "script.sh"),
     ]
@@ -63,9 +64,6 @@ def test_every_way_of_giving_a_script_is_sized(cluster):
         assert job.wait() == 0
     assert [job.output().splitlines()[0] for job in jobs] == ["sizes 2 1 1 2"] * 4
     assert "sizes 2 1 1 2 -N4 --vllm-tp=8\n" in with_arguments.output()
-    # The plugin cannot tell an unusual option's value from a script's name, so it leaves the pipe.
-    with pytest.raises(Refused, match="save it to a file"):
-        cluster.sbatch("--switches", "1", input=text)
 
 
 BAD = [
@@ -195,6 +193,7 @@ def test_heterogeneous_jobs_are_refused(cluster):
         assert "submit the service as a job of its own" in refusal(cluster, *command), command
 
 
+@pytest.mark.needs_plugin("it names the agent")
 def test_a_missing_agent_fails_our_jobs_alone_and_drains_nothing(make_cluster):
     cluster = make_cluster(plugstack="optional {bin}/spank_vllm.so agent=/tmp/agent")
     said = refusal(cluster, "sbatch", "--vllm-tp=2", "--wrap=true")
@@ -209,6 +208,7 @@ def test_a_missing_agent_fails_our_jobs_alone_and_drains_nothing(make_cluster):
     assert (other.wait(), other.output()) == (0, "ran\n")
 
 
+@pytest.mark.needs_plugin("only a plugin reads these variables")
 def test_bad_values_that_reach_a_node_fail_the_task_and_drain_nothing(cluster):
     """slurmrestd and --export can hand a node options that no command has checked."""
     job = cluster.submit("echo ran", "--export=SLURM_SPANK__SLURM_SPANK_OPTION_vllm_vllm_tp=x")

@@ -169,13 +169,13 @@ def test_steps_inherit_the_options_and_may_type_their_own(cluster, way):
 
 
 def test_a_step_of_an_array_element_finds_its_own_nodes(cluster):
-    job = cluster.submit("srun --vllm-tp=2 ./show", "--array=3,5", "--gres=gpu:2")
+    job = cluster.submit(f"{cluster.srun} --vllm-tp=2 ./show", "--array=3,5", "--gres=gpu:2")
     assert job.wait() == 0
     assert tasks(job.output(), "size rank role") == ["1 0 head"] * 2
 
 
 def test_a_step_of_an_ordinary_job_has_options_for_itself_alone(cluster):
-    script = f"srun {' '.join(HEADLINE)} ./show; srun ./show after"
+    script = f"{cluster.srun} {' '.join(HEADLINE)} ./show; srun ./show after"
     job = cluster.submit(script, "-N2", "--gres=gpu:8")
     assert job.wait() == 0
     assert tasks(job.output()) == BY_NODE

@@ -2,12 +2,21 @@
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand};
-use slurm_vllm_plan::options::{Options, Spelling, TABLE};
+use slurm_vllm_plan::options::{Options, Spec, Spelling, TABLE};
+use slurm_vllm_plan::submission::command_line::PREFIX;
 use slurm_vllm_plan::text;
 
 /// Takes a word that is not UTF-8 as well, which clap's parser for a `String` would refuse.
 fn any_bytes() -> impl TypedValueParser<Value = String> {
     OsStringValueParser::new().map(text::from_os)
+}
+
+fn option(spec: &Spec, prefix: &str) -> Arg {
+    let option = Arg::new(spec.name).long(format!("{}{}", &prefix[2..], spec.name)).help(spec.help);
+    match spec.value {
+        Some(name) => option.value_name(name).value_parser(any_bytes()).allow_hyphen_values(true),
+        None => option.action(ArgAction::SetTrue),
+    }
 }
 
 /// Runs vLLM across the nodes of a Slurm job
@@ -20,6 +29,12 @@ pub struct CommandLine {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Run sbatch with the --vllm options, where there is no plugin
+    Sbatch(FrontEnd),
+    /// Run srun with the --vllm options, where there is no plugin
+    Srun(FrontEnd),
+    /// Run salloc with the --vllm options, where there is no plugin
+    Salloc(FrontEnd),
     /// Run a vLLM server across the nodes of the current job
     Serve(Serve),
     /// Show what would run where, without running it
@@ -44,6 +59,15 @@ pub enum Command {
     Generate(Generate),
 }
 
+// Only for the help, the man pages and completions: the words are read as Slurm reads them.
+#[derive(Args)]
+#[command(disable_help_flag = true, args = TABLE.iter().map(|spec| option(spec, PREFIX)))]
+pub struct FrontEnd {
+    /// Slurm's own options, then the script or the command
+    #[arg(value_name = "WORDS", allow_hyphen_values = true, trailing_var_arg = true)]
+    words: Vec<String>,
+}
+
 #[derive(Args)]
 #[command(args_override_self = true)]
 pub struct Serve {
@@ -60,7 +84,7 @@ pub struct Serve {
 #[derive(Args)]
 #[command(args_override_self = true)]
 pub struct Plan {
-    /// such as 2x8, or 8,8,4 for uneven nodes (default: the current job's)
+    /// such as 2x8, or 8,8,4 for uneven nodes (default: the grown job's, or the current one's)
     #[arg(long, value_name = "NODESxGPUS", value_parser = any_bytes())]
     pub cluster: Option<String>,
     /// plan for this release (default: the installed one, else the newest)
@@ -74,8 +98,8 @@ pub struct Plan {
     pub json: bool,
     #[command(flatten)]
     pub options: ServiceOptions,
-    /// the server's command, after --
-    #[arg(value_name = "COMMAND", trailing_var_arg = true, value_parser = any_bytes())]
+    /// a job script, which sbatch's options may precede; or the server's command, after --
+    #[arg(value_name = "SCRIPT|COMMAND", trailing_var_arg = true, value_parser = any_bytes())]
     pub words: Vec<String>,
 }
 
@@ -156,11 +180,11 @@ pub struct Doctor {
     pub in_job: bool,
 }
 
-// The plugin runs this in place of a Slurm command; `submit::Submission` explains the fields.
+// The plugin runs this in place of a Slurm command; `submit::Interrupted` explains the fields.
 #[derive(Args)]
 pub struct Submit {
     #[arg(long, value_name = "NAME")]
-    pub client: crate::submit::Client,
+    pub client: slurm_vllm_plan::submission::Client,
     #[arg(long, value_name = "PATH", value_parser = any_bytes())]
     pub program: String,
     #[arg(long)]
@@ -200,6 +224,17 @@ pub struct Generate {
 pub struct ServiceOptions(Vec<(&'static str, String)>);
 
 impl ServiceOptions {
+    /// As they are written on sbatch.
+    pub fn as_slurm_words(&self) -> Vec<String> {
+        let is_switch =
+            |name: &str| TABLE.iter().any(|spec| spec.name == name && spec.value.is_none());
+        let word = |(name, value): &(&str, String)| match is_switch(name) {
+            true => format!("{PREFIX}{name}"),
+            false => format!("{PREFIX}{name}={value}"),
+        };
+        self.0.iter().map(word).collect()
+    }
+
     /// These options over the job's. A size or a place typed here makes it another service, which
     /// inherits neither from the job.
     pub fn over(&self, job: Options) -> slurm_vllm_plan::Result<Options> {
@@ -214,15 +249,8 @@ impl ServiceOptions {
 
 impl Args for ServiceOptions {
     fn augment_args(command: clap::Command) -> clap::Command {
-        command.args(TABLE.iter().map(|spec| {
-            let option = Arg::new(spec.name).long(spec.name).help(spec.help);
-            match spec.value {
-                Some(name) => {
-                    option.value_name(name).value_parser(any_bytes()).allow_hyphen_values(true)
-                }
-                None => option.action(ArgAction::SetTrue),
-            }
-        }))
+        let either = |spec: &Spec| option(spec, "--").alias(format!("vllm-{}", spec.name));
+        command.args(TABLE.iter().map(either))
     }
 
     fn augment_args_for_update(command: clap::Command) -> clap::Command {

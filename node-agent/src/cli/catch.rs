@@ -1,4 +1,5 @@
 //! Where the hooks send a command that may start a server: it is taken over, or sent back.
+//! They send Slurm's commands here too, in a job that no plugin acts on.
 
 use crate::host::log;
 use crate::host::os::env;
@@ -15,6 +16,9 @@ use tracing::debug;
 /// `executable` is the file that was running, and `words` its command line.
 pub fn run(executable: &str, words: &[String]) -> Result<i32> {
     let first = words.first().context("there is no command")?;
+    if let Ok(client) = text::base_name(first).parse() {
+        return crate::submit::front_end::run(client, Some(env::path(executable)), &words[1..]);
+    }
     let in_container = runtime::is_container_runtime(first);
     let mut shown = with_hidden_server_shown(words);
     let same_file = |program: std::path::PathBuf| {
@@ -45,7 +49,7 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
         };
         match call.flags.reason_to_pass() {
             None => {
-                super::warn_of_a_bad_log_level();
+                log::warn_of_a_bad_level();
                 debug!(in_container, "taking {executable} over: it runs a server");
                 log::set_role("supervisor");
                 // So that `pkill -x vllm` and `killall vllm` find the service.

@@ -7,6 +7,7 @@ mod free;
 mod generate;
 mod logs;
 mod plan;
+mod script_path;
 mod serve;
 mod services;
 mod status;
@@ -14,8 +15,10 @@ mod stop;
 mod table;
 mod url;
 
+use crate::host::hooks::SHOWING_LINKS;
 use crate::host::os::env;
 use crate::host::{log, say};
+use crate::submit::front_end;
 use crate::{agent, submit, wrapper};
 use anyhow::{Context, Result};
 use arguments::{Command, CommandLine};
@@ -48,15 +51,27 @@ fn run() -> Result<i32> {
         let command = [&[program.to_owned()], &words[1..]].concat();
         return play("wrapper", || wrapper::run_in_task(&command));
     }
+    // Through a link in the hooks' folder, or one of the user's.
+    let name = words.first().map_or("", |first| text::base_name(first));
+    if let Ok(client) = name.parse() {
+        return play("submit", || front_end::run(client, None, &words[1..]));
+    } else if SHOWING_LINKS.contains(&name) {
+        return script_path::run(name, &words[1..]);
+    } else if let Some(client) = words.get(1).and_then(|verb| verb.parse().ok()) {
+        return play("submit", || front_end::run(client, None, &words[2..]));
+    }
     // These roles skip clap: they take other programs' words as they are, and every start waits
     // for them.
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [_, "run", "--", _, ..] => play("wrapper", || wrapper::run_in_task(&words[3..])),
+        [_, "batch", _, ..] => play("wrapper", || wrapper::start::batch_script(&words[2..])),
+        [_, "task", _, ..] => play("task", || wrapper::start::step_task(&words[2..])),
         [_, "catch", executable, ..] => play("catch", || catch::run(executable, &words[3..])),
         [_, "first", ..] => play("supervisor", || serve::run_managed(words.get(2).cloned())),
         [_, "agent"] => play("agent", agent::run),
         [_, "anchor"] => play("anchor", agent::anchor::run),
         [_, "keep"] => play("keeper", agent::keeper::run),
+        [_, "clean"] => crate::host::os::cleaner::run(),
         [_, "witness"] => wrapper::run_witness(wrapper::OnWrapperDeath::Exit),
         [_, "guard"] => wrapper::run_witness(wrapper::OnWrapperDeath::KillGroup),
         _ => run_command(&words),
@@ -68,15 +83,14 @@ fn play(role: &'static str, run: impl FnOnce() -> Result<i32>) -> Result<i32> {
     run()
 }
 
-/// Only the roles that a user starts say this, so that the agents do not repeat it on every node.
-fn warn_of_a_bad_log_level() {
-    if let Err(error) = log::chosen_level() {
-        say(&format!("warning: {error}"));
-    }
-}
-
 fn run_command(words: &[String]) -> Result<i32> {
-    let line = match CommandLine::try_parse() {
+    let (start, rest) = words.split_at(words.len().min(2));
+    let (mut rest, is_plan) = (rest.to_vec(), start.ends_with(&["plan".into()]));
+    let slurm_words =
+        if is_plan { plan::script::take_slurm_options(&mut rest) } else { Vec::new() };
+    let line = match CommandLine::try_parse_from(
+        start.iter().chain(&rest).map(|word| text::to_os(word)),
+    ) {
         Err(error) if error.use_stderr() && words.get(1).is_some_and(|verb| verb == "serve") => {
             serve::fail(error.to_string().trim_end(), words);
             return Ok(error.exit_code());
@@ -92,31 +106,34 @@ fn run_command(words: &[String]) -> Result<i32> {
     };
     if let Some(role) = role {
         log::start(role);
-        warn_of_a_bad_log_level();
+        log::warn_of_a_bad_level();
     }
     match line.command {
         Command::Serve(arguments) => serve::run(arguments).or_else(|error| {
             serve::fail(&format!("error: {error:#}"), words);
             Ok(1)
         }),
-        Command::Plan(arguments) => plan::run(arguments.options.over(job_options()?)?, &arguments),
+        Command::Plan(arguments) => plan::run(&arguments, slurm_words),
         Command::Status(arguments) => status::run(&arguments),
         Command::Url(arguments) => url::run(&arguments),
         Command::Logs(arguments) => logs::run(&arguments),
         Command::Stop(arguments) => stop::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
-        Command::Submit(arguments) => submit::run(submission(arguments)?),
+        Command::Submit(arguments) => interrupted(arguments)?.resume(),
+        Command::Sbatch(_) | Command::Srun(_) | Command::Salloc(_) => {
+            unreachable!("these skip clap")
+        }
         Command::Table(arguments) => table::print(&arguments),
         Command::Address(arguments) => answer_step(table::address(&arguments)),
         Command::Generate(arguments) => generate::run(&arguments),
     }
 }
 
-fn submission(arguments: arguments::Submit) -> Result<submit::Submission> {
+fn interrupted(arguments: arguments::Submit) -> Result<submit::Interrupted> {
     let (name, words) = arguments.words.split_first().context("there is no command")?;
     let current = arguments.current.iter().filter_map(|pair| pair.split_once('='));
     let current = current.map(|(name, value)| (name.into(), value.into())).collect();
-    Ok(submit::Submission {
+    Ok(submit::Interrupted {
         client: arguments.client,
         program: arguments.program,
         name: name.clone(),

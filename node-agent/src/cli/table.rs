@@ -2,9 +2,8 @@
 
 use super::arguments::{Address, Table};
 use crate::host::os::env;
-use crate::host::site::Site;
-use crate::host::slurm::{self, Job};
-use crate::host::table::{make, own_address};
+use crate::host::slurm;
+use crate::host::table::{Maker, for_step, own_address};
 use anyhow::{Context, Result};
 use slurm_vllm_plan::handoff::TABLE_REFUSED;
 use slurm_vllm_plan::network::Iface;
@@ -31,23 +30,10 @@ pub fn print(arguments: &Table) -> Result<i32> {
 }
 
 fn checked_table(arguments: &Table) -> Result<tasks::Table> {
-    let mut options = super::job_options()?;
-    let site = Site::load()?;
-    site.complete(&mut options);
+    let (job, options) = (arguments.job, super::job_options()?);
     let patience = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
-    let job = slurm::retry(patience, |_| {}, || Job::show(&arguments.job.to_string()))?;
-    // Options typed on a step are for that step's nodes.
-    let typed = arguments.check;
-    let hosts = typed.then(|| slurm::retry(patience, |_| {}, || step_hosts(job.id))).transpose()?;
-    let table = make(&job, &options, &site, hosts.as_deref())?;
-    if typed && (options.names_a_size() || !options.ray) {
-        table.instances(&options).map_err(|refusal| {
-            anyhow::anyhow!(
-                "{refusal}; a step cannot grow its job, so give the options to sbatch or salloc"
-            )
-        })?;
-    }
-    Ok(table)
+    let hosts = arguments.check.then(|| slurm::retry(patience, |_| {}, || step_hosts(job)));
+    for_step(job, &options, hosts.transpose()?.as_deref(), Maker::One)
 }
 
 /// This node's address, for a table that is being made on another host.

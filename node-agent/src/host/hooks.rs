@@ -1,14 +1,16 @@
 //! Puts the two hooks that catch a server into a node-local folder, and onto their search paths.
+//! Where no plugin acts, links beside them lead the script's Slurm commands to this program.
 
+use crate::host::os::cleaner;
 use crate::host::os::env::{self, Environment};
 use crate::host::os::private_dir::{self, PrivateDir};
 use crate::host::site::Site;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use slurm_vllm_plan::{names, text};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const SITECUSTOMIZE: &str =
     concat!(include_str!("../../python/catch_server.py"), include_str!("../../python/make_way.py"));
@@ -17,13 +19,31 @@ const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/catch.so"));
 const FILES: [(&str, &[u8]); 2] =
     [("sitecustomize.py", SITECUSTOMIZE.as_bytes()), ("catch.so", PRELOAD)];
 
+/// `salloc` has no link: a site's wrapper for it runs with the hooks, and would be sent in a circle.
+/// The library catches it, as it does a command that is called by its path.
+const LINKS: [&str; 3] = ["slurm-vllm", "sbatch", "srun"];
+/// The commands that show a job's script; see `cli/script_path.rs`.
+pub const SHOWING_LINKS: [&str; 2] = ["scontrol", "squeue"];
+
 pub struct Hooks {
     folder: PrivateDir,
+    links: Links,
     /// Says at once when a cleaner takes a file, as every program complains while one is missing.
     deletions: Option<Inotify>,
 }
 
-fn write_missing(folder: &Path) -> std::io::Result<()> {
+struct Links {
+    names: Vec<&'static str>,
+    program: PathBuf,
+}
+
+fn write_missing(folder: &Path, links: &Links) -> std::io::Result<()> {
+    for link in links.names.iter().map(|name| folder.join("bin").join(name)) {
+        if !link.is_symlink() {
+            std::fs::create_dir_all(folder.join("bin"))?;
+            std::os::unix::fs::symlink(&links.program, link)?;
+        }
+    }
     let missing = FILES
         .iter()
         .map(|(name, bytes)| (folder.join(name), bytes))
@@ -34,18 +54,15 @@ fn write_missing(folder: &Path) -> std::io::Result<()> {
 }
 
 impl Hooks {
-    pub fn install(site: &Site, environment: &mut Environment) -> Result<Self> {
-        // A site may mount /tmp `noexec`, or it may be full, so there are other places to try.
-        let parents = private_dir::parents(site.tmp_dir());
-        let write = |parent: &Path| {
-            let folder = PrivateDir::open(&private_dir::fresh_name(parent))?;
-            write_missing(folder.path())?;
-            anyhow::Ok(folder)
-        };
-        let folder = write(parents[0]).or_else(|error| {
-            parents[1..].iter().find_map(|parent| write(parent).ok()).ok_or(error)
-        });
-        let folder = folder.context("this node has no room for temporary files")?;
+    /// `program` is the path of `slurm-vllm` that they lead to.
+    pub fn install(program: PathBuf, site: &Site, environment: &mut Environment) -> Result<Self> {
+        let wanted = [(names::FRONT_END, &LINKS[..]), (names::SCRIPT_PREFIX, &SHOWING_LINKS[..])];
+        let wanted = wanted.into_iter().filter(|(mark, _)| environment.contains_key(*mark));
+        let links =
+            Links { names: wanted.flat_map(|(_, names)| names).copied().collect(), program };
+        // With no PATH, a shell has a default, which one entry of ours would replace.
+        let uses_links = !links.names.is_empty() && environment.contains_key("PATH");
+        let folder = private_dir::fill(site.tmp_dir(), |folder| write_missing(folder, &links))?;
 
         env::remove_hooks(environment);
         let path = text::from_os(folder.path());
@@ -55,25 +72,33 @@ impl Hooks {
                 .insert(name.into(), rest.map_or(entry.clone(), |rest| format!("{entry}:{rest}")));
         };
         prepend("PYTHONPATH", path.clone());
+        if uses_links {
+            prepend("PATH", format!("{path}/bin"));
+        }
         // The loader cannot map a library from a `noexec` mount, and would say so in every process.
         if !private_dir::is_noexec(folder.path()) {
             prepend("LD_PRELOAD", format!("{path}/catch.so"));
         }
         environment.insert(names::HOOKS.into(), path);
-        environment.insert(names::PROGRAM.into(), text::from_os(crate::host::os::own_path()?));
+        environment.insert(names::PROGRAM.into(), text::from_os(&links.program));
         // Without a table, no wrapper came before, so the address is not the script's own.
         let outside_ray = env::get("RAY_ADDRESS").filter(|_| env::get(names::TABLE).is_none());
         environment.extend(outside_ray.map(|address| (names::OUTSIDE_RAY.into(), address)));
-        Ok(Self { folder, deletions: None })
+        Ok(Self { folder, links, deletions: None })
     }
 
     /// Guards the files against cleaners for as long as this process lives. It must then call
     /// [`Self::renew`] often.
     pub fn kept(self) -> Self {
         let deletions = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).ok();
-        let mut hooks = Self { folder: self.folder.marked(), deletions };
+        let mut hooks = Self { folder: self.folder.marked(), deletions, ..self };
         hooks.renew();
         hooks
+    }
+
+    /// For a process that is about to become another program.
+    pub fn leave_to_successor(self) -> Result<()> {
+        cleaner::remove_at_exit(self.folder)
     }
 
     pub fn deletions(&self) -> Option<BorrowedFd<'_>> {
@@ -88,7 +113,7 @@ impl Hooks {
             let _ = deletions
                 .add_watch(self.path(), AddWatchFlags::IN_DELETE | AddWatchFlags::IN_DELETE_SELF);
         }
-        is_ours && write_missing(self.path()).is_ok()
+        is_ours && write_missing(self.path(), &self.links).is_ok()
     }
 
     /// For a process that is about to be killed.

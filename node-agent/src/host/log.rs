@@ -34,8 +34,15 @@ static ROLE: Mutex<&str> = Mutex::new("");
 static QUEUE: OnceLock<Queue> = OnceLock::new();
 
 /// The level that the user has asked for.
-pub fn chosen_level() -> Result<LevelFilter> {
+fn chosen_level() -> Result<LevelFilter> {
     parse_level(&env::get(VARIABLE).unwrap_or_default())
+}
+
+/// Only the roles that a user starts say this, so that the agents do not repeat it on every node.
+pub fn warn_of_a_bad_level() {
+    if let Err(error) = chosen_level() {
+        crate::host::say(&format!("warning: {error}"));
+    }
 }
 
 fn parse_level(text: &str) -> Result<LevelFilter> {

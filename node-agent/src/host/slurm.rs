@@ -8,19 +8,33 @@ use slurm_vllm_plan::slurm::records::{self, Holding};
 use slurm_vllm_plan::values::{self, show_duration};
 use slurm_vllm_plan::{names, text};
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use tracing::debug;
 
-/// A Slurm command: on `PATH`, or where it was at submission if the script has changed that.
+/// The site's own command: on `PATH`, or where it was at submission if the script has changed that.
 pub fn program(name: &str) -> Result<PathBuf> {
     let search =
         [env::get("PATH"), env::get(names::SLURM_BIN), Some("/usr/bin:/usr/local/bin".into())];
-    let found = search.iter().flatten().find_map(|search| env::which(name, Some(search)));
-    found.with_context(|| {
+    let folders = search.iter().flatten().flat_map(|search| search.split(':'));
+    let mut found = folders.filter_map(|folder| env::which(name, Some(folder)));
+    found.find(|file| !leads_back(file, name)).with_context(|| {
         format!("{name} is not on PATH; run this on a host that has Slurm's commands")
     })
+}
+
+/// Whether the command in `file` is this program, or a script that stands for `slurm-vllm NAME`.
+pub fn leads_back(file: &Path, name: &str) -> bool {
+    let mut start = Vec::new();
+    let _ = std::fs::File::open(file).map(|file| file.take(4096).read_to_end(&mut start));
+    let script = start.strip_prefix(b"#!").map(text::from_bytes).unwrap_or_default();
+    let code = script.lines().filter(|line| !line.trim_start().starts_with('#'));
+    code.map(|line| line.replace(['"', '\''], ""))
+        .any(|line| line.contains(&format!("slurm-vllm {name}")))
+        || file.canonicalize().is_ok_and(|real| {
+            real.ends_with("slurm-vllm") || crate::host::os::own_path().is_ok_and(|own| own == real)
+        })
 }
 
 /// The name of the agents' steps.

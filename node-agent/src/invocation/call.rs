@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::runtime::{APPTAINER, container_options, container_parts};
 use slurm_vllm_plan::service::{RayCluster, Request, Workload};
+use slurm_vllm_plan::sizing::Foreseen;
 use slurm_vllm_plan::text;
 use slurm_vllm_plan::vllm::command::{self, ServerCommand};
 use slurm_vllm_plan::vllm::config::{self, Config};
@@ -25,6 +26,28 @@ pub struct Call {
 
 impl Call {
     pub fn new(server: ServerCommand) -> Result<Self> {
+        let mut call = Self::without_config(server)?;
+        if let Some(path) = call.flags.config_path().map(String::from) {
+            let text = call
+                .read(&path)
+                .with_context(|| format!("cannot read {path}, which --config names"))?;
+            call.flags.set_config(Config::parse(&path, &text::from_bytes(&text))?);
+        }
+        Ok(call)
+    }
+
+    /// The call that a script will make, as far as its text shows.
+    pub fn foreseen(server: &Foreseen) -> Result<Self> {
+        let mut call = Self::without_config(server.command.clone())?;
+        call.flags.set_config(server.config.clone().unwrap_or_default());
+        let search = server.search_path.iter().map(String::as_str).chain(call.variable("PATH"));
+        call.env.insert("PATH".into(), Vec::from_iter(search).join(":"));
+        let folder = server.folder.as_deref().map(env::path).filter(|folder| folder.is_dir());
+        call.cwd = folder.unwrap_or(call.cwd);
+        Ok(call)
+    }
+
+    fn without_config(server: ServerCommand) -> Result<Self> {
         let mut environment = env::current();
         env::remove_hooks(&mut environment);
         let is_private = |name: &str| {
@@ -40,14 +63,7 @@ impl Call {
             .map(|bytes| text::from_bytes(&bytes) + "\n")
             .collect();
         let flags = Flags::parse(&server.args);
-        let mut call = Self { flags, server, env: environment, cwd, env_files };
-        if let Some(path) = call.flags.config_path().map(String::from) {
-            let text = call
-                .read(&path)
-                .with_context(|| format!("cannot read {path}, which --config names"))?;
-            call.flags.set_config(Config::parse(&path, &text::from_bytes(&text))?);
-        }
-        Ok(call)
+        Ok(Self { flags, server, env: environment, cwd, env_files })
     }
 
     /// The command after `--`, or the one that the `model` or `ray` option stands for.

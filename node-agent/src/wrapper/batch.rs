@@ -4,6 +4,7 @@ use super::state_files::Added;
 use crate::host::os::env::Environment;
 use crate::host::site::Site;
 use crate::host::slurm::Job;
+use crate::host::table::{self, Maker};
 use anyhow::Result;
 use slurm_vllm_plan::names;
 use slurm_vllm_plan::options::Options;
@@ -18,7 +19,7 @@ pub fn set_variables(
     site: &Site,
     environment: &mut Environment,
 ) -> Result<Vec<Added>> {
-    let table = crate::host::table::make(job, options, site, None)?;
+    let table = table::make(job, options, site, None, Maker::One)?;
     let variable = |name: &str| environment.get(name).cloned();
     let node = variable("SLURMD_NODENAME").unwrap_or_default();
     let task = Task {

@@ -14,7 +14,7 @@ use crate::channel::notes::{self, Note};
 use crate::host::briefing::Briefing;
 use crate::host::hooks::Hooks;
 use crate::host::os::processes::{self, Tree};
-use crate::host::os::{raw, sockets};
+use crate::host::os::{self, raw, sockets};
 use crate::host::site::Site;
 use crate::host::{record, say, slurm};
 use crate::service::SCRIPT_ENDED;
@@ -101,7 +101,7 @@ impl Driver {
         // A server that the script has detached must still be found, and ended.
         nix::sys::prctl::set_child_subreaper(true)?;
         let signals = witness::hold_back()?;
-        let hooks = Hooks::install(site, &mut script.environment)?.kept();
+        let hooks = Hooks::install(os::own_path()?, site, &mut script.environment)?.kept();
         briefing.inspect(|briefing| briefing.leave_in(hooks.path()));
         let mut supervisors = Supervisors::default();
         supervisors.listen(&hooks.path().join(notes::SOCKET))?;

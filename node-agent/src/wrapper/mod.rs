@@ -10,6 +10,7 @@ mod driver;
 mod messages;
 mod script;
 mod snapshot_log;
+pub mod start;
 mod state_files;
 mod supervisors;
 mod uncaught;
@@ -45,14 +46,17 @@ enum Task {
     InheritedStep,
 }
 
-/// Wraps the command of a task, as the plugin has arranged.
+fn become_wrapper(words: &[String], environment: &env::Environment) -> Result<i32> {
+    let again = [&["/proc/self/exe".into(), "run".into(), "--".into()], words].concat();
+    Err(env::command(&again, environment).arg0(NAME).exec()).context("cannot start the wrapper")
+}
+
+/// Wraps the command of a task, as the plugin or [`start`] has arranged.
 pub fn run_in_task(words: &[String]) -> Result<i32> {
     let mut environment = env::current();
     environment.remove(names::WRAPPED);
     if std::env::args_os().next().is_none_or(|name| name != NAME) {
-        let again = [&["/proc/self/exe".into(), "run".into(), "--".into()], words].concat();
-        return Err(env::command(&again, &environment).arg0(NAME).exec())
-            .context("cannot start the wrapper");
+        return become_wrapper(words, &environment);
     }
     let _ = nix::sys::prctl::set_name(c"slurm-job");
     let mut options = Options::decode(environment.get(names::OPTIONS).map_or("", String::as_str))?;

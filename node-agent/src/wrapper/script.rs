@@ -7,9 +7,9 @@ use crate::host::say;
 use anyhow::{Context, Result};
 use nix::unistd::Pid;
 use slurm_vllm_control::ending::Exit;
+use slurm_vllm_plan::names;
 use slurm_vllm_plan::network::bypass_proxy;
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::{names, text};
 use std::os::unix::process::CommandExt;
 
 pub struct Script {
@@ -78,13 +78,9 @@ impl Script {
 
     /// The error is the status that a shell has for a command that it cannot run.
     pub fn start(&self, group: ScriptGroup) -> Result<Pid, Exit> {
-        // As Slurm does, try the working directory after PATH.
         let program = &self.words[0];
-        let search =
-            format!("{}:.", self.environment.get("PATH").map_or("/usr/bin:/bin", String::as_str));
-        let found = env::which(program, Some(&search)).map_or(program.clone(), text::from_os);
-        let mut command = env::command(&[&[found], &self.words[1..]].concat(), &self.environment);
-        raw::start_with_signals(command.arg0(text::to_os(program)));
+        let mut command = env::task_command(&self.words, &self.environment);
+        raw::start_with_signals(&mut command);
         if group == ScriptGroup::Own {
             command.process_group(0);
         }

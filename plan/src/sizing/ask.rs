@@ -202,6 +202,12 @@ impl Ask {
             .find_map(|gpus| gpus.as_ref()?.kind.as_deref())
     }
 
+    /// The job's nodes, and its GPUs on each. A node that is taken whole has `all_gpus`.
+    pub fn size(&self, all_gpus: u32) -> (u32, u32) {
+        let gpus = if self.exclusive { Some(all_gpus) } else { self.gpus_a_node() };
+        (self.typed_or_script_nodes(), gpus.unwrap_or(0))
+    }
+
     /// The fewest nodes that the options imply, typed ones first.
     pub(super) fn typed_or_script_nodes(&self) -> u32 {
         let by_tasks = self.ntasks.zip(self.ntasks_per_node).map(|(all, each)| all.div_ceil(each));

@@ -5,6 +5,7 @@ use crate::options::Options;
 use crate::shape::{Shape, Sizes};
 use crate::text::{count, quoted};
 use crate::values::{Instances, MAX_COUNT};
+use crate::vllm::command::ServerCommand;
 use crate::vllm::config::Config;
 use crate::vllm::flags::Flags;
 use std::collections::{BTreeMap, BTreeSet};
@@ -65,6 +66,10 @@ pub(super) struct Server {
     pub step: Option<SrunStep>,
     /// Whether the servers before it may have ended.
     pub follows_a_stop: bool,
+    /// Its whole command, working directory and `PATH`, as far as the script shows them.
+    pub command: Option<ServerCommand>,
+    pub folder: Option<String>,
+    pub search_path: Option<String>,
 }
 
 /// An `srun` that names its number of nodes.
@@ -86,6 +91,7 @@ impl Hints {
         if let Some(model) = &options.model {
             reader.server(
                 [model].into_iter().chain(options.args.iter().flatten()).cloned().collect(),
+                None,
             );
         }
         reader.read(script);
@@ -164,16 +170,21 @@ impl Server {
         is_computed(&self.flags(), TP)
     }
 
+    /// Flags for the sizes that the script computes.
+    pub fn assumed_sizes(&self, tp: Option<u32>) -> Vec<String> {
+        let flags = self.flags();
+        [(TP, tp.unwrap_or(1)), (PP, 1), (PCP, 1), (DP, 1)]
+            .into_iter()
+            .filter(|(name, _)| is_computed(&flags, name))
+            .map(|(name, size)| format!("--{name}={size}"))
+            .collect()
+    }
+
     /// The shape that planning will give it, and what had to be assumed for that.
     pub fn shape(&self, options: &Options, script_gpus: Option<u32>) -> (Shape, Vec<String>) {
         let flags = self.flags();
         let tp = script_gpus.filter(|gpus| *gpus <= MAX_COUNT);
-        let stand_ins: Vec<String> = [(TP, tp.unwrap_or(1)), (PP, 1), (PCP, 1), (DP, 1)]
-            .into_iter()
-            .filter(|(name, _)| is_computed(&flags, name))
-            .map(|(name, size)| format!("--{name}={size}"))
-            .collect();
-        let shape = Sizes::of(&self.flags_with(&stand_ins), options)
+        let shape = Sizes::of(&self.flags_with(&self.assumed_sizes(tp)), options)
             .unwrap_or_else(|_| Sizes::of_options(options))
             .shape;
 

@@ -2,6 +2,7 @@
 
 mod ask;
 mod flags;
+mod foreseen;
 mod hints;
 mod need;
 mod pool;
@@ -10,6 +11,7 @@ mod search;
 mod unseen;
 
 pub use ask::Ask;
+pub use foreseen::Foreseen;
 pub use hints::{Hints, Surroundings};
 pub use unseen::unsized_job;
 

@@ -106,6 +106,8 @@ pub struct NodeRecord {
     pub threads_per_core: u32,
     pub gpus: Vec<Gpus>,
     pub features: Vec<String>,
+    /// As `uname -m` has it; unknown until the node has registered.
+    pub architecture: Option<String>,
 }
 
 impl NodeRecord {
@@ -120,6 +122,7 @@ impl NodeRecord {
             threads_per_core: number(line, "ThreadsPerCore").unwrap_or(1).max(1),
             gpus: gres::gpus_in(field(line, "Gres").unwrap_or("")),
             features: features.split(',').map(String::from).collect(),
+            architecture: field(line, "Arch").map(String::from),
         };
         (!field(line, "State")?.starts_with("FUTURE")).then_some(node)
     }

@@ -84,7 +84,7 @@ fn plugin(checklist: &mut Checklist, release: &str) -> Option<Line> {
         let first = if snippet.exists() { "" } else { "install slurm-vllm-plugin, then " };
         checklist.fail(
             "plugin",
-            "it is not activated, so only `slurm-vllm serve` works",
+            "it is not activated, so the --vllm options need `slurm-vllm sbatch`",
             format!("{first}add `include {}` to {}", snippet.display(), file.display()),
         );
         return None;

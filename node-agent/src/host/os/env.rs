@@ -1,8 +1,10 @@
 //! Environments as text, byte for byte.
 
-use slurm_vllm_plan::{names, text};
+pub use slurm_vllm_plan::names::remove_hooks;
+use slurm_vllm_plan::text;
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -21,17 +23,6 @@ pub fn path(text: &str) -> PathBuf {
     text::to_os(text).into()
 }
 
-/// Takes the hooks off their search paths, so that nothing started from here is caught.
-pub fn remove_hooks(environment: &mut Environment) {
-    let Some(hooks) = environment.get(names::HOOKS).cloned() else {
-        return;
-    };
-    for name in names::HOOK_PATHS {
-        let rest = environment.remove(name).and_then(|value| names::without_hooks(&value, &hooks));
-        environment.extend(rest.map(|rest| (name.into(), rest)));
-    }
-}
-
 /// A command with exactly these words and this environment.
 pub fn command(words: &[String], environment: &Environment) -> Command {
     let mut command = Command::new(text::to_os(words.first().map_or("", String::as_str)));
@@ -39,6 +30,15 @@ pub fn command(words: &[String], environment: &Environment) -> Command {
     command
         .env_clear()
         .envs(environment.iter().map(|(name, value)| (text::to_os(name), text::to_os(value))));
+    command
+}
+
+/// The same, with the program looked up as Slurm does: on its `PATH`, then in the working directory.
+pub fn task_command(words: &[String], environment: &Environment) -> Command {
+    let search = format!("{}:.", environment.get("PATH").map_or("/usr/bin:/bin", String::as_str));
+    let found = which(&words[0], Some(&search)).map_or(words[0].clone(), text::from_os);
+    let mut command = command(&[&[found], &words[1..]].concat(), environment);
+    command.arg0(text::to_os(&words[0]));
     command
 }
 

@@ -1,6 +1,7 @@
 //! The operating system: processes, signals, addresses and private folders.
 
 pub mod blocked;
+pub mod cleaner;
 pub mod env;
 pub mod net;
 pub mod place;

@@ -27,6 +27,20 @@ pub fn parents(tmp_dir: &Path) -> [&Path; 3] {
     parents
 }
 
+/// A new folder with what `write` puts there. A site may mount /tmp `noexec`, or it may be full,
+/// so there are other places to try.
+pub fn fill(tmp_dir: &Path, write: impl Fn(&Path) -> std::io::Result<()>) -> Result<PrivateDir> {
+    let attempt = |parent: &Path| {
+        let folder = PrivateDir::open(&fresh_name(parent))?;
+        write(folder.path())?;
+        anyhow::Ok(folder)
+    };
+    let [best, others @ ..] = parents(tmp_dir);
+    let folder = attempt(best)
+        .or_else(|error| others.iter().find_map(|parent| attempt(parent).ok()).ok_or(error));
+    folder.context("this node has no room for temporary files")
+}
+
 /// Far more often than any cleaner's age limit.
 const TOUCH_EVERY: Duration = Duration::from_secs(600);
 

@@ -136,6 +136,32 @@ pub fn start_tied_to_caller(command: &mut Command) {
     }
 }
 
+/// Starts `command` with `signal` blocked, and has it sent when the calling thread ends.
+pub fn start_told_of_callers_end(command: &mut Command, signal: Signal) {
+    // SAFETY: `sigprocmask` and `prctl` are async-signal-safe.
+    unsafe {
+        command.pre_exec(move || {
+            SigSet::from(signal).thread_block()?;
+            Ok(nix::sys::prctl::set_pdeathsig(signal)?)
+        });
+    }
+}
+
+/// Makes `descriptor`, which this process has inherited and does not use, stand for `file`.
+pub fn replace_descriptor(descriptor: i32, file: BorrowedFd) -> nix::Result<()> {
+    // SAFETY: no value of this program owns the descriptor.
+    nix::errno::Errno::result(unsafe { libc::dup2(file.as_raw_fd(), descriptor) }).map(drop)
+}
+
+/// A copy of a descriptor that this process has inherited.
+pub fn duplicate(descriptor: i32) -> nix::Result<std::fs::File> {
+    // SAFETY: the call fails for a descriptor that is not open, and else returns a new one.
+    unsafe {
+        let copy = nix::errno::Errno::result(libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 3))?;
+        Ok(std::os::fd::FromRawFd::from_raw_fd(copy))
+    }
+}
+
 /// Sends any signal, real-time ones included, which `nix` has no names for.
 pub fn send_signal(pid: Pid, number: i32) {
     // SAFETY: `kill` touches no memory.

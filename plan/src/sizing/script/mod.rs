@@ -9,6 +9,7 @@ pub use variables::{GPU_COUNT, is_known};
 use super::hints::{Hints, Server, SrunStep, Surroundings};
 use crate::runtime::APPTAINER;
 use crate::tasks::GPU_VARIABLES;
+use crate::vllm::command::ServerCommand;
 use crate::vllm::config::Config;
 use crate::vllm::flags::Flags;
 use program::Program;
@@ -233,7 +234,9 @@ impl<'a> Reader<'a> {
             self.variables.set(name, value);
         }
         match program {
-            Program::Servers(servers) => servers.into_iter().for_each(|args| self.server(args)),
+            Program::Servers(servers) => servers
+                .into_iter()
+                .for_each(|args| self.server(args, ServerCommand::recognise(words))),
             Program::Script(text, arguments) => {
                 self.variables.set_arguments(arguments);
                 self.read(&text);
@@ -250,7 +253,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Notes a server that starts here, with these words after `serve`.
-    pub fn server(&mut self, args: Vec<String>) {
+    pub fn server(&mut self, args: Vec<String>, command: Option<ServerCommand>) {
         let mut flags = Flags::parse(&args);
         let config =
             flags.config_path().and_then(|path| Config::parse(path, &self.file(path)?).ok());
@@ -263,7 +266,14 @@ impl<'a> Reader<'a> {
             (seen, ids) => seen.or(ids),
         };
         let follows_a_stop = std::mem::take(&mut self.stopped);
-        self.found.servers.push(Server { args, config, pin, step: self.step, follows_a_stop });
+        let known = |name| {
+            let entries = self.variables.get(name)?.split(':').filter(|entry| is_known(entry));
+            Some(Vec::from_iter(entries).join(":")).filter(|rest| !rest.is_empty())
+        };
+        let (folder, search_path, step) = (known("PWD"), known("PATH"), self.step);
+        let server =
+            Server { args, config, pin, step, follows_a_stop, command, folder, search_path };
+        self.found.servers.push(server);
     }
 
     fn pin(&self) -> Option<Vec<u32>> {

@@ -1,10 +1,11 @@
 //! Tells what an expanded command starts.
 
 use super::variables::{GPU_COUNT, UNKNOWN, is_known};
-use crate::command_line;
 use crate::runtime::container_parts;
 use crate::sizing::hints::SrunStep;
 use crate::slurm::hostlist;
+use crate::submission::Client;
+use crate::submission::command_line::{self, Boundary};
 use crate::text::base_name;
 use crate::vllm::command::ServerCommand;
 use crate::vllm::flags::Flags;
@@ -156,7 +157,7 @@ pub fn step(options: &[String]) -> Option<SrunStep> {
     if options.iter().any(|word| word.starts_with("--vllm-nodes")) {
         return None;
     }
-    let typed = command_line::scan(options, None).typed;
+    let typed = command_line::scan(Client::Srun, options, Boundary::Earliest).typed;
     let named = typed.get("nodelist").map(|list| hostlist::expand(list).map_or(1, |all| all.len()));
     let nodes = match typed.get("nodes") {
         Some(nodes) => nodes.parse().ok()?,

@@ -1,0 +1,69 @@
+//! Sizes a job for the plugin, then becomes the Slurm command again with the added flags.
+
+use super::script;
+use super::submission::Submission;
+use crate::host::hooks::Hooks;
+use crate::host::os::{self, env};
+use crate::host::site::Site;
+use anyhow::{Context, Result};
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::submission::Client;
+use slurm_vllm_plan::submission::command_line::{self, Boundary};
+use slurm_vllm_plan::{names, text};
+use std::collections::BTreeMap;
+use std::os::unix::process::CommandExt;
+
+/// A Slurm command that the plugin has interrupted.
+pub struct Interrupted {
+    pub client: Client,
+    /// The path of the command's executable.
+    pub program: String,
+    /// The first word of its command line.
+    pub name: String,
+    pub arguments: Vec<String>,
+    /// How many words Slurm took for options, before the script or the command.
+    pub option_words: usize,
+    /// Slurm's options as it has read them, from the command line, the script and the environment.
+    pub slurm_options: BTreeMap<String, String>,
+    /// Whether this Slurm keeps those from plugins.
+    pub are_options_hidden: bool,
+    pub options: Options,
+}
+
+impl Interrupted {
+    /// Returns only with an error.
+    pub fn resume(mut self) -> Result<i32> {
+        let site = Site::load()?;
+        site.complete(&mut self.options);
+        let (client, arguments) = (self.client, &self.arguments);
+        let line = command_line::scan(client, arguments, Boundary::Known(self.option_words));
+        let script = match client {
+            Client::Sbatch => script::read_again(&line, arguments)?,
+            Client::Salloc | Client::Srun => String::new(),
+        };
+        let submission = Submission {
+            client,
+            arguments,
+            line: &line,
+            script: &script,
+            slurm_options: &self.slurm_options,
+            are_options_hidden: self.are_options_hidden,
+            slurm_bin: env::path(&self.program).parent().map(text::from_os).unwrap_or_default(),
+            options: self.options,
+            site: &site,
+        };
+        submission.refuse_unsupported()?;
+        let mut environment = env::current();
+        let flags = submission.grow(&submission.partitions()?, &mut environment)?;
+        environment.insert(names::SIZED.into(), std::process::id().to_string());
+        if client == Client::Salloc {
+            // Its shell runs on this host, where no wrapper installs the hooks.
+            Hooks::install(os::own_path()?, &site, &mut environment)?.leave_to_successor()?;
+        } else {
+            environment.remove(names::OPTIONS);
+        }
+        let words = [std::slice::from_ref(&self.program), &flags, arguments].concat();
+        let error = env::command(&words, &environment).arg0(text::to_os(&self.name)).exec();
+        Err(error).with_context(|| format!("cannot run {}", self.program))
+    }
+}
