@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use slurm_vllm_control::ending::Activity::{self, Busy, Daemon, FollowingLog, Paused, Relaying};
 use slurm_vllm_control::ending::{
     Address, Attempt, DEFAULT_LIMIT, Decision, Exit, Outcome, Policy, Process, Reason, ServiceKind,
-    Snapshot, is_last_command,
+    Snapshot, is_last_command, with_stirring_as_busy,
 };
 use std::time::Duration;
 
@@ -23,6 +23,7 @@ fn process(id: i32, parent: i32, activity: Activity) -> Process {
         activity,
         cpu: Duration::ZERO,
         children_cpu: Duration::ZERO,
+        children_faults: 0,
         sleeps: 0,
         is_last_command: false,
     }
@@ -96,6 +97,20 @@ fn work_beside_the_attempts_is_left_to_finish() {
         snapshot
     };
     assert_eq!(run(&mut after(Outcome::Failed), light_work_in_a_subshell), None);
+}
+
+#[test]
+fn commands_too_brief_to_be_seen_count_as_work_unless_they_are_the_loops_own() {
+    let ended = |busy_shell: i32| {
+        run(&mut after(Outcome::Failed), |now, listens| {
+            let mut snapshot = polling(now, listens, 1, &[Relaying]);
+            let at = snapshot.processes.iter().position(|it| it.id == busy_shell).unwrap();
+            snapshot.processes[at].children_faults = now;
+            snapshot
+        })
+    };
+    assert!(matches!(ended(SCRIPT), Some((_, Reason::Polling))));
+    assert_eq!(ended(2), None);
 }
 
 #[test]
@@ -193,6 +208,15 @@ fn a_taken_endpoint_ends_a_script_at_once_unless_it_waits_for_the_status() {
     assert_eq!(ended, Some((0, Reason::EndpointTaken)));
     let in_the_foreground = |now, _| shell(if now == 0 { &[Daemon] } else { &[Busy] });
     assert_eq!(run(&mut after(Outcome::EndpointTaken), in_the_foreground), None);
+}
+
+#[test]
+fn a_shell_that_ran_a_command_between_two_looks_is_busy() {
+    let waiting = shell(&[Daemon]).processes;
+    assert_eq!(with_stirring_as_busy(&waiting, waiting.clone()), waiting);
+    let mut stirred = waiting.clone();
+    stirred[0].children_faults += 1;
+    assert_eq!(with_stirring_as_busy(&waiting, stirred)[0].activity, Busy);
 }
 
 #[test]

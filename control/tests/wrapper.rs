@@ -278,6 +278,7 @@ impl Job {
                     activity: self.activity,
                     cpu: if self.activity == Activity::Busy { self.now } else { Duration::ZERO },
                     children_cpu: Duration::ZERO,
+                    children_faults: 0,
                     sleeps: 2,
                     is_last_command: false,
                 };
@@ -462,6 +463,7 @@ fn snapshots_begin_with_a_services_end_and_a_suspension_is_no_waiting() {
         activity: Activity::Paused,
         cpu: zero,
         children_cpu: zero,
+        children_faults: 0,
         sleeps: 0,
         is_last_command: false,
     };

@@ -78,6 +78,8 @@ WORK = {
     "a sleep": "sleep 9",
     "a loop of sleeps": "for i in $(seq 45); do sleep 0.2; done",
     "work beside a loop of knocks": f"({POLL}) & for i in $(seq 45); do sleep 0.2; done; kill $!",
+    "brief commands beside a loop of knocks": f"({POLL}) & "
+    "while [ $SECONDS -lt 12 ]; do sleep 0.001; done; kill $!",
     "a step": "srun -N1 sleep 9",
     "another server on the port": "(sleep 6; exec python3 -m http.server 8000) 2>/dev/null & "
     "sleep 9; until curl -sf localhost:8000 >/dev/null; do sleep 0.2; done; kill $!",

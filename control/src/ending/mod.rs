@@ -10,7 +10,7 @@ mod wrapper;
 pub use policy::{DEFAULT_LIMIT, Decision, Policy, Reason};
 pub use services::{Address, Outcome, ServiceId, ServiceKind, Services};
 pub use signals::{Delivery, Group, Sent, WitnessReports};
-pub use snapshot::{Activity, Attempt, Process, Snapshot, is_last_command};
+pub use snapshot::{Activity, Attempt, Process, Snapshot, is_last_command, with_stirring_as_busy};
 pub use wrapper::{Action, ConnectionId, Event, Notice, StepService, Wrapper};
 
 /// How a process ended.

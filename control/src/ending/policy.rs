@@ -6,7 +6,7 @@
 use super::Exit;
 use super::services::{Address, Outcome, Services};
 use super::snapshot::{Activity, Attempt, Process, Snapshot};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub const DEFAULT_LIMIT: Duration = Duration::from_secs(60);
@@ -52,6 +52,26 @@ struct QuietAttempt {
     refusals: u64,
     /// The active processes and their counts of sleeps, which change whenever the script runs.
     active: Vec<(i32, u64)>,
+    /// Each process with its [`Process::children_faults`].
+    children: BTreeMap<i32, u64>,
+}
+
+/// Whether a process outside the polling loop has run a command between two attempts. Both looks
+/// can fall between two brief commands, and then show a shell that seems only to wait.
+fn ran_other_commands(
+    first: &QuietAttempt,
+    second: &QuietAttempt,
+    snapshot: &Snapshot,
+    pollers: &BTreeSet<i32>,
+) -> bool {
+    let is_above_both =
+        |it: &&Process| first.lineage.contains(&it.id) && second.lineage.contains(&it.id);
+    let own_loop = snapshot.processes.iter().rfind(is_above_both).map(|it| it.id);
+    snapshot.processes.iter().any(|it| {
+        let is_outside = Some(it.id) != own_loop && !pollers.contains(&it.id);
+        let has_waited = first.children.get(&it.id).is_some_and(|then| *then != it.children_faults);
+        is_outside && has_waited && it.activity != Activity::Daemon
+    })
 }
 
 #[derive(Debug, Default)]
@@ -175,8 +195,8 @@ impl Policy {
         (sleepers > 0 && now - asleep_since >= wait).then_some(Reason::Asleep { loses_work })
     }
 
-    /// The proof is two attempts, far apart, with nothing else running at either and little CPU time
-    /// used between them.
+    /// The proof is two attempts, far apart, with nothing else running at either, and with no other
+    /// command and little CPU time between them.
     fn keeps_polling(
         &mut self,
         now: Duration,
@@ -213,12 +233,14 @@ impl Policy {
             lineage,
             refusals: snapshot.refusals,
             active,
+            children: snapshot.processes.iter().map(|it| (it.id, it.children_faults)).collect(),
         };
         let is_proven = first.is_some_and(|first| {
             let attempts =
                 u32::try_from(this.refusals.saturating_sub(first.refusals)).unwrap_or(u32::MAX);
             let allowed = (now - first.at) / CPU_SHARE + CPU_FOR_AN_ATTEMPT * attempts;
             first.active != this.active
+                && !ran_other_commands(&first, &this, snapshot, &watch.pollers)
                 && snapshot.own_cpu(&first.lineage).saturating_sub(first.cpu) <= allowed
         });
         watch.listen_from = (now + limit / 3).max(ended_at + limit);

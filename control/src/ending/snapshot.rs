@@ -27,6 +27,8 @@ pub struct Process {
     /// Its own CPU time, and that of the children that it has waited for.
     pub cpu: Duration,
     pub children_cpu: Duration,
+    /// Grows with each child that it has waited for, however brief.
+    pub children_faults: u64,
     /// How often it has gone to sleep.
     pub sleeps: u64,
     /// Whether it is the script's last command, so that nothing would follow its end.
@@ -87,6 +89,18 @@ impl Snapshot {
         let own = self.processes.iter().filter(|process| process.activity != Activity::Daemon);
         own.map(|process| process.cpu + process.children_cpu).sum()
     }
+}
+
+/// The second of two looks in a row. A shell that has run a command between them is busy, even if
+/// each look found it waiting.
+pub fn with_stirring_as_busy(first: &[Process], mut second: Vec<Process>) -> Vec<Process> {
+    for process in second.iter_mut().filter(|process| process.activity == Activity::Relaying) {
+        let before = first.iter().find(|before| before.id == process.id);
+        if before.is_none_or(|before| before.children_faults != process.children_faults) {
+            process.activity = Activity::Busy;
+        }
+    }
+    second
 }
 
 /// Whether the command `words` is the last line of `script`, and no other line.

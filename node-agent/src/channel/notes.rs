@@ -81,14 +81,21 @@ impl Notifier {
     /// service has ended. True if it runs a batch script.
     pub fn announce(&mut self, address: Address, is_ray: bool) -> bool {
         self.send(&Note::Started { address, is_ray });
-        let mut is_batch = [0];
-        let _ =
-            self.0.set_read_timeout(Some(ANSWER_TIME)).and_then(|()| self.0.read(&mut is_batch));
-        is_batch != [0]
+        self.answer() != 0
     }
 
     pub fn send(&mut self, note: &Note) {
         let _ = self.0.write_all(&channel::encode(note));
+        // The wrapper now looks whether the script waits for this process, so it must still be there.
+        if matches!(note, Note::Ended { outcome: Outcome::EndpointTaken, .. }) {
+            self.answer();
+        }
+    }
+
+    fn answer(&mut self) -> u8 {
+        let mut byte = [0];
+        let _ = self.0.set_read_timeout(Some(ANSWER_TIME)).and_then(|()| self.0.read(&mut byte));
+        byte[0]
     }
 }
 

@@ -64,6 +64,7 @@ impl Observer {
                 activity,
                 cpu: stat.cpu,
                 children_cpu: stat.children_cpu,
+                children_faults: stat.children_faults,
                 sleeps,
                 is_last_command: activity != Activity::Busy
                     && ending::is_last_command(&self.script, &words),

@@ -24,7 +24,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 use slurm_vllm_control::ending::{
-    Action, DEFAULT_LIMIT, Delivery, Event, Exit, Notice, Sent, ServiceKind, Snapshot, Wrapper,
+    self, Action, DEFAULT_LIMIT, Delivery, Event, Exit, Notice, Outcome, Process, Sent,
+    ServiceKind, Snapshot, Wrapper,
 };
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::values::NEVER;
@@ -137,6 +138,7 @@ impl Driver {
     pub fn run(&mut self) -> Result<Exit> {
         loop {
             self.handle(Event::Tick)?;
+            self.supervisors.release_waiting();
             if let Some(exit) = self.wrapper.status() {
                 debug!("the job ends with {exit:?}");
                 self.witnesses = Witnesses::default();
@@ -291,6 +293,7 @@ impl Driver {
                 debug!(lost_node, "supervisor {supervisor} has ended its service: {outcome:?}");
                 self.lost_node = lost_node.or(self.lost_node.take());
                 self.handle(Event::Ended { from, outcome })?;
+                connection.awaits_look = outcome == Outcome::EndpointTaken;
             }
             Note::Line(lines, sink) => self.messages.repeat(&lines, sink),
             Note::Aside(lines, sink) => self.messages.repeat_unread(&lines, sink),
@@ -417,14 +420,24 @@ impl Driver {
         // An attempt shows only briefly, so it is looked for first.
         let attempt = self.attempts.attempt(&pids);
         let left = |end: u64| Duration::from_secs(end.saturating_sub(record::now()));
+        let mut seen = self.look_at(&pids);
+        // One look decides about a taken port, and it may fall between two commands of a loop.
+        if self.supervisors.connections.iter().any(|connection| connection.awaits_look) {
+            let again = self.look_at(&self.script_processes());
+            seen = ending::with_stirring_as_busy(&seen, again);
+        }
         let snapshot = Snapshot {
-            processes: self.observer.look(&pids, &self.supervisors.pids(), &self.attempts.logs),
+            processes: seen,
             refusals: sockets::failed_connections(),
             attempt,
             time_left: self.time_limit.map(left),
         };
         self.snapshot_log.note(&snapshot);
         snapshot
+    }
+
+    fn look_at(&mut self, pids: &[Pid]) -> Vec<Process> {
+        self.observer.look(pids, &self.supervisors.pids(), &self.attempts.logs)
     }
 
     fn has_unannounced_supervisor(&self) -> bool {

@@ -25,6 +25,8 @@ pub struct Connection {
     pub id: ConnectionId,
     /// Whether it has announced a service. Others only pass lines on.
     pub is_supervisor: bool,
+    /// Whether it stays, after its service has ended, until the script has been looked at.
+    pub awaits_look: bool,
 }
 
 impl Connection {
@@ -81,6 +83,7 @@ impl Supervisors {
                     unread: Vec::new(),
                     id: ConnectionId(self.accepted),
                     is_supervisor: false,
+                    awaits_look: false,
                     stopped_since: None,
                 });
             }
@@ -90,6 +93,13 @@ impl Supervisors {
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let connections = self.connections.iter().map(|connection| connection.stream.as_fd());
         self.listener.iter().map(AsFd::as_fd).chain(connections)
+    }
+
+    pub fn release_waiting(&mut self) {
+        for connection in self.connections.iter_mut().filter(|connection| connection.awaits_look) {
+            connection.awaits_look = false;
+            let _ = connection.stream.write_all(&[0]);
+        }
     }
 
     pub fn pids(&self) -> Vec<Pid> {

@@ -146,6 +146,8 @@ pub struct Stat {
     pub cpu: Duration,
     /// That of the children that it has waited for.
     pub children_cpu: Duration,
+    /// Their page faults, of which even the briefest has some.
+    pub children_faults: u64,
 }
 
 impl Stat {
@@ -161,6 +163,7 @@ impl Stat {
             age: since_boot.saturating_sub(time(22)?),
             cpu: time(14)? + time(15)?,
             children_cpu: time(16)? + time(17)?,
+            children_faults: stat.field(11)?,
         })
     }
 }
