@@ -182,9 +182,8 @@ def test_the_scripts_srun_is_caught_however_it_is_called(cluster):
         PATH=/usr/bin srun -w n2 {count}
         LD_PRELOAD= srun -w n2 {count}
         python3 -c 'import os; os.system("srun -w n2 {count}")'
-        srun sleep 1 & step=$!
-        until squeue -h -s -o %j | grep -qx sleep || ! kill -0 $step; do :; done
-        pkill -f vllm; wait $step; echo "step $?"
+        mkfifo gate; srun cat gate & step=$!
+        {{ pkill -f vllm; }} >gate; wait $step; echo "step $?"
         """,
         *HEADLINE,
     )
@@ -323,3 +322,42 @@ def test_bad_input_is_refused_and_nothing_is_submitted(cluster, words, text, exp
     with pytest.raises(Refused, match=re.escape(expected)):
         cluster.sbatch(*words.split())
     assert cluster.slurm("squeue", "--noheader") == ""
+
+
+@pytest.mark.parametrize("export", ["--export=NONE", "--export=NIL", "--export-file=variables"])
+def test_a_job_that_gets_no_environment_is_still_scaled(cluster, standin, export):
+    (cluster.work / "variables").write_bytes(b"A=1\0")
+    health = "until /usr/bin/curl -sf localhost:8000/health; do /bin/sleep 0.1; done"
+    step = "/usr/bin/srun -w n2 /usr/bin/printenv DP_RANK"
+    job = cluster.submit(f"{standin()}/bin/vllm serve m &\n{health}\n{step}", export, *HEADLINE)
+    assert job.wait() == 0
+    assert "8 instances of TP 2 on 2 nodes" in job.output()
+    assert re.findall(r"^\d$", job.output(), re.M) == ["4"]
+
+
+def test_sallocs_interactive_step_gets_the_service(make_cluster):
+    cluster = make_cluster(Nodes(2), plugin=False, conf=["LaunchParameters=use_interactive_step"])
+    shell = f"slurm-vllm salloc {' '.join(HEADLINE)}"
+    terminal = cluster.start("script", "-qec", shell, "/dev/null", env={"SHELL": "/bin/sh"})
+    terminal.stdin.write(f"vllm serve m >server.log 2>&1 & {ASK}; kill $!; wait; exit\n")
+    terminal.stdin.flush()
+    assert terminal.wait(60) == 0
+    assert [each["host"] for each in cluster.records()] == ["n1", "n2"]
+
+
+def test_a_steps_own_words_and_failures_are_as_without_us(cluster):
+    script = """
+        srun -n1 printf '<%s>' '' '$x' --vllm-tp=9 -- "it's"; echo
+        srun -n2 -N2 ./missing 2>/dev/null; echo "missing $?"
+        srun -n2 -N2 sh -c 'exit 9' 2>/dev/null; echo "own $?"
+        echo typed | srun -n1 -N1 cat
+        srun --version; srun --bogus true 2>/dev/null; echo "bogus $?"
+    """
+    size = ("-N2", "--gres=gpu:1")
+    jobs = [cluster.submit(script, *size, *ours) for ours in ([], ["--vllm-instances=2"])]
+    assert [job.wait() for job in jobs] == [0, 0]
+    plain, ours = (
+        re.findall(r"^(?:<|missing|own|typed|bogus|slurm-wlm).*", job.output(), re.M)
+        for job in jobs
+    )
+    assert ours == plain and "missing 2\n" in jobs[1].output()

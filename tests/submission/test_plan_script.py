@@ -57,7 +57,7 @@ def test_both_spellings_give_the_same_text(cluster):
     text = plan(cluster, "--vllm-tp=4", "--vllm-instances", "4", "job.sh").stdout
     assert text == plan(cluster, "--tp", "4", "--instances=4", "job.sh").stdout
     assert "grew the job: --nodes=2" in text and "The job has 2 nodes of 8 GPUs." in text
-    assert "\nnode1: " in text and "--headless" in text
+    assert "accepts the server's flags" in text and "\nnode1: " in text and "--headless" in text
 
 
 def test_with_given_nodes_it_needs_no_slurm(cluster):

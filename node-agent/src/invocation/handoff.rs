@@ -73,7 +73,7 @@ fn start(programs: &[PathBuf], arguments: &str) -> String {
     );
     let (name, paths) = (names::PROGRAM, shell_words::join(&paths));
     format!(
-        "for {name} in {paths}; do [ -x \"${name}\" ] && exec \"${name}\" {arguments}; done\n\
+        "for {name} in {paths}; do [ -x \"${name}\" ] && exec -a slurm-job \"${name}\" {arguments}; done\n\
          printf '%s\\n' {} >&2; exit 127",
         shell_words::quote(&missing)
     )

@@ -12,7 +12,7 @@ use crate::host::site::Site;
 use anyhow::{Result, ensure};
 use slurm_vllm_plan::names;
 use slurm_vllm_plan::slurm::HETEROGENEOUS;
-use slurm_vllm_plan::submission::command_line::PREFIX;
+use slurm_vllm_plan::submission::command_line::{CommandLine, PREFIX};
 use slurm_vllm_plan::submission::{Client, step};
 use std::path::PathBuf;
 
@@ -29,10 +29,7 @@ pub fn run(client: Client, caught: Option<PathBuf>, words: &[String]) -> Result<
     if is_typed && !is_in_our_job && command.has_our_plugin() {
         return command.run(words, None);
     }
-    let parts = line.operands(words).strip_prefix(&[":".into()]).unwrap_or_default();
-    let has_ours = |part: &[String]| command.scan(part).ours().next().is_some();
-    let is_mixed = !parts.is_empty() && (is_typed || parts.split(|word| word == ":").any(has_ours));
-    ensure!(!is_mixed, HETEROGENEOUS);
+    ensure!(!is_heterogeneous_with_ours(&command, &line, words), HETEROGENEOUS);
     let script = match client {
         Client::Sbatch if line.only_informs() => String::new(),
         Client::Sbatch if is_typed => script::read_first(&line, words)?,
@@ -58,8 +55,7 @@ pub fn run(client: Client, caught: Option<PathBuf>, words: &[String]) -> Result<
     environment.remove(names::FRONT_END);
     if line.only_informs() || !(is_typed || is_written || environment.contains_key(names::OPTIONS))
     {
-        let words = [&line.slurms_words(words, &[]), &words[line.end..]].concat();
-        return command.run(&words, Some(&environment));
+        return command.run(&line.without_ours(words), Some(&environment));
     }
     let request = Request::new(client, words, line, script, &environment)?;
     let words = match is_step {
@@ -67,6 +63,13 @@ pub fn run(client: Client, caught: Option<PathBuf>, words: &[String]) -> Result<
         false => new_job(&request, &mut environment)?,
     };
     command.run(&words, Some(&environment))
+}
+
+fn is_heterogeneous_with_ours(command: &SiteCommand, line: &CommandLine, words: &[String]) -> bool {
+    let has_ours = |line: &CommandLine| line.ours().next().is_some();
+    line.operands(words).strip_prefix(&[":".into()]).is_some_and(|later| {
+        has_ours(line) || later.split(|word| word == ":").any(|part| has_ours(&command.scan(part)))
+    })
 }
 
 /// A job of ours runs the program that it began with.
@@ -100,8 +103,7 @@ fn new_job(request: &Request, environment: &mut Environment) -> Result<Vec<Strin
             environment.remove("SLURM_JOB_ID");
             // Its shell runs on this host, where no wrapper installs the hooks.
             Hooks::install(programs[0].clone(), &site, environment)?.leave_to_successor()?;
-            let (line, words) = (&request.line, &request.words);
-            [&line.slurms_words(words, &[]), &words[line.end..]].concat()
+            request.line.without_ours(&request.words)
         }
     };
     Ok([flags, rest].concat())

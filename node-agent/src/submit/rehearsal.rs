@@ -5,7 +5,7 @@ use super::submission::working_directory;
 use super::{sbatch, script};
 use crate::host::os::env;
 use crate::host::site::Site;
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::sizing::{Ask, Foreseen, Sized};
 use slurm_vllm_plan::slurm::records::NodeRecord;
@@ -42,6 +42,10 @@ pub fn rehearse(words: &[String], site: &Site, is_sized: bool) -> Result<Rehears
     let text = script::read_first(&line, words)?;
     let request = Request::new(Client::Sbatch, words, line, text, &environment)?;
     sbatch::check(&request)?;
+    ensure!(
+        !request.script.contains("\r\n"),
+        "the script has DOS line breaks, which Slurm refuses; convert it with dos2unix"
+    );
     let (submission, has_options) = (request.submission(site), !request.typed.is_empty());
     let (hints, mut grown) = (submission.hints(), None);
     if has_options {

@@ -53,9 +53,9 @@ impl SiteCommand {
         let takes_next_word = |at: usize| {
             let (flag, next, later) = (&words[at], &words[at + 1], &words[at + 2..]);
             // For sbatch the files mostly tell, and an alias stays quick.
-            if self.client == Client::Sbatch && !(is_operand(next) && later.iter().any(is_operand))
-            {
-                return !is_operand(next);
+            let has_later_script = || later.iter().any(is_operand);
+            if self.client == Client::Sbatch && is_operand(next) != has_later_script() {
+                return has_later_script();
             }
             let listed = self.help().split_whitespace().find_map(|word| {
                 word.strip_prefix(flag)

@@ -159,6 +159,11 @@ impl CommandLine {
         kept.into_iter().flatten().cloned().collect()
     }
 
+    /// All the words but our options.
+    pub fn without_ours(&self, words: &[String]) -> Vec<String> {
+        [&self.slurms_words(words, &[]), &words[self.end..]].concat()
+    }
+
     /// Sets those of our options that were typed.
     pub fn apply(&self, options: &mut Options) -> Result<()> {
         for Given { name, value, .. } in &self.options {

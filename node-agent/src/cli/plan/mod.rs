@@ -91,6 +91,9 @@ fn checked_software(subject: &Subject, arguments: &arguments::Plan) -> Result<So
     };
     let redacted = |why| Redactor::new(&call.secrets()).text(why);
     match check {
+        FlagCheck::Accepted if subject.is_in_script && !arguments.json => {
+            print(&format!("vLLM {} accepts the server's flags.", software.vllm))?
+        }
         FlagCheck::Accepted => {}
         FlagCheck::Unchecked(why) => {
             say(&format!("the server's flags are not checked: {}", redacted(why)))
