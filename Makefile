@@ -1,4 +1,4 @@
-# build (default), install, uninstall, rpm, srpm, deb; and the checks in docs/testing.md.
+# build (default), install, uninstall, wheel, rpm, srpm, deb; and the checks in docs/testing.md.
 # On Debian, most of them first install what they need and lack; see scripts/setup.
 
 PREFIX ?= /usr/local
@@ -17,14 +17,19 @@ SNIPPET := $(SHARE)/slurm-vllm/10-vllm.conf
 # A site with its own Slurm headers, or another distribution, gets no Debian packages.
 SETUP := $(if $(and $(wildcard /etc/debian_version),$(if $(SLURM_INCLUDE_DIR),,yes)),scripts/setup,:)
 
-.PHONY: build install uninstall rpm srpm deb lint demo bench
-.PHONY: test test-quick test-slurm test-packages test-cgroups test-cgroups-short
+.PHONY: build portable install uninstall wheel rpm srpm deb lint demo bench
+.PHONY: test test-quick test-front-end test-slurm test-packages test-cgroups test-cgroups-short
 .PHONY: test-campaign test-differential test-all
 .NOTPARALLEL:
 
 build:
 	@$(SETUP) build
 	cargo build --release --locked
+
+# The same for glibc 2.28, and this machine's wheel, in target/portable.
+portable:
+	@$(SETUP) build wheel
+	packaging/make-portable
 
 # It builds nothing, so that `sudo make install` needs no Rust for root.
 install:
@@ -43,8 +48,12 @@ uninstall:
 		bash-completion/completions/slurm-vllm zsh/site-functions/_slurm-vllm \
 		fish/vendor_completions.d/slurm-vllm.fish
 
+wheel:
+	@$(SETUP) wheel
+	packaging/make-portable wheel x86_64 aarch64
+
 rpm:
-	@$(SETUP) build rpm
+	@$(SETUP) build wheel rpm
 	packaging/make-rpm
 
 srpm:
@@ -64,10 +73,15 @@ test-quick: $(BUILT)
 	cargo test --workspace --locked
 	scripts/pytest -m "not real and not packages" -n $(WORKERS)
 
+test-front-end: $(BUILT)
+	@scripts/setup tools apptainer
+	scripts/pytest --front-end=command -m "not real and not packages" -n $(WORKERS) $(FILES)
+
 test-slurm: $(BUILT)
 	scripts/test-slurm "$(RELEASE)" -n $(WORKERS)
 
-test-packages: $(BUILT)
+test-packages: export SLURM_VLLM_BUILD = target/portable
+test-packages: portable
 	@scripts/setup packages
 	scripts/test-slurm 24.11 --prepare
 	scripts/pytest -m packages -n 2 --dist loadfile
@@ -89,10 +103,11 @@ test-differential: $(BUILT)
 
 # Every test, the slow ones too, and the cluster tests on every Slurm release.
 test-all: export SLURM_VLLM_SLOW = 1
-test-all: lint test test-packages test-cgroups test-campaign test-differential
+test-all: lint test test-front-end wheel test-packages test-cgroups test-campaign test-differential
 	scripts/test-slurm 24.11 -n $(WORKERS)
 	scripts/test-slurm 26.05 -n $(WORKERS)
-	scripts/test-source install rpm
+	scripts/test-slurm 26.05 -n $(WORKERS) --front-end=command
+	scripts/test-source install pip rpm
 
 lint:
 	@scripts/setup build tools

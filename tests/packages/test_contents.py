@@ -2,8 +2,6 @@
 
 import re
 import subprocess
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -11,14 +9,7 @@ from harness.paths import BUILD
 from packages.build import make, run
 
 pytestmark = pytest.mark.packages
-COMMANDS = ["doctor", "logs", "plan", "serve", "status", "stop", "url"]
-
-
-@pytest.fixture
-def folder():
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
-        Path(name).chmod(0o755)
-        yield Path(name)
+COMMANDS = ["doctor", "logs", "plan", "salloc", "sbatch", "serve", "srun", "status", "stop", "url"]
 
 
 def files_in(folder):
@@ -81,6 +72,7 @@ def test_the_rpms(folder):
     main, plugin = make("rpm", BUILD, folder)
     needs = [run("rpm", "-qp", "--requires", each) for each in (main, plugin)]
     assert "slurm" not in needs[0] and "GLIBC_2." in needs[0]
+    assert max(int(minor) for minor in re.findall(r"GLIBC_2\.(\d+)", "".join(needs))) <= 28
     assert f"libslurm.so.{soname()}()(64bit)" in needs[1]
     assert re.search(r"^slurm-vllm\S* = \d", needs[1], re.M)
     assert re.search(r"-1\.sl\d{4}\.", plugin.name)

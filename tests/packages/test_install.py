@@ -2,56 +2,19 @@
 
 import json
 import shutil
-import subprocess
-import tempfile
-from pathlib import Path
 
 import pytest
 
 from harness import wait_until
 from harness.paths import CACHE, ROOT
 from packages.build import make, run
+from packages.root import WORK
 
 pytestmark = [pytest.mark.packages, pytest.mark.timeout(900)]
 BUILD = ROOT / "target/slurm-24.11"
 ROOT_LIBRARIES = CACHE / "roots/24.11/usr/lib"
 ACTIVATE = "echo 'include /usr/share/slurm-vllm/10-vllm.conf' >>/etc/slurm/plugstack.conf"
 REQUEST = '{"model": "m", "prompt": "a", "max_tokens": 1}'
-WORK = "var/tmp/slurm-sandbox/work"
-
-
-class Root:
-    """A throw-away layer over the cached root. It gets the sandbox and the stand-in, no more."""
-
-    def __init__(self, folder):
-        self.folder, self.path = folder, folder / "root"
-        for name in ("root", "upper", "work"):
-            (folder / name).mkdir()
-        lab = folder / "upper/opt/lab"
-        for name in ("sandbox", "standin"):
-            shutil.copytree(ROOT / "tests" / name, lab / name)
-        layers = f"lowerdir={CACHE}/roots/24.11,upperdir={folder}/upper,workdir={folder}/work"
-        # The mount exists only in this process's namespace, and it ends with its standard input.
-        script = 'mount -t overlay -o "$1" overlay "$2" && "$0" "$2" sh -c "echo up; cat"; exit'
-        self.holder = subprocess.Popen(
-            ["unshare", "--mount", "sh", "-c", script, lab / "sandbox/in-root", layers, self.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        assert self.holder.stdout.readline() == b"up\n"
-        in_root = run("pgrep", "-P", str(self.holder.pid)).strip()
-        self.pid = run("pgrep", "-P", in_root).strip()
-        self.files = Path(f"/proc/{self.pid}/root")
-
-    def run(self, *command, check=True):
-        enter = ("nsenter", "-t", self.pid, "-p", "-m", "-n", "-u", "-i")
-        words = [*enter, "env", "-i", "PATH=/usr/sbin:/usr/bin", "LANG=C.UTF-8", *command]
-        done = subprocess.run(words, capture_output=True, text=True, stdin=subprocess.DEVNULL)
-        assert not check or done.returncode == 0, f"{command}:\n{done.stdout}{done.stderr}"
-        return done
-
-    def cluster(self, *command, check=True):
-        return self.run("/opt/lab/sandbox/cluster", *command, check=check)
 
 
 class Debs:
@@ -102,19 +65,9 @@ class Rpms(Debs):
         self.dnf("remove", "slurm-vllm")
 
 
-@pytest.fixture
-def root():
-    if not (BUILD / "slurm-vllm").exists():
-        pytest.fail("nothing is built for Slurm 24.11; run `make test-packages`", pytrace=False)
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
-        Path(name).chmod(0o755)
-        made = Root(Path(name))
-        with made.holder:
-            yield made
-
-
 @pytest.mark.parametrize("manager", [Debs, Rpms])
 def test_from_installing_to_removing(root, manager):
+    assert (BUILD / "slurm-vllm").exists(), "nothing is built for 24.11; run `make test-packages`"
     packages = manager(root)
     old, new = (make(manager.kind, BUILD, root.folder, release) for release in (1, 2))
     root.run("python3", "/opt/lab/standin/install.py", "/opt/engine")
