@@ -16,6 +16,7 @@ from pathlib import Path
 
 import backlog
 import downloads
+import front_end
 import overhead
 import proxies
 import real_vllm
@@ -43,6 +44,8 @@ PARTS: dict[str, Callable[[Settings], None]] = {
     "start": startup.time_to_first_token,
     "agent": startup.idle_memory,
     "plugin": overhead.plugin,
+    "alias": front_end.as_an_alias,
+    "front-end": front_end.first_token,
     "hooks": overhead.hooks,
     "plan": scale.planning,
     "supervisor": scale.supervisor,

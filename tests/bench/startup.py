@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import statistics
+import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -27,9 +28,17 @@ KNOCK_SHARE = 0.005
 
 
 def seconds_to_first_token(
-    cluster: Cluster, script: str, options: Sequence[str], model: str = "M", patience: float = 120
+    cluster: Cluster,
+    script: str,
+    options: Sequence[str],
+    model: str = "M",
+    patience: float = 120,
+    from_task_start: bool = False,
 ) -> float:
-    """From the script's first line to the first completion on n1's port 8000."""
+    """From the script's first line to the first completion on n1's port 8000.
+
+    `from_task_start` adds what comes before that line: from Slurm's opening of the job's output.
+    """
     # Files, since asking Slurm would take CPU time from the start that is being timed.
     mark, ended = cluster.work / "began", cluster.work / "ended"
     mark.unlink(missing_ok=True)
@@ -48,6 +57,9 @@ def seconds_to_first_token(
                 raise RuntimeError(f"job {job.id} made no token")
             time.sleep(max(0.002, (time.time() - began) * KNOCK_SHARE))
     seconds = time.time() - began
+    if from_task_start:
+        output = cluster.work / f"slurm-{job.id}.out"
+        seconds += began - float(subprocess.check_output(["stat", "--format=%.6W", output]))
     end(job)
     return seconds
 
