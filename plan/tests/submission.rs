@@ -127,7 +127,7 @@ fn a_step_keeps_to_the_scripts_nodes_unless_it_asks_for_more() {
     for (text, added, tasks) in [
         ("true", "exclude=n2", Some("1")),
         ("-x n9 vllm serve m", "exclude=n9,n2 wait=0", Some("1")),
-        ("-N2 true", "", Some("2")),
+        ("-N2 true", "", None),
         ("-w n2 true", "", None),
         ("--vllm-tp=1 true", "", None),
     ] {
@@ -144,6 +144,27 @@ fn a_step_keeps_to_the_scripts_nodes_unless_it_asks_for_more() {
             (&*environment["PATH"], environment.get("SLURM_CPUS_PER_TASK")),
             ("/own:/bin", None)
         );
+    }
+}
+
+#[test]
+fn a_step_with_cpus_a_task_always_has_a_task_count() {
+    let job = JOB.replace("SLURM_VLLM_FILLED_CPUS=8", "SLURM_JOB_NODELIST=n[1-3]");
+    for (text, tasks) in [
+        ("", Some("1")),
+        ("-N2", Some("2")),
+        ("-N1-2", Some("2")),
+        ("-N2-9 -x n3", Some("2")),
+        ("-w n2", Some("1")),
+        ("-r1", Some("2")),
+        ("--vllm-tp=1", Some("3")),
+        ("-N2 --ntasks-per-node=4", None),
+        ("-N2 --multi-prog", None),
+        ("-w ./hosts", None),
+    ] {
+        let mut environment = variables(&job);
+        step::enter(&mut environment, &line(Client::Srun, text));
+        assert_eq!(environment.get("SLURM_NTASKS").map(String::as_str), tasks, "{text}");
     }
 }
 

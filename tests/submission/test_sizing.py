@@ -399,3 +399,22 @@ def test_any_request_starts_with_room_for_its_instances_or_is_refused_with_advic
         if instances_held(gpus, case[2]) < case[3]:
             faults.append((case, job.stderr, gpus))
     assert started and faults == []
+
+
+@pytest.mark.parametrize("way", ["sbatch --wait --output=said", "salloc"])
+def test_no_step_waits_for_the_service_to_end(cluster, way):
+    """From Slurm 23.11 on, one with CPUs a task and no task count would."""
+    script = cluster.write(
+        "steps.sh",
+        """
+        #!/bin/bash
+        vllm serve m &>/dev/null & slurm-vllm url --wait
+        for options in "-w n2" "-w n[1-2]" -r1 -N2 -N1-2 --vllm-tp=1; do
+          echo "ran on $(srun $options printenv SLURMD_NODENAME | sort | xargs)"
+        done >nodes
+        kill $!; wait
+        """,
+    )
+    cluster.run(*way.split(), "-c2", "--vllm-tp=2", "--vllm-instances=8", script)
+    expected = ["n2", "n1 n2", "n2", "n1 n2", "n1 n2", "n1 n2"]
+    assert (cluster.work / "nodes").read_text().splitlines() == [f"ran on {n}" for n in expected]

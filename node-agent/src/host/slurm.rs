@@ -188,8 +188,7 @@ pub fn own_job() -> Option<u32> {
 
 /// The step that this process runs in, unless that is the batch script's or salloc's shell.
 pub fn own_step_id() -> Option<u32> {
-    const FIRST_SPECIAL: u32 = 0xffff_fff0;
-    env::get("SLURM_STEP_ID")?.parse().ok().filter(|step| *step < FIRST_SPECIAL)
+    slurm_vllm_plan::slurm::step_number(&env::get("SLURM_STEP_ID")?)
 }
 
 /// Slurm's name for this node. A shell that salloc started on the login node has none.

@@ -65,7 +65,7 @@ pub fn run_in_task(words: &[String]) -> Result<i32> {
     site.complete(&mut options);
     let task = match environment.remove(names::OUTERMOST) {
         None => Task::InheritedStep,
-        Some(_) if environment.contains_key("SLURM_STEP_ID") => Task::OwnStep,
+        Some(_) if slurm::own_step_id().is_some() => Task::OwnStep,
         Some(_) => Task::BatchScript,
     };
     let id = slurm::own_job().context("this is not a Slurm job")?;

@@ -11,6 +11,12 @@ pub const CONTAINER: &str = "a server inside a pyxis or OCI container cannot be 
     commands do not exist there; run the image with Apptainer (`apptainer exec --nv IMAGE vllm serve …`), \
     or start the ranks yourself from the DP_* variables";
 
+/// The number in `SLURM_STEP_ID`, unless that stands for a batch script or salloc's shell.
+pub fn step_number(id: &str) -> Option<u32> {
+    const FIRST_SPECIAL: u32 = 0xffff_fff0;
+    id.parse().ok().filter(|step| *step < FIRST_SPECIAL)
+}
+
 /// Whether pyxis will run a Slurm command's tasks in a container.
 pub fn uses_container(words: &[String], variable: impl Fn(&str) -> Option<String>) -> bool {
     let by_option = |option: &str| {

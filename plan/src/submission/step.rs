@@ -4,6 +4,7 @@ use super::command_line::CommandLine;
 use crate::handoff::StepFacts;
 use crate::options::Options;
 use crate::script_shape::ScriptShape;
+use crate::slurm::hostlist;
 use crate::vllm::command::ServerCommand;
 use crate::{Result, names, refuse, slurm};
 use std::collections::BTreeMap;
@@ -51,6 +52,11 @@ pub fn enter(environment: &mut Environment, line: &CommandLine) {
     names::remove_hooks(environment);
     widen_if_asked(environment, line);
     forget_filled_cpus(environment);
+    // With CPUs a task but no task count, a step waits for the agents' step to end.
+    let has_cpus = line.has("cpus-per-task") || environment.contains_key("SLURM_CPUS_PER_TASK");
+    if let Some(tasks) = implied_tasks(environment, line).filter(|_| has_cpus) {
+        environment.insert("SLURM_NTASKS".into(), tasks.to_string());
+    }
 }
 
 fn script_shape(environment: &Environment) -> Option<ScriptShape> {
@@ -75,8 +81,7 @@ fn is_wide(line: &CommandLine, shape: &ScriptShape) -> bool {
 fn widen_if_asked(environment: &mut Environment, line: &CommandLine) {
     let shape = script_shape(environment);
     let is_larger = shape.as_ref().is_some_and(|shape| is_larger(line, shape));
-    let has_any = |start: &str| line.typed.keys().any(|name| name.starts_with(start));
-    if is_larger || has_any("gpus") || line.has("gres") {
+    if is_larger || line.typed.keys().any(|name| name.starts_with("gpus") || *name == "gres") {
         environment.remove(names::OWN_GPUS);
     }
     if !shape.is_some_and(|shape| is_wide(line, &shape))
@@ -85,15 +90,28 @@ fn widen_if_asked(environment: &mut Environment, line: &CommandLine) {
         return;
     }
     environment.retain(|name, _| !ScriptShape::LOWERED.contains(&name.as_str()));
-    // With CPUs a task but no task count, a step can wait for the agents' step to end.
-    let is_counted = has_any("ntasks")
-        || has_any("gpus")
-        || environment.contains_key("SLURM_NTASKS_PER_NODE")
-        || environment.contains_key("SLURM_NTASKS_PER_GPU");
-    if let Some(nodes) = line.typed.get("nodes").filter(|n| !is_counted && n.parse::<u32>().is_ok())
-    {
-        environment.insert("SLURM_NTASKS".into(), nodes.clone());
-    }
+}
+
+/// One for each node of a step for which nothing else says how many tasks it has.
+fn implied_tasks(environment: &Environment, line: &CommandLine) -> Option<usize> {
+    let counting = ["ntasks", "gpus", "multi-prog", "nodefile", "jobid"];
+    let is_counted = line.typed.keys().any(|name| counting.iter().any(|it| name.starts_with(it)))
+        || line.typed.get("distribution").is_some_and(|how| how.contains("arbitrary"))
+        || environment.keys().any(|name| name.starts_with("SLURM_NTASKS"));
+    let hosts = |list: &String| hostlist::expand(list).ok().filter(|_| !list.contains('/'));
+    let count = match (line.typed.get("nodes"), line.typed.get("nodelist")) {
+        _ if is_counted => return None,
+        (Some(exact), _) if !exact.contains('-') => exact.parse().ok()?,
+        (None, Some(list)) => hosts(list)?.len(),
+        (range, _) => {
+            let excluded = line.typed.get("exclude").map_or(Some(Vec::new()), hosts)?;
+            let skipped = line.typed.get("relative").map_or(Some(0), |first| first.parse().ok())?;
+            let most = range.map_or(Some(usize::MAX), |it| it.rsplit('-').next()?.parse().ok())?;
+            let all = hosts(environment.get("SLURM_JOB_NODELIST")?)?;
+            all.iter().skip(skipped).filter(|host| !excluded.contains(host)).count().min(most)
+        }
+    };
+    (count > 0).then_some(count)
 }
 
 /// From 23.11 on, steps inherit the job's CPUs a task. Those that sizing filled in are a whole

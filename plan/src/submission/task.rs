@@ -147,7 +147,9 @@ pub fn forget_origin(variables: &mut impl Variables) {
 /// For a batch script, before its wrapper starts.
 pub fn check_batch_script(variables: &mut impl Variables) -> Result<()> {
     // A step that submitted this job leaves its id, and the wrapper would take this for a step.
-    variables.set("SLURM_STEP_ID", None);
+    if variables.get("SLURM_STEP_ID").is_some_and(|id| crate::slurm::step_number(&id).is_some()) {
+        variables.set("SLURM_STEP_ID", None);
+    }
     // Without its recorded size, the script would run on the nodes that were added for vLLM.
     let shape = variables.get(names::SCRIPT_SHAPE);
     shape.map(|shape| shape.parse::<crate::script_shape::ScriptShape>()).transpose().map(drop)

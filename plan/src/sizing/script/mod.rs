@@ -215,7 +215,14 @@ impl<'a> Reader<'a> {
                 self.variables.set_arguments(arguments.get(count..).unwrap_or_default());
             }
             ("eval", _) => self.read(&rest.join(" ")),
-            ("source" | ".", [file, ..]) => self.read(&self.file(file).unwrap_or_default()),
+            ("source" | ".", [file, ..]) => {
+                self.read(&self.file(file).unwrap_or_default());
+                // A virtual environment's own script finds its folder in ways that cannot be followed.
+                if let Some(venv) = self.path(file).strip_suffix("/bin/activate") {
+                    let search = self.variables.get("PATH").unwrap_or_default();
+                    self.variables.set("PATH", &format!("{venv}/bin:{search}"));
+                }
+            }
             _ => return false,
         }
         true
