@@ -39,7 +39,8 @@ class Rpms(Debs):
 
     def __init__(self, root):
         self.root = root
-        self.install(self.libraries("system", "libc.so.6", "libm.so.6", "libgcc_s.so.1", "ld-*"))
+        glibc = ("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "ld-*")
+        self.install(self.libraries("system", *glibc, "libgcc_s.so.1"))
         self.install(self.libraries("slurm", "libslurm.so.??"))
 
     def libraries(self, name, *patterns):
