@@ -27,7 +27,7 @@ pub fn for_nodes(working_directory: &Path) -> Result<Vec<PathBuf>> {
         copied.inspect_err(|error| tracing::debug!("no copy in {}: {error:#}", top.display())).ok()
     });
     ensure!(
-        copy.is_some() || !is_only_here(&installed),
+        copy.is_some() || !is_only_here(&installed) || is_in_system_image(&installed),
         "{} is only on this host, and neither the job's folder nor your home folder can take a copy for the nodes; install slurm-vllm on storage that they share",
         installed.display()
     );
@@ -71,6 +71,12 @@ fn is_only_here(path: &Path) -> bool {
     let is_temporary = path.canonicalize().is_ok_and(|path| path.starts_with("/tmp"))
         || statfs(path).is_ok_and(|mount| mount.filesystem_type() == TMPFS_MAGIC);
     is_temporary && !is_on_network(path)
+}
+
+/// Hosts with no disk hold their system in memory, and all boot the same one.
+fn is_in_system_image(path: &Path) -> bool {
+    let device = |path: &Path| path.metadata().ok().map(|facts| facts.dev());
+    !path.starts_with("/tmp") && device(path) == device(Path::new("/"))
 }
 
 fn copy_into(programs: &Path) -> Result<PathBuf> {
