@@ -48,12 +48,13 @@ impl Hardware {
         };
         let mut holders: BTreeMap<String, Vec<_>> = BTreeMap::new();
         self.free_leases.clear();
+        let mut prober = lease::Prober::default();
         for (gpu, number) in
             self.gpus.iter().flat_map(|gpu| (0..LEASES_A_GPU).map(move |number| (gpu, number)))
         {
             // Two services that plan at once go for the same lease, and one of them plans again.
             let name = lease::job_name(job, &format!("gpu/{number}/{gpu}"));
-            match lease::lasting_holder(&name).await {
+            match prober.lasting_holder(&name).await {
                 Some(holder) => holders
                     .entry(gpu.clone())
                     .or_default()

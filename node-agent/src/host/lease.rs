@@ -7,6 +7,7 @@ use crate::host::os;
 use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 use slurm_vllm_plan::service::gpus::Portion;
+use socket2::{Domain, SockAddr, Socket, Type};
 use std::ops::RangeInclusive;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
@@ -223,6 +224,23 @@ pub async fn until_free(name: &str) -> bool {
         tokio::task::yield_now().await;
     }
     true
+}
+
+/// Asks for many names, most of them free. A refused socket can try again, which is much quicker.
+#[derive(Default)]
+pub struct Prober(Option<Socket>);
+
+impl Prober {
+    pub async fn lasting_holder(&mut self, name: &str) -> Option<Holder> {
+        let fresh = || Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None).ok();
+        let socket = self.0.take().or_else(fresh)?;
+        let asked = socket.connect(&SockAddr::unix(format!("\0slurm-vllm/{name}")).ok()?);
+        if asked.is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused) {
+            self.0 = Some(socket);
+            return None;
+        }
+        lasting_holder(name).await
+    }
 }
 
 /// Who holds `name`, once a holder that is stopping has let go.
