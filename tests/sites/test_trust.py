@@ -165,6 +165,12 @@ def test_mixed_jobs_crash_nothing_and_drain_no_node(cluster):
         wait_until(lambda: not cluster.slurm("squeue", "-h"), "an empty queue", 60 + count)
         return daemons(cluster)
 
+    def ended():
+        columns = "JobID:20,State:20,exit_code:20"
+        return set(cluster.slurm("squeue", "-h", "-t", "all", "-O", columns).splitlines())
+
+    # Slurm still remembers the jobs of the tests that used this cluster before.
+    earlier = ended()
     started, at_start = time.monotonic(), daemons(cluster)
     assert set(at_start) == set(cluster.sandbox.hosts)
     warm, after = run(JOBS // 2), run(JOBS - JOBS // 2)
@@ -178,9 +184,8 @@ def test_mixed_jobs_crash_nothing_and_drain_no_node(cluster):
         assert after[node][1] <= at_start[node][1] + 4096
         assert after[node][2] <= at_start[node][2] + 4
 
-    ended = cluster.slurm("squeue", "-h", "-t", "all", "-O", "State:20,exit_code:20").splitlines()
     # ABRT or SEGV, as a wait status or, in later releases, as STATUS:SIGNAL.
-    assert not [job for job in ended if re.search(r"NODE_FAIL|[ :](6|11) *$", job)]
+    assert not [job for job in ended() - earlier if re.search(r"NODE_FAIL|[ :](6|11) *$", job)]
     for file in [*cluster.work.glob("*.out"), *cluster.sandbox.folder.glob("log/*.log")]:
         said = file.read_text(errors="replace")
         assert not re.search("panicked|unexpectedly|Segmentation|to DRAIN", said), file

@@ -119,7 +119,7 @@ impl Hooks {
     /// For a process that is about to be killed.
     pub fn remove(&mut self) {
         self.deletions = None;
-        let _ = std::fs::remove_dir_all(self.path());
+        private_dir::remove(self.path());
     }
 
     pub fn is_taken(&self) -> bool {

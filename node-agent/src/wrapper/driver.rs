@@ -178,6 +178,8 @@ impl Driver {
         for pid in left() {
             let _ = kill(pid, Signal::SIGKILL);
         }
+        // A signal to srun kills the wrapper of its step outright.
+        self.hooks.path().parent().into_iter().for_each(os::private_dir::sweep);
         Ok(())
     }
 

@@ -77,9 +77,20 @@ pub fn sweep(parent: &Path) {
             && let Ok(folder) = File::open(entry.path())
             && folder.try_lock().is_ok()
         {
-            let _ = std::fs::remove_dir_all(entry.path());
+            remove(&entry.path());
         }
     }
+}
+
+/// The marks go last, so that a sweep can finish the work of a process that is killed halfway.
+pub fn remove(folder: &Path) {
+    for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+        if !entry.file_name().to_string_lossy().starts_with(MARK) {
+            let path = entry.path();
+            let _ = std::fs::remove_file(&path).or_else(|_| std::fs::remove_dir_all(&path));
+        }
+    }
+    let _ = std::fs::remove_dir_all(folder);
 }
 
 /// Makes a folder that only this user can enter, or checks that the one there is such.
@@ -160,7 +171,7 @@ impl Drop for PrivateDir {
     fn drop(&mut self) {
         let _ = self.lock.unlock();
         if !matches!(self.lock.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
-            let _ = std::fs::remove_dir_all(&self.path);
+            remove(&self.path);
         }
     }
 }
@@ -188,6 +199,19 @@ mod tests {
         sweep(parent.path());
         assert!(!abandoned.exists());
         assert!(held.path().exists() && kept.iter().all(|path| path.exists()));
+    }
+
+    #[test]
+    fn a_folder_keeps_its_mark_until_all_else_is_gone() {
+        use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+        let parent = tempfile::tempdir().unwrap();
+        let folder = PrivateDir::open(&fresh_name(parent.path())).unwrap().marked();
+        (0..50).for_each(|name| std::fs::write(folder.path().join(name.to_string()), "").unwrap());
+        let deletions = Inotify::init(InitFlags::IN_NONBLOCK).unwrap();
+        deletions.add_watch(folder.path(), AddWatchFlags::IN_DELETE).unwrap();
+        drop(folder);
+        let events = std::iter::from_fn(|| deletions.read_events().ok()).flatten();
+        assert_eq!(events.filter_map(|event| event.name).last().unwrap(), *own_mark());
     }
 
     #[test]
