@@ -69,12 +69,12 @@ test: test-quick
 	scripts/pytest -m real
 
 test-quick: $(BUILT)
-	@scripts/setup tools apptainer
+	@scripts/setup tools containers
 	cargo test --workspace --locked
 	scripts/pytest -m "not real and not packages" -n $(WORKERS)
 
 test-front-end: $(BUILT)
-	@scripts/setup tools apptainer
+	@scripts/setup tools containers
 	scripts/pytest --front-end=command -m "not real and not packages" -n $(WORKERS) $(FILES)
 
 test-slurm: $(BUILT)

@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// Raised whenever a message changes, since a package can be upgraded node by node.
-pub const PROTOCOL: u32 = 3;
+pub const PROTOCOL: u32 = 4;
 
 /// How often an agent shows that it runs.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -41,6 +41,8 @@ pub struct Setup {
     /// The script's environment and directory at the call.
     pub env: Environment,
     pub cwd: String,
+    /// With this, `env` is the one inside, and `cwd` is where the container was started.
+    pub container: Option<ContainerSetup>,
     /// What `srun` was given for the agents, beside which an agent sees what its step added.
     pub step_env: Environment,
     /// The variables that the script has set, changed or removed, which a step must not undo.
@@ -58,6 +60,16 @@ pub struct Setup {
     pub ports: RangeInclusive<u16>,
     /// Values to blank out of all output.
     pub secrets: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ContainerSetup {
+    /// The host's variables when the script started its container.
+    pub host_env: Environment,
+    /// The directory of the call, inside.
+    pub cwd: String,
+    /// The paths that a copy must have too, each with a digest or with nothing.
+    pub expected: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

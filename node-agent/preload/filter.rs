@@ -9,14 +9,23 @@ pub fn is_slurm_command(first_word: &[u8]) -> bool {
     matches!(base_name(first_word), b"srun" | b"sbatch" | b"salloc")
 }
 
+/// Whether the words may start a container. `podman-hpc` is a Python script.
+pub fn may_start_a_container<'a>(words: impl Iterator<Item = &'a [u8]>) -> bool {
+    let mut names = words.map(base_name);
+    match names.next() {
+        Some(b"apptainer" | b"singularity" | b"podman" | b"ch-run") => true,
+        Some(program) if program.starts_with(b"python") => {
+            names.take(2).any(|name| name == b"podman-hpc")
+        }
+        _ => false,
+    }
+}
+
 pub fn may_start_a_server<'a>(mut words: impl Iterator<Item = &'a [u8]>) -> bool {
-    match words.next().map(base_name) {
-        Some(b"apptainer" | b"singularity") => true,
-        Some(program) if program.starts_with(b"python") => words.any(|word| {
+    words.next().is_some_and(|program| base_name(program).starts_with(b"python"))
+        && words.any(|word| {
             base_name(word) == b"vllm"
                 || word.strip_prefix(b"-m").unwrap_or(word).starts_with(b"vllm.entrypoints.")
                 || word.ends_with(b"openai/api_server.py")
-        }),
-        _ => false,
-    }
+        })
 }

@@ -1,26 +1,29 @@
 //! A library on `LD_PRELOAD` that catches a vLLM server before its `main` runs. It is needed for
-//! scripts that overwrite `PYTHONPATH`, and for Apptainer, which has to be caught on the host.
+//! scripts that overwrite `PYTHONPATH`, and for containers, whose start is caught on the host.
 //!
-//! It replaces no function. Its one constructor looks at the command line and, for Python or
-//! Apptainer, may hand it to `slurm-vllm`, which decides. In a job that no plugin acts on, it does
-//! the same with `srun`, `sbatch` and `salloc`.
+//! It replaces no function. Its one constructor looks at the command line and, for Python or a
+//! container runtime, may hand it to `slurm-vllm`, which decides. In a job that no plugin acts on,
+//! it does the same with `srun`, `sbatch` and `salloc`. Inside a container it only puts the Python
+//! hook back on a server's path.
 #![no_std]
 
 mod filter;
 
 use core::ffi::{CStr, c_char, c_int};
 use core::ptr::null;
-use filter::{is_slurm_command, may_start_a_server};
+use filter::{is_slurm_command, may_start_a_container, may_start_a_server};
 
 type Words = *const *const c_char;
 
 unsafe extern "C" {
     fn abort() -> !;
+    fn asprintf(text: *mut *const c_char, format: *const c_char, ...) -> c_int;
     fn calloc(count: usize, size: usize) -> *mut *const c_char;
     fn execv(program: *const c_char, words: Words) -> c_int;
     fn getenv(name: *const c_char) -> *const c_char;
     fn getpid() -> c_int;
     fn readlink(path: *const c_char, target: *mut u8, size: usize) -> isize;
+    fn setenv(name: *const c_char, value: *const c_char, replaces: c_int) -> c_int;
 }
 
 #[panic_handler]
@@ -56,7 +59,17 @@ unsafe extern "C" fn on_load(count: c_int, words: Words, environment: Words) {
         let is_set = |name: &CStr| !getenv(name.as_ptr()).is_null();
         let is_in_job = || is_set(c"SLURM_VLLM_FRONT_END") && is_set(c"SLURM_JOB_ID");
         let is_for_front_end = count > 0 && is_slurm_command(word(0)) && is_in_job();
-        if !is_for_front_end && !may_start_a_server((0..count).map(word)) {
+        let may_serve = may_start_a_server((0..count).map(word));
+        let inside = getenv(c"SLURM_VLLM_INSIDE".as_ptr());
+        if !inside.is_null() {
+            let (own, mut path) = (getenv(c"PYTHONPATH".as_ptr()), null());
+            let format = if own.is_null() || *own == 0 { c"%s" } else { c"%s:%s" };
+            if may_serve && asprintf(&mut path, format.as_ptr(), inside, own) > 0 {
+                setenv(c"PYTHONPATH".as_ptr(), path, 1);
+            }
+            return;
+        }
+        if !is_for_front_end && !may_serve && !may_start_a_container((0..count).map(word)) {
             return;
         }
         let program = getenv(c"SLURM_VLLM_PROGRAM".as_ptr());

@@ -20,12 +20,23 @@ def _may_start_a_server(words):  # type: (list[bytes]) -> bool
     return any(map(_names_vllm, words[1:]))
 
 
+def _hand_out(folder, words):  # type: (str, list[bytes]) -> None
+    """In a container, where slurm-vllm cannot run."""
+    path = os.path.join(folder, "inside.py")
+    with open(path, "rb") as source:
+        stub = {"__name__": "stub", "__file__": path, "words": words, "folder": folder}
+        exec(compile(source.read() + b"hand_over(words, folder)", path, "exec"), stub)
+
+
 def _catch():  # type: () -> None
-    program = os.environ.get("SLURM_VLLM_PROGRAM")
+    program, inside = os.environ.get("SLURM_VLLM_PROGRAM"), os.environ.get("SLURM_VLLM_INSIDE")
     with open("/proc/self/cmdline", "rb") as command_line:
         words = command_line.read().split(b"\0")[:-1]
     passed = os.environ.get("SLURM_VLLM_PASS") == str(os.getpid()) + ":" + str(len(words))
-    if program and not passed and _may_start_a_server(words):
+    if inside:
+        if _may_start_a_server(words):
+            _hand_out(inside, words)
+    elif program and not passed and _may_start_a_server(words):
         executable = os.readlink(b"/proc/self/exe")
         os.execv(program, (program, "catch", executable) + tuple(words))
 

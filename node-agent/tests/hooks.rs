@@ -4,7 +4,7 @@
 #[path = "../preload/filter.rs"]
 mod filter;
 
-use slurm_vllm_plan::runtime::APPTAINER;
+use slurm_vllm_plan::runtime;
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use std::process::Command;
 
@@ -39,23 +39,13 @@ fn python_servers() -> Vec<String> {
     PYTHONS.iter().flat_map(|python| ENTRIES.map(|entry| format!("{python} {entry} m"))).collect()
 }
 
-fn container_servers() -> Vec<String> {
-    let mut lines = Vec::new();
-    for program in APPTAINER.programs {
-        for verb in APPTAINER.verbs {
-            lines.push(format!("{program} {verb} --nv i.sif vllm serve m"));
-            lines.push(format!("/usr/bin/{program} -q {verb} i.sif python3 {}", ENTRIES[5]));
-        }
-    }
-    lines
-}
-
 fn rule_accepts(line: &str) -> bool {
     ServerCommand::of_process(&line.split(' ').map(String::from).collect::<Vec<_>>()).is_some()
 }
 
 fn preload_hands_over(line: &str) -> bool {
-    filter::may_start_a_server(line.split(' ').map(str::as_bytes))
+    let words = line.split(' ').map(str::as_bytes);
+    filter::may_start_a_server(words.clone()) || filter::may_start_a_container(words)
 }
 
 /// Those of `lines` that the Python hook would hand over.
@@ -78,7 +68,7 @@ for line in sys.argv[1:]:
 
 #[test]
 fn no_hook_drops_what_the_rule_accepts() {
-    for line in [python_servers(), container_servers()].concat() {
+    for line in python_servers() {
         assert!(rule_accepts(&line), "{line}");
         assert!(preload_hands_over(&line), "{line}");
     }
@@ -89,6 +79,21 @@ fn no_hook_drops_what_the_rule_accepts() {
 fn the_rule_sends_back_what_only_looks_like_a_server() {
     for line in NEAR_MISSES.into_iter().chain(UNRELATED) {
         assert!(!rule_accepts(line), "{line}");
+    }
+}
+
+#[test]
+fn the_start_of_each_runtime_is_caught() {
+    let programs =
+        runtime::ALL.into_iter().flat_map(|runtime| runtime.grammar().programs.split(' '));
+    for program in programs.filter(|program| runtime::is_program(program)) {
+        let line = match program {
+            "podman-hpc" => format!("python3 /usr/bin/{program} run i"),
+            // Set-uid, so it has a link on PATH.
+            "shifter" => continue,
+            _ => format!("/usr/bin/{program} run i"),
+        };
+        assert!(preload_hands_over(&line), "{line}");
     }
 }
 

@@ -51,6 +51,18 @@ pub const START: &str = "SLURM_VLLM_START";
 pub const HANDOFF: &str = "SLURM_VLLM_HANDOFF";
 /// What Slurm's record of such a job has in front of the script's real path.
 pub const SCRIPT_PREFIX: &str = "SLURM_VLLM_SCRIPT_PREFIX";
+/// In a container, the folder with the hooks.
+pub const INSIDE: &str = "SLURM_VLLM_INSIDE";
+/// There, which of the job's containers it is.
+pub const CONTAINER: &str = "SLURM_VLLM_CONTAINER";
+/// In a pyxis step, the shell code that puts the hooks there.
+pub const ENTER: &str = "SLURM_VLLM_ENTER";
+/// There, `TOKEN PORT ADDRESS…` of the relay beside the step's `srun`.
+pub const RELAY: &str = "SLURM_VLLM_RELAY";
+/// The process id of an `srun` that runs again with those two.
+pub const ENTERED: &str = "SLURM_VLLM_ENTERED";
+/// For a batch script's wrapper, the pyxis container to run the script in, as words in JSON.
+pub const BATCH_CONTAINER: &str = "SLURM_VLLM_BATCH_CONTAINER";
 
 /// Every variable that tasks get.
 pub const TASK_VARIABLES: [&str; 13] = [
@@ -102,6 +114,12 @@ pub fn belongs_to_one_job(name: &str) -> bool {
         START,
         HANDOFF,
         SCRIPT_PREFIX,
+        INSIDE,
+        CONTAINER,
+        ENTER,
+        RELAY,
+        ENTERED,
+        BATCH_CONTAINER,
     ];
     private.contains(&name) || TASK_VARIABLES.contains(&name) || is_option_carrier(name)
 }
@@ -153,12 +171,11 @@ const HOOK_PATHS: [&str; 3] = ["PYTHONPATH", "LD_PRELOAD", "PATH"];
 
 /// Takes the hooks off their search paths, so that nothing started from here is caught.
 pub fn remove_hooks(environment: &mut std::collections::BTreeMap<String, String>) {
-    let Some(hooks) = environment.get(HOOKS).cloned() else {
-        return;
-    };
-    for name in HOOK_PATHS {
-        let rest = environment.remove(name).and_then(|value| without_hooks(&value, &hooks));
-        environment.extend(rest.map(|rest| (name.into(), rest)));
+    for hooks in [environment.get(HOOKS).cloned(), environment.remove(INSIDE)].iter().flatten() {
+        for name in HOOK_PATHS {
+            let rest = environment.remove(name).and_then(|value| without_hooks(&value, hooks));
+            environment.extend(rest.map(|rest| (name.into(), rest)));
+        }
     }
 }
 

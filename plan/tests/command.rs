@@ -4,17 +4,10 @@ mod seeded;
 
 use proptest::prelude::*;
 use proptest::sample::select;
-use slurm_vllm_plan::runtime::{container_options, container_parts};
-use slurm_vllm_plan::vllm::command::{
-    ServerCommand, is_offline_engine, server_of_run_script, unwrap_plain_shell,
-};
+use slurm_vllm_plan::vllm::command::{ServerCommand, is_offline_engine};
 
 fn words(line: &str) -> Vec<String> {
     shell_words::split(line).unwrap()
-}
-
-fn unwrapped(flag: &str, line: &str) -> Option<Vec<String>> {
-    unwrap_plain_shell(&["bash", flag, line].map(String::from))
 }
 
 #[test]
@@ -52,57 +45,6 @@ fn a_step_is_taken_over_only_if_its_tasks_do_nothing_but_start_a_plain_server() 
     }
 }
 
-#[test]
-fn container_options_are_read_in_every_spelling() {
-    let line = words("apptainer -q exec -eB a -Bb --bind=c --nv --env -B --bind d i.sif ls -B x");
-    assert_eq!(container_parts(&line), Some((2, 12)));
-    assert_eq!(container_options(&line, &["-B", "--bind"]), ["a", "b", "c", "d"]);
-    assert_eq!(container_options(&line, &["-e"]), [""]);
-    assert_eq!(container_parts(&words("apptainer exec --bind a")), None);
-}
-
-#[test]
-fn a_run_script_counts_only_if_it_does_nothing_but_serve() {
-    let docker = "#!/bin/sh\nOCI_ENTRYPOINT='\"vllm\" \"serve\"'\nOCI_CMD=''\nexec \"$@\"";
-    assert_eq!(server_of_run_script(docker), Some(words("vllm serve")));
-    assert_eq!(server_of_run_script("exec vllm serve m \"$@\""), Some(words("vllm serve m")));
-    for script in ["exec \"$@\"", "vllm serve $MODEL \"$@\"", "cd /a\nvllm serve \"$@\"", ""] {
-        assert_eq!(server_of_run_script(script), None, "{script}");
-    }
-}
-
-#[test]
-fn a_shells_set_up_stays_in_the_shell() {
-    let line = ". /e/bin/activate # it's; mine\nexport HF_TOKEN=t P=1 && A=b vllm serve \\\n m;";
-    let set_up = ". /e/bin/activate # it's; mine\n export 'P=1'&&exec \"$@\"";
-    let rest = words("bash env A=b vllm serve m");
-    let expected = [words("env HF_TOKEN=t bash -c"), vec![set_up.into()], rest].concat();
-    assert_eq!(unwrapped("-c", line), Some(expected));
-    let login = words("bash -lc 'exec \"$@\"' bash vllm serve m");
-    assert_eq!(unwrapped("-lc", "exec vllm serve m"), Some(login));
-}
-
-#[test]
-fn a_shell_that_does_more_is_left_alone() {
-    for line in [
-        "vllm serve $MODEL",
-        "vllm serve \"`cat m`\"",
-        "vllm serve ~/m",
-        "vllm serve m{1,2}",
-        "vllm serve m > log",
-        "vllm serve m | tee log",
-        "vllm serve m &",
-        "vllm serve m; echo done",
-        "vllm serve 'm",
-        "ray start --head; vllm serve m",
-        "conda install vllm && vllm serve m",
-        "export VLLM_API_KEY=$K; vllm serve m",
-        "cd /app && vllm serve --config s.yaml",
-    ] {
-        assert_eq!(unwrapped("-c", line), None, "{line}");
-    }
-}
-
 proptest! {
     #![proptest_config(seeded::config(256))]
 
@@ -122,28 +64,6 @@ proptest! {
         let server = ServerCommand::recognise(&line).unwrap();
         prop_assert_eq!((&server.runner, &server.python), (&words(runner), &words(python)));
         prop_assert_eq!(&server.args, &args);
-        prop_assert_eq!(server.in_container(), runner.starts_with("apptainer"));
-        let again = [&server.runner[..], &server.python, &server.entry, &words("serve"), &args];
-        prop_assert_eq!(ServerCommand::recognise(&again.concat()), Some(server.clone()));
-    }
-
-    #[test]
-    fn quoted_arguments_come_out_of_a_shell_as_they_went_in(
-        args in prop::collection::vec("[ -~\né]{0,8}", 0..5),
-    ) {
-        let quoted = args.iter().map(|word| format!(" '{}'", word.replace('\'', "'\\''")));
-        let line = format!("vllm serve{}", quoted.collect::<String>());
-        prop_assert_eq!(unwrapped("-c", &line), Some([words("vllm serve"), args].concat()));
-    }
-
-    #[test]
-    fn whatever_is_unwrapped_is_a_server(
-        line in "(vllm serve|export A=b|[ ;&\n'\"\\\\#é]|m){0,8}",
-        noise in prop::collection::vec("apptainer|exec|-|-é|-B|--env|.{0,3}", 0..6),
-    ) {
-        if let Some(shown) = unwrapped("-c", &line) {
-            prop_assert!(ServerCommand::recognise(&shown).is_some());
-        }
-        prop_assert!(container_options(&noise, &["-B"]).len() <= noise.len());
+        prop_assert_eq!(ServerCommand::recognise(&server.words()), Some(server.clone()));
     }
 }

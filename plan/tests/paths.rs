@@ -83,16 +83,26 @@ fn keys_numbers_and_keywords_are_not_paths() {
 fn a_container_keeps_its_targets_on_a_node_that_lacks_their_sources() {
     let moved = Moved {
         root: Some("/r".into()),
-        host_paths: map("i.sif=/r/i.sif vars=/r/vars"),
+        host_paths: map("i.sif=/r/i.sif"),
         spare: [(cluster::id(0), map("/own=/s/0"))].into(),
         ..Moved::default()
     };
-    let command = "apptainer exec -eB/own,/data:/d --pwd /own --mount type=bind,src=/own,dst=/m \
-        --env-file=vars i.sif vllm serve m";
-    let launch = launch(command, "", moved, "TMPDIR=/own APPTAINER_BIND=/own:/o:ro");
-    let expected = "apptainer exec --bind /s --bind /r -eB/s/0:/own,/data:/d --pwd /own \
-        --mount type=bind,src=/s/0,dst=/m --env-file=/r/vars /r/i.sif env ";
-    assert!(launch.argv.join(" ").starts_with(expected), "{:?}", launch.argv);
-    let variables = ["TMPDIR", "APPTAINER_BIND"].map(|name| launch.env[name].as_deref());
-    assert_eq!(variables, [Some("/s/0"), Some("/s/0:/o:ro")]);
+    let start = "apptainer exec -eB/own,/data:/d --mount type=bind,src=/own,dst=/m i.sif";
+    let mut cluster = Cluster::new(&[1], "");
+    (cluster.setting.moved, cluster.setting.scratch) = (moved, "/s".into());
+    cluster.setting.site_env = map("VLLM_API_KEY=sesame");
+    cluster.setting.container = Some(slurm_vllm_plan::service::Container {
+        start: start.split(' ').map(String::from).collect(),
+        host_env: map("TMPDIR=/own APPTAINER_BIND=/own:/o:ro"),
+        python: vec!["py".into()],
+        ..Default::default()
+    });
+    let launch =
+        cluster.plan(request("vllm serve m", "")).unwrap().plans.remove(0).launches.remove(0);
+    let copy = launch.container.unwrap();
+    let expected = "apptainer exec --cleanenv --bind=/s/0:/own,/data:/d \
+        --mount=type=bind,src=/s/0,dst=/m --bind=/s --bind=/r /r/i.sif py -I -S /s/python/inside.py";
+    assert_eq!(copy.argv.join(" "), expected);
+    assert_eq!(copy.env, map("TMPDIR=/s/0 APPTAINER_BIND=/s/0:/o:ro"));
+    assert_eq!(launch.env["VLLM_API_KEY"].as_deref(), Some("sesame"));
 }

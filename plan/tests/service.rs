@@ -308,8 +308,8 @@ fn replicas_compile_apart_in_a_folder_that_can_hold_code() {
 }
 
 #[test]
-fn what_the_script_gives_its_container_is_kept() {
-    let command = "apptainer exec --env VLLM_ENGINE_READY_TIMEOUT_S=5 i.sif vllm serve m";
+fn what_the_script_gives_through_env_is_kept() {
+    let command = "env VLLM_ENGINE_READY_TIMEOUT_S=5 vllm serve m";
     let plan = plan_on(&exporting(""), "tp=2", command).unwrap();
     assert_eq!(variable(&plan.plans[0].launches[0], "VLLM_ENGINE_READY_TIMEOUT_S"), None);
 }
@@ -401,16 +401,6 @@ fn calls_that_change_weights_on_several_nodes_pass_through_the_gateway() {
     assert!(needs_gateway("VLLM_ALLOW_RUNTIME_LORA_UPDATING=True", "tp=4"));
     assert!(!needs_gateway("VLLM_SERVER_DEV_MODE=1", "tp=2"));
     assert!(!needs_gateway("VLLM_SERVER_DEV_MODE=0", "instances=4"));
-}
-
-#[test]
-fn a_secret_variable_enters_a_container_outside_the_command_line() {
-    let mut cluster = Cluster::new(&[8], "0.8.5");
-    cluster.setting.site_env.insert("VLLM_API_KEY".into(), "sesame".into());
-    let plan = plan_on(&cluster, "tp=2", "apptainer exec --cleanenv i.sif vllm serve m").unwrap();
-    let launch = &plan.plans[0].launches[0];
-    assert!(!launch.argv.concat().contains("sesame"));
-    assert_eq!(variable(launch, "APPTAINERENV_VLLM_API_KEY"), Some("sesame"));
 }
 
 #[test]

@@ -78,7 +78,7 @@ fn sbatch_lines_are_read_as_sbatch_reads_them() {
     directives.apply(&mut options).unwrap();
     assert_eq!((options.tp, options.log_dir.as_deref()), (Some(2), Some("x #'y")));
     assert_eq!(
-        directives.header_without_ours(),
+        directives.header_without(&[]),
         "#!/bin/sh\n\n  # note\n#SBATCH -J a\\ b  # -N9\n #SBATCH -n9\n#SBATCH \n#SBATCH\t -N3#4\r\n"
     );
 }
@@ -203,7 +203,7 @@ proptest! {
         script in "(#SBATCH |\n|--vllm-tp|--vllm-ep|--vllm-|-N|--nodes|[ =2é#'\"\\\\-]){0,24}"
     ) {
         let directives = Directives::read(&script);
-        let header = directives.header_without_ours();
+        let header = directives.header_without(&[]);
         let comments = script.split_inclusive('\n').take_while(|line| !line.trim_start().starts_with(|c| c != '#'));
         prop_assert_eq!(header.matches('\n').count(), String::from_iter(comments).matches('\n').count());
         prop_assert_eq!(Directives::read(&header).line.ours().count(), 0);

@@ -1,13 +1,11 @@
 //! In sbatch, salloc and srun: checks the options, and hands a new job to `slurm-vllm submit`.
 
-use crate::process::{arguments, environment, original, variable};
+use crate::process::{arguments, become_program, environment, original_environment, variable};
 use crate::settings::Settings;
 use crate::{Outcome, given, script_copy, spank, step, tripwire};
 use slurm_vllm_plan::submission::command_line::{self, Boundary};
 use slurm_vllm_plan::submission::{self, Client, in_force};
 use slurm_vllm_plan::{names, text};
-use std::collections::BTreeMap;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
@@ -61,7 +59,7 @@ pub fn options_parsed(settings: &Settings) -> Outcome {
     }
     options.check()?;
     if client == Client::Srun && (is_step || SIZED.load(Relaxed)) {
-        return step::prepare(&options);
+        return step::prepare(&options, settings);
     }
     if !SIZED.load(Relaxed) {
         return submit(settings, client, &options.encode());
@@ -74,16 +72,10 @@ pub fn options_parsed(settings: &Settings) -> Outcome {
 
 /// Becomes `slurm-vllm submit`, which sizes the job and becomes this command again.
 fn submit(settings: &Settings, client: Client, options: &str) -> Outcome {
-    let entries = original("environ");
-    let pairs = entries.iter().filter_map(|entry| entry.split_once('='));
-    let mut environment: BTreeMap<String, String> =
-        pairs.map(|(name, value)| (name.into(), value.into())).collect();
+    let mut environment = original_environment();
     submission::step::leave_job(&mut environment);
     environment.insert(names::OPTIONS.into(), options.into());
-    environment.extend(settings.config().map(|path| (names::CONFIG.into(), path.into())));
-
-    let agent = settings.agent()?;
-    let mut command = Command::new(&agent);
+    let mut command = Command::new(settings.agent()?);
     command.args(["submit", "--client", client.name(), "--program"]).arg(std::env::current_exe()?);
     command.arg(format!("--option-words={}", spank::option_words()));
     if !spank::can_read_options() {
@@ -95,9 +87,6 @@ fn submit(settings: &Settings, client: Client, options: &str) -> Outcome {
                 .map(|value| text::to_os(&format!("--current={name}={value}"))),
         );
     }
-    command.arg("--").args(original("cmdline").iter().map(|word| text::to_os(word)));
-    command
-        .env_clear()
-        .envs(environment.iter().map(|(name, value)| (text::to_os(name), text::to_os(value))));
-    Err(format!("cannot run {}: {}", agent.display(), command.exec()).into())
+    command.arg("--");
+    become_program(command, settings, environment)
 }

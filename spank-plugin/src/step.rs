@@ -1,6 +1,6 @@
 //! In srun: prepares a step of a job that has our options.
 
-use crate::process::{arguments, environment, variable};
+use crate::process::{arguments, become_program, environment, original_environment, variable};
 use crate::settings::Settings;
 use crate::spank::{self, Spank};
 use crate::{Outcome, given, tripwire};
@@ -9,21 +9,33 @@ use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::submission::command_line::{self, Boundary};
 use slurm_vllm_plan::submission::{Client, step};
 use slurm_vllm_plan::tasks::Table;
-use slurm_vllm_plan::{names, slurm, text};
+use slurm_vllm_plan::{names, text};
 use std::process::{Command, Stdio};
 
-pub fn prepare(typed: &Options) -> Outcome {
+pub fn prepare(typed: &Options, settings: &Settings) -> Outcome {
     let words = arguments();
     let line = command_line::scan(Client::Srun, &words, Boundary::Known(spank::option_words()));
     let prepared = step::prepare(typed, &words, &line, &environment(), spank::slurm_option)?;
+    if prepared.pyxis.is_some() && variable(names::ENTERED) != Some(std::process::id().to_string())
+    {
+        return enter_container(typed, settings);
+    }
+    spank::set_variable(names::ENTERED, None);
     for (name, value) in prepared.slurm_options {
         spank::set_slurm_option(name, &value);
     }
     tell_tasks(&prepared.facts);
-    if prepared.facts.in_container {
-        eprintln!("slurm-vllm: this step gets the variables only: {}", slurm::CONTAINER);
-    }
     Ok(())
+}
+
+/// Becomes `slurm-vllm enter`, which has the hooks carried in and becomes srun again. Nothing of
+/// this is left to the node, so pyxis may come before or after us in plugstack.conf.
+fn enter_container(typed: &Options, settings: &Settings) -> Outcome {
+    let mut environment = original_environment();
+    environment.insert(names::HANDOFF.into(), typed.encode());
+    let mut command = Command::new(settings.agent()?);
+    command.arg("enter").arg(std::env::current_exe()?).arg(spank::option_words().to_string());
+    become_program(command, settings, environment)
 }
 
 fn tell_tasks(facts: &StepFacts) {

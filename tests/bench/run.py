@@ -17,6 +17,7 @@ from pathlib import Path
 import backlog
 import downloads
 import front_end
+import in_containers
 import overhead
 import proxies
 import real_vllm
@@ -42,6 +43,7 @@ def reactions(_: Settings) -> None:
 
 PARTS: dict[str, Callable[[Settings], None]] = {
     "start": startup.time_to_first_token,
+    "containers": in_containers.first_token,
     "agent": startup.idle_memory,
     "plugin": overhead.plugin,
     "alias": front_end.as_an_alias,

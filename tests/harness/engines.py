@@ -1,5 +1,6 @@
 """What a job can serve with: the stand-in, real vLLM's CPU build, and an Apptainer image."""
 
+import functools
 import hashlib
 import shutil
 import subprocess
@@ -44,9 +45,13 @@ class Apptainer:
     image: Path  # a root folder with the stand-in in /opt/engine/bin, which is on its PATH
 
 
+@functools.cache
+def image() -> Path:
+    return Path(subprocess.check_output([ROOT / "scripts/make-image"], text=True).strip())
+
+
 def find_apptainer() -> Apptainer | None:
     program = shutil.which("apptainer", path=f"{CACHE}/apptainer/bin:/usr/bin:/usr/local/bin")
     if not program:
         return None
-    image = subprocess.check_output([ROOT / "scripts/make-image"], text=True)
-    return Apptainer(Path(program).parents[1], Path(image.strip()))
+    return Apptainer(Path(program).parents[1], image())

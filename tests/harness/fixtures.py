@@ -21,7 +21,7 @@ from .sandbox import Nodes, Sandbox, Spec
 
 CLUSTERS = pytest.StashKey[list[Cluster]]()
 FAILED = pytest.StashKey[bool]()
-MARKER_OF_FIXTURE = {"real_cluster": "real", "apptainer": "apptainer", "confined": "cgroups"}
+MARKER_OF_FIXTURE = {"real_cluster": "real", "apptainer": "containers", "confined": "cgroups"}
 REAL_TIMEOUT = 1800  # includes waiting for another run's turn
 
 
@@ -118,7 +118,8 @@ def make_cluster(
         aliased = _is_aliased(request.config) and fields.get("plugin", True)
         settings = re.search(r"config=(\S+)", fields.get("plugstack", ""))
         if aliased:
-            fields |= {"plugin": False, "plugstack": ""}
+            others = re.sub(r".*spank_vllm.*", "", fields.get("plugstack", "")).strip()
+            fields |= {"plugin": False, "plugstack": others}
         spec = Spec(nodes or Spec.nodes, **fields)
         sandbox = next((each for each in _idle_sandboxes if each.spec == spec), None)
         if sandbox:
@@ -167,7 +168,7 @@ def apptainer() -> engines.Apptainer:
     """Use it with `cluster.activate(apptainer.prefix)` and `apptainer.image`."""
     found = engines.find_apptainer()
     if not found:
-        pytest.skip("Apptainer is not installed; see `scripts/setup apptainer`")
+        pytest.skip("Apptainer is not installed; see `scripts/setup containers`")
     return found
 
 

@@ -5,6 +5,9 @@ import re
 import shlex
 import shutil
 
+import pytest
+
+from containers import runtimes
 from harness import Nodes, wait_until
 from harness.paths import EXAMPLES
 
@@ -48,13 +51,15 @@ def test_server(cluster):
     assert ask_and_stop(job, "meta-llama/Llama-3.3-70B-Instruct", headers) == job.nodes[1:]
 
 
-def test_container(make_cluster, apptainer):
-    cluster = make_cluster(engine=False)
-    cluster.activate(apptainer.prefix)
-    (cluster.work / "vllm.sif").symlink_to(apptainer.image)
+@pytest.mark.containers
+@pytest.mark.parametrize(("runtime", "image"), [("apptainer", "vllm.sif"), ("pyxis", "vllm.sqsh")])
+def test_containers(make_cluster, runtime, image):
+    cluster = getattr(runtimes, runtime)(make_cluster)
+    del cluster.env["STANDIN_RECORD"]
+    (cluster.work / image).symlink_to(cluster.env["IMAGE"])
     cluster.write("model/config.json", "{}")
     cluster.write("model/model.bin", "weights")
-    job = cluster.sbatch(*command_of(cluster, "container.sh")[1:-1], cluster.work / "model")
+    job = cluster.sbatch(*command_of(cluster, f"{runtime}.sh")[1:-1], cluster.work / "model")
     assert ask_and_stop(job, "model", {"X-data-parallel-rank": "1"}) == job.nodes[1:]
 
 

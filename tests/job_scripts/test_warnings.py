@@ -31,11 +31,11 @@ def test_with_both_hooks_gone_the_advice_comes_and_works(cluster):
             "submit with --vllm-ray",
         ),
         (
-            "(exec -a podman python -c 'import signal; signal.pause()' vllm/vllm-openai)",
-            "apptainer",
+            "(exec -a docker python -c 'import signal; signal.pause()' run vllm/vllm-openai)",
+            "Podman, Apptainer or pyxis",
         ),
     ],
-    ids=["cleared environment", "offline engine", "another runtime"],
+    ids=["cleared environment", "offline engine", "Docker"],
 )
 def test_other_engines_are_named_while_they_run(cluster, command, fix):
     job = submit(cluster, f"{command} >server.log 2>&1")

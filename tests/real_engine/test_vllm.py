@@ -9,16 +9,16 @@ import pytest
 
 from harness import wait_until
 from harness.engines import CHAT_MODEL, REAL_VLLM, SMALL_FLAGS, TP2_MODEL, real_vllm_environment
-from harness.paths import BUILD
+from harness.paths import BUILD, CACHE
 from harness.serving import ONE_GPU_EACH, kill_server, slow, submit
 
 START_TIMEOUT = 600
 
 
-def serve(cluster, model, *options):
+def serve(cluster, model, *options, vllm="vllm"):
     job = cluster.submit(
         f"""
-        vllm serve {model} --port 8000 {SMALL_FLAGS} &
+        {vllm} serve {model} --port 8000 {SMALL_FLAGS} &
         server=$!
         trap 'kill $server; wait $server; exit 0' USR1
         wait $server
@@ -42,9 +42,16 @@ def complete(cluster, model, prompt, headers=None):
     return answer.json()["choices"][0]["text"]
 
 
-def test_data_parallel_on_two_nodes(real_cluster):
-    job = serve(real_cluster, CHAT_MODEL, "--vllm-tp=1", "--vllm-instances=2")
-    assert {each.host for each in job.processes("VLLM::EngineCore")} == {"n1", "n2"}
+def test_data_parallel_on_two_nodes_from_a_script_in_an_image(real_cluster, apptainer):
+    """The image is given the machine's libraries and vLLM, and none of Slurm's settings."""
+    real_cluster.activate(apptainer.prefix)
+    binds = f"/usr:/usr:ro,/etc/alternatives,{CACHE},{real_cluster.work}"
+    real_cluster.write("inside.sh", f'#!/bin/sh\n. {REAL_VLLM}/bin/activate\nexec vllm "$@"')
+    vllm = f"apptainer exec -B {binds} {apptainer.image} ./inside.sh"
+    job = serve(real_cluster, CHAT_MODEL, "--vllm-tp=1", "--vllm-instances=2", vllm=vllm)
+    engines = job.processes("VLLM::EngineCore")
+    assert {each.host for each in engines} == {"n1", "n2"}
+    assert all("in the container of: " in log for log in job.logs().values())
     for rank in "01":
         headers = {"X-data-parallel-rank": rank}
         assert "Paris" in complete(real_cluster, CHAT_MODEL, "The capital of France is", headers)

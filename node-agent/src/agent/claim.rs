@@ -6,9 +6,10 @@ use crate::channel::tunnel;
 use crate::host::lease::Lease;
 use crate::host::os::env;
 use crate::host::os::private_dir::{self, PrivateDir};
+use crate::invocation::container::carry::STUB;
 use anyhow::{Context, Result, bail};
 use slurm_vllm_control::messages::{Claim, FromAgent};
-use slurm_vllm_plan::service::{python_path, token_path};
+use slurm_vllm_plan::service::{copy_program, python_path, token_path};
 use std::collections::BTreeMap;
 use tokio::task::JoinSet;
 
@@ -123,8 +124,10 @@ impl Agent {
         let token = self.secret.ray_token();
         let hook = format!("{}/sitecustomize.py", python_path(&self.setup.scratch));
         let files = [(token_path(&self.setup.scratch), token.as_str()), (hook, SITECUSTOMIZE)];
+        let copy = self.setup.container.as_ref().map(|_| (copy_program(&self.setup.scratch), STUB));
         files
             .iter()
+            .chain(&copy)
             .filter(|(path, _)| !env::path(path).exists())
             .try_for_each(|(path, text)| write_file(path, text))
     }
@@ -134,8 +137,8 @@ fn check_software(paths: &[String]) -> Result<()> {
     for path in paths {
         if let Err(error) = env::path(path).metadata() {
             bail!(
-                "{path} is part of the script's Python environment, but here: {error}; the same Python, vLLM and Ray \
-                 must be on every node, so put the environment on shared storage, or in an Apptainer image"
+                "{path} is part of the script's Python environment or container, but here: {error}; the same Python, vLLM and Ray \
+                 must be on every node, so put it on shared storage, or make it an image file"
             );
         }
     }

@@ -24,13 +24,14 @@ fn is_the_agents(name: &str) -> bool {
         || GPU_VARIABLES.contains(&name)
 }
 
-/// `own` is the agent's environment, and `changes` are the plan's.
+/// `script` is the script's environment, `own` the agent's, and `changes` are the plan's.
 pub fn for_launch(
+    script: &Environment,
     setup: &Setup,
     own: &Environment,
     changes: &BTreeMap<String, Option<String>>,
 ) -> Environment {
-    let mut environment = setup.env.clone();
+    let mut environment = script.clone();
     environment.retain(|name, _| {
         !OF_THIS_NODE.contains(&name.as_str()) && !name.starts_with(OF_THIS_STEP)
     });
@@ -38,7 +39,7 @@ pub fn for_launch(
     let is_passed_on = |(name, value): &(&String, &String)| {
         let was_given = setup.step_env.get(*name).is_some_and(|given| given == *value);
         // These were kept from the step, so that what it has is no addition to the script's.
-        let was_withheld = setup.env.contains_key(*name) && !setup.step_env.contains_key(*name);
+        let was_withheld = script.contains_key(*name) && !setup.step_env.contains_key(*name);
         let is_added = !was_given
             && !was_withheld
             && !is_the_agents(name)

@@ -1,7 +1,7 @@
 //! The parent of one launch. It adopts whatever the launch orphans, and ends all of it when the
 //! launch exits, when the agent asks, or when the agent dies.
 //!
-//! Its standard input is a socket to the agent: the command comes first, then at most one request
+//! Its standard input is a socket to the agent: the command, or why there is none, comes first, then at most one request
 //! to stop. It answers with the command's end, and whether that was asked for.
 
 use crate::channel;
@@ -50,7 +50,8 @@ pub fn run() -> Result<i32> {
     requests.read_line(&mut line)?;
     let report =
         |end: End, was_asked: bool| drop((&agent).write_all(&channel::encode(&(end, was_asked))));
-    let main = match start(&serde_json::from_str(&line)?) {
+    let order: Result<Order, String> = serde_json::from_str(&line)?;
+    let main = match order.and_then(|order| start(&order)) {
         Ok(pid) => pid,
         Err(error) => {
             report(End::NotStarted(error), false);

@@ -63,7 +63,7 @@ impl Requests {
     /// before its order, or does not end in time, is killed. Drop this when the keeper is reaped.
     pub async fn direct(
         mut self,
-        order: impl Future<Output = Order>,
+        order: impl Future<Output = Result<Order, String>>,
         stops: &mut mpsc::UnboundedReceiver<Duration>,
     ) -> Infallible {
         let has_order = tokio::select! {

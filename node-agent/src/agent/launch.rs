@@ -62,7 +62,7 @@ struct Follower {
 
 impl Follower {
     /// Tells the supervisor when the launch has exited, and again when nothing of it is left.
-    async fn follow(mut self, keeper: Keeper, order: impl Future<Output = Order>) {
+    async fn follow(mut self, keeper: Keeper, order: impl Future<Output = Result<Order, String>>) {
         let Keeper { mut process, requests, answers, .. } = keeper;
         let (pump, id) = (&self.pump, self.pump.id);
         let until_keeper_ends = async {
@@ -108,7 +108,12 @@ impl Agent {
         let cpus = pin_cpus.then(|| super::warm::cpus_for(&launch.gpus, &self.hardware));
         Order {
             argv: launch.argv.clone(),
-            env: super::environment::for_launch(&self.setup, &env::current(), &launch.env),
+            env: super::environment::for_launch(
+                &self.setup.env,
+                &self.setup,
+                &env::current(),
+                &launch.env,
+            ),
             cwd: self.setup.cwd.clone(),
             cpus: cpus.unwrap_or_default(),
         }
@@ -133,8 +138,13 @@ impl Agent {
         } else {
             format!(" with GPUs {}", launch.gpus.join(","))
         };
-        let command = shell_words::join(pump.redactor.words(&launch.argv));
-        let header = format!("slurm-vllm: {} on {}{gpus}: {command}\n", launch.label, self.node);
+        let shown = |words| shell_words::join(pump.redactor.words(words));
+        let command = shown(&launch.argv);
+        let mut header =
+            format!("slurm-vllm: {} on {}{gpus}: {command}\n", launch.label, self.node);
+        if let Some(copy) = &launch.container {
+            header += &format!("slurm-vllm: in the container of: {}\n", shown(&copy.argv));
+        }
         pump.logs.write(&pump.log, text::to_bytes(&header));
         pump
     }
@@ -144,6 +154,11 @@ impl Agent {
         self.copies.check_twins()?;
         prepare_files(&launch)?;
         let order = self.order(&launch, pin_cpus);
+        let inside = launch.container.as_ref().zip(self.setup.container.as_ref());
+        let door = inside.map(|(copy, container)| {
+            anyhow::Ok((self.containers.open(copy, &self.setup, container)?, container.cwd.clone()))
+        });
+        let door = door.transpose()?;
         let cache_seeded = self.warm.seed_cache(id, &launch);
         let (keeper, stdout, stderr) = Keeper::start()?;
         debug!(?id, launch.label, gpus = ?launch.gpus, keeper = %keeper.pid, "starting a launch");
@@ -161,7 +176,9 @@ impl Agent {
         let follower = Follower { pump, reading, stop_requests, keeper_pid, is_check };
         tokio::spawn(follower.follow(keeper, async {
             cache_seeded.await;
-            order
+            let Some((door, cwd)) = door else { return Ok(order) };
+            let (argv, env) = door.await?.command(&order.argv, &order.env, &cwd);
+            Ok(Order { argv, env, ..order })
         }));
         Ok(())
     }
@@ -172,6 +189,7 @@ impl Agent {
         let is_ours = |pid: &Pid| {
             let is_tool = |name: &str| name == "nvidia-smi" || orphan::COMMANDS.contains(&name);
             self.running.values().any(|running| *running.keeper.borrow() == Some(*pid))
+                || self.containers.has_keeper(*pid)
                 || is_tool(&processes::name(*pid))
         };
         (tree.children(Pid::this()).into_iter().filter(|pid| !is_ours(pid)).collect(), tree)

@@ -3,6 +3,7 @@
 
 pub mod anchor;
 mod claim;
+mod containers;
 mod copies;
 mod environment;
 pub mod keeper;
@@ -60,6 +61,7 @@ struct Agent {
     progress: progress::Progress,
     warm: warm::Warmup,
     running: HashMap<LaunchId, launch::Running>,
+    containers: containers::Containers,
     servers: tunnel::Servers,
     scratch: Option<PrivateDir>,
     /// Folders in the scratch folder that stand in for the script's.
@@ -139,6 +141,7 @@ async fn serve(node: &str, lifeline: Option<PipeReader>) -> Result<()> {
         progress: progress::Progress::start(outbox.clone(), setup.measuring_period),
         warm: warm::Warmup::new(setup.cache_dir.as_deref()),
         running: HashMap::new(),
+        containers: containers::Containers::default(),
         servers: tunnel::Servers::default(),
         held: None,
         scratch: None,
@@ -208,6 +211,7 @@ impl Agent {
             }
         })
         .await;
+        self.containers.close().await;
         self.copies.clear();
         self.warm.finish().await;
         self.logs.flush().await;

@@ -3,6 +3,7 @@
 use super::{HEARTBEAT, Outbox};
 use crate::host::os::processes::{self, Tree};
 use crate::host::ticks;
+use crate::invocation::container::door;
 use nix::unistd::Pid;
 use slurm_vllm_control::messages::{FromAgent, LaunchId};
 use slurm_vllm_plan::vllm::news::News;
@@ -89,12 +90,9 @@ impl Progress {
         let tree = Tree::now();
         for (id, keeper, only_ray_workers) in launches {
             let counts = |pid: &Pid| !only_ray_workers || processes::name(*pid).contains("::");
-            let read: u64 = tree
-                .descendants(keeper)
-                .into_iter()
-                .filter(counts)
-                .map(processes::bytes_read)
-                .sum();
+            let inside = tree.children(keeper).into_iter().filter_map(door::inside_of);
+            let all = inside.chain([keeper]).flat_map(|root| tree.descendants(root));
+            let read: u64 = all.filter(counts).map(processes::bytes_read).sum();
             if let Some(watched) = self.watched().get_mut(&id) {
                 let least =
                     if watched.is_repeating { LEAST_BYTES_WHILE_REPEATING } else { LEAST_BYTES };

@@ -1,6 +1,7 @@
 //! What supervisors tell the wrapper above them, over a socket in the hooks' private folder.
 
 use crate::channel;
+use crate::host::hooks::WRAPPER_SOCKET;
 use crate::host::os::env;
 use serde::{Deserialize, Serialize};
 use slurm_vllm_control::ending::{Address, Outcome};
@@ -11,7 +12,6 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-pub const SOCKET: &str = "wrapper";
 const ANSWER_TIME: Duration = Duration::from_secs(2);
 
 /// Where a process's standard error goes.
@@ -74,7 +74,7 @@ pub struct Notifier(UnixStream);
 
 impl Notifier {
     pub fn connect() -> Option<Self> {
-        UnixStream::connect(env::path(&env::get(names::HOOKS)?).join(SOCKET)).ok().map(Self)
+        UnixStream::connect(env::path(&env::get(names::HOOKS)?).join(WRAPPER_SOCKET)).ok().map(Self)
     }
 
     /// Returns once the wrapper has stopped listening at the address, as it may after an earlier

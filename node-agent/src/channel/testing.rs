@@ -32,6 +32,7 @@ pub fn launch_id() -> LaunchId {
 
 pub fn setup() -> Setup {
     Setup {
+        container: None,
         job: 1,
         service: "vllm".into(),
         env: [("HF_TOKEN".into(), PRIVATE.into())].into(),

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod catch;
+mod contained;
 mod doctor;
 mod free;
 mod generate;
@@ -15,9 +16,10 @@ mod stop;
 mod table;
 mod url;
 
-use crate::host::hooks::SHOWING_LINKS;
+use crate::host::hooks::{RUNTIME_LINK, SHOWING_LINKS};
 use crate::host::os::env;
 use crate::host::{log, say};
+use crate::invocation::container::{door, relay};
 use crate::submit::front_end;
 use crate::{agent, submit, wrapper};
 use anyhow::{Context, Result};
@@ -55,6 +57,8 @@ fn run() -> Result<i32> {
     let name = words.first().map_or("", |first| text::base_name(first));
     if let Ok(client) = name.parse() {
         return play("submit", || front_end::run(client, None, &words[1..]));
+    } else if name == RUNTIME_LINK {
+        return play("catch", || catch::through_link(name, &words[1..]));
     } else if SHOWING_LINKS.contains(&name) {
         return script_path::run(name, &words[1..]);
     } else if let Some(client) = words.get(1).and_then(|verb| verb.parse().ok()) {
@@ -68,6 +72,13 @@ fn run() -> Result<i32> {
         [_, "task", _, ..] => play("task", || wrapper::start::step_task(&words[2..])),
         [_, "catch", executable, ..] => play("catch", || catch::run(executable, &words[3..])),
         [_, "first", ..] => play("supervisor", || serve::run_managed(words.get(2).cloned())),
+        [_, "enter", program, options, ..] => {
+            play("submit", || submit::pyxis_step::enter(program, options, &words[4..]))
+        }
+        [_, "relay"] => relay::run_for_node(),
+        [_, "step-relay"] => relay::run_for_step(),
+        [_, "called"] => play("catch", contained::called),
+        [_, "within", _, ..] => door::run_within(&words[2..]),
         [_, "agent"] => play("agent", agent::run),
         [_, "anchor"] => play("anchor", agent::anchor::run),
         [_, "keep"] => play("keeper", agent::keeper::run),

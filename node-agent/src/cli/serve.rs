@@ -4,9 +4,11 @@ use super::arguments::Serve;
 use super::job_options;
 use crate::host::site::Site;
 use crate::host::{Redactor, log, slurm};
-use crate::invocation::call::Call;
+use crate::invocation::call::{self, Call};
 use crate::{service, wrapper};
 use anyhow::{Result, bail};
+use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::runtime::Start;
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::vllm::flags::Flags;
 
@@ -18,20 +20,39 @@ pub fn run(Serve { name, options, words }: Serve) -> Result<i32> {
         return wrapper::run_with_service(options, name, &words);
     }
     Site::load()?.complete(&mut options);
-    let call = Call::from_options(&options, &words)?;
-    if let Some(flag) = call.flags.reason_to_pass() {
-        bail!(
-            "this command has --{flag}, so it is not a server that can be spread over nodes; run it directly, or drop that flag"
-        );
-    }
-    service::serve(call, options, name)
+    start(&words, options, name)
 }
 
 /// The supervisor of a managed service or of a Ray cluster, as the wrapper starts it.
 pub fn run_managed(name: Option<String>) -> Result<i32> {
     let mut options = job_options()?;
     Site::load()?.complete(&mut options);
-    service::serve(Call::from_options(&options, &[])?, options, name)
+    start(&[], options, name)
+}
+
+fn start(words: &[String], options: Options, name: Option<String>) -> Result<i32> {
+    let first = options.starts_first().then(|| {
+        let server = call::first_server(&options);
+        // The hook needs a call of vLLM, but a Ray cluster's image need not have one.
+        if options.ray { server.as_module() } else { server }.words()
+    });
+    let all = first.as_deref().unwrap_or(words);
+    let before_server = ServerCommand::recognise(all).map_or(all.len(), |it| it.runner.len());
+    match Start::find(all).filter(|(at, _)| *at < before_server) {
+        Some(container) => {
+            super::contained::start(all, container, |call| supervise(call, options, name))
+        }
+        None => supervise(Call::from_options(&options, words)?, options, name),
+    }
+}
+
+pub fn supervise(call: Call, options: Options, name: Option<String>) -> Result<i32> {
+    if let Some(flag) = call.flags.reason_to_pass().filter(|_| !options.starts_first()) {
+        bail!(
+            "this command has --{flag}, so it is not a server that can be spread over nodes; run it directly, or drop that flag"
+        );
+    }
+    service::serve(call, options, name)
 }
 
 /// Reports a failure to those who wait for this service. The command line, `words`, may be one

@@ -16,7 +16,7 @@ const SITECUSTOMIZE: &str =
     concat!(include_str!("../../python/catch_server.py"), include_str!("../../python/make_way.py"));
 const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/catch.so"));
 
-const FILES: [(&str, &[u8]); 2] =
+pub const FILES: [(&str, &[u8]); 2] =
     [("sitecustomize.py", SITECUSTOMIZE.as_bytes()), ("catch.so", PRELOAD)];
 
 /// `salloc` has no link: a site's wrapper for it runs with the hooks, and would be sent in a circle.
@@ -24,6 +24,10 @@ const FILES: [(&str, &[u8]); 2] =
 const LINKS: [&str; 3] = ["slurm-vllm", "sbatch", "srun"];
 /// The commands that show a job's script; see `cli/script_path.rs`.
 pub const SHOWING_LINKS: [&str; 2] = ["scontrol", "squeue"];
+/// The runtime that is set-uid, and so ignores the library. It has a link only where it exists.
+pub const RUNTIME_LINK: &str = "shifter";
+/// In the folder, where the wrapper listens.
+pub const WRAPPER_SOCKET: &str = "wrapper";
 
 pub struct Hooks {
     folder: PrivateDir,
@@ -58,26 +62,23 @@ impl Hooks {
     pub fn install(program: PathBuf, site: &Site, environment: &mut Environment) -> Result<Self> {
         let wanted = [(names::FRONT_END, &LINKS[..]), (names::SCRIPT_PREFIX, &SHOWING_LINKS[..])];
         let wanted = wanted.into_iter().filter(|(mark, _)| environment.contains_key(*mark));
-        let links =
-            Links { names: wanted.flat_map(|(_, names)| names).copied().collect(), program };
+        let search = environment.get("PATH").map(String::as_str);
+        let runtime = env::which(RUNTIME_LINK, search).map(|_| RUNTIME_LINK);
+        let names = wanted.flat_map(|(_, names)| names).copied().chain(runtime).collect();
+        let links = Links { names, program };
         // With no PATH, a shell has a default, which one entry of ours would replace.
         let uses_links = !links.names.is_empty() && environment.contains_key("PATH");
         let folder = private_dir::fill(site.tmp_dir(), |folder| write_missing(folder, &links))?;
 
         env::remove_hooks(environment);
         let path = text::from_os(folder.path());
-        let mut prepend = |name: &str, entry: String| {
-            let rest = environment.get(name).filter(|rest| !rest.is_empty());
-            environment
-                .insert(name.into(), rest.map_or(entry.clone(), |rest| format!("{entry}:{rest}")));
-        };
-        prepend("PYTHONPATH", path.clone());
+        env::prepend(environment, "PYTHONPATH", path.clone());
         if uses_links {
-            prepend("PATH", format!("{path}/bin"));
+            env::prepend(environment, "PATH", format!("{path}/bin"));
         }
         // The loader cannot map a library from a `noexec` mount, and would say so in every process.
         if !private_dir::is_noexec(folder.path()) {
-            prepend("LD_PRELOAD", format!("{path}/catch.so"));
+            env::prepend(environment, "LD_PRELOAD", format!("{path}/catch.so"));
         }
         environment.insert(names::HOOKS.into(), path);
         environment.insert(names::PROGRAM.into(), text::from_os(&links.program));

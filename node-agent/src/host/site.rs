@@ -139,6 +139,11 @@ impl Site {
         self.ports.clone().unwrap_or_else(|| default_ports(os::net::ephemeral_ports()))
     }
 
+    /// `None` unless the site has chosen them, perhaps because its firewall closes the others.
+    pub fn chosen_ports(&self) -> Option<RangeInclusive<u16>> {
+        self.ports.clone()
+    }
+
     pub fn tmp_dir(&self) -> &Path {
         self.tmp_dir.as_deref().unwrap_or(Path::new("/tmp"))
     }

@@ -411,11 +411,26 @@ pub fn step_environment() -> env::Environment {
 
 /// `srun` for a step of ours.
 pub fn own_step(job: u32) -> Result<Command> {
-    let mut command = env::command(&[text::from_os(program("srun")?)], &step_environment());
-    command.arg(format!("--jobid={job}"));
-    command.args(["--overlap", "--ntasks-per-node=1", "--mem=0", "--cpu-bind=none", "--mpi=none"]);
-    command.args(["--export=ALL", "--input=none", "--chdir=/"]).stdin(Stdio::null());
+    let mut command = env::command(&own_step_words(job)?, &step_environment());
+    command.args([ALL_CPUS, "--chdir=/"]).stdin(Stdio::null());
     Ok(command)
+}
+
+/// Where Slurm binds no task anyway, srun remarks on this.
+pub const ALL_CPUS: &str = "--cpu-bind=none";
+
+/// The words that every step of ours begins with.
+pub fn own_step_words(job: u32) -> Result<Vec<String>> {
+    let own = [
+        "--overlap",
+        "--ntasks-per-node=1",
+        "--mem=0",
+        "--mpi=none",
+        "--export=ALL",
+        "--input=none",
+    ];
+    let start = [text::from_os(program("srun")?), format!("--jobid={job}")];
+    Ok(start.into_iter().chain(own.map(String::from)).collect())
 }
 
 /// `srun` for a small step of ours on one node of a job.

@@ -1,39 +1,68 @@
 //! A server's command as it was called: its words, its environment and its configuration file.
 
+use super::container::stub::Stub;
+use super::container::{Container, Origin};
 use crate::host::os::{self, env};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::runtime::{APPTAINER, container_options, container_parts};
+use slurm_vllm_plan::runtime::Start;
 use slurm_vllm_plan::service::{RayCluster, Request, Workload};
 use slurm_vllm_plan::sizing::Foreseen;
-use slurm_vllm_plan::text;
-use slurm_vllm_plan::vllm::command::{self, ServerCommand};
+use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::vllm::config::{self, Config};
 use slurm_vllm_plan::vllm::flags::Flags;
+use slurm_vllm_plan::{names, text};
 use std::path::PathBuf;
 use std::process::Stdio;
 
+/// vLLM's own.
+pub const DEFAULT_PORT: u16 = 8000;
+
 #[derive(Clone)]
 pub struct Call {
+    /// Without the words that start its container.
     pub server: ServerCommand,
     pub flags: Flags,
-    /// Without the hooks, and without the variables through which our own parts talk.
+    /// The server's, without the hooks and the variables through which our own parts talk.
     pub env: env::Environment,
+    /// On the host. A container has a directory of its own.
     pub cwd: PathBuf,
-    /// The text of the container's `--env-file`s.
-    env_files: String,
+    pub container: Option<Container>,
+}
+
+fn without_ours(mut environment: env::Environment) -> env::Environment {
+    env::remove_hooks(&mut environment);
+    let is_private =
+        |name: &str| names::belongs_to_one_job(name) && !names::TASK_VARIABLES.contains(&name);
+    environment.retain(|name, _| !is_private(name));
+    environment
 }
 
 impl Call {
     pub fn new(server: ServerCommand) -> Result<Self> {
-        let mut call = Self::without_config(server)?;
-        if let Some(path) = call.flags.config_path().map(String::from) {
-            let text = call
+        Self::without_config(server)?.with_config()
+    }
+
+    /// The call that `stub` has made in the container of `origin`.
+    pub fn in_container(
+        server: ServerCommand,
+        stub: &mut Stub,
+        mut origin: Origin,
+    ) -> Result<Self> {
+        origin.env = without_ours(origin.env);
+        let (flags, cwd) = (Flags::parse(&server.args), env::path(&origin.cwd));
+        let (env, container) = (without_ours(stub.hello.env.clone()), stub.container(origin)?);
+        Self { server, flags, env, cwd, container: Some(container) }.with_config()
+    }
+
+    fn with_config(mut self) -> Result<Self> {
+        if let Some(path) = self.flags.config_path().map(String::from) {
+            let text = self
                 .read(&path)
                 .with_context(|| format!("cannot read {path}, which --config names"))?;
-            call.flags.set_config(Config::parse(&path, &text::from_bytes(&text))?);
+            self.flags.set_config(Config::parse(&path, &text::from_bytes(&text))?);
         }
-        Ok(call)
+        Ok(self)
     }
 
     /// The call that a script will make, as far as its text shows.
@@ -47,63 +76,40 @@ impl Call {
         Ok(call)
     }
 
-    fn without_config(server: ServerCommand) -> Result<Self> {
-        let mut environment = env::current();
-        env::remove_hooks(&mut environment);
-        let is_private = |name: &str| {
-            slurm_vllm_plan::names::belongs_to_one_job(name)
-                && !slurm_vllm_plan::names::TASK_VARIABLES.contains(&name)
-        };
-        environment.retain(|name, _| !is_private(name));
+    fn without_config(mut server: ServerCommand) -> Result<Self> {
+        let env = without_ours(env::current());
         let cwd = std::env::current_dir()
             .context("the working directory is gone; change to one that exists")?;
-        let env_files = container_options(&server.runner, &["--env-file"])
-            .into_iter()
-            .filter_map(|path| os::read_limited(&env::path(path), config::MAX_BYTES).ok())
-            .map(|bytes| text::from_bytes(&bytes) + "\n")
-            .collect();
-        let flags = Flags::parse(&server.args);
-        Ok(Self { flags, server, env: environment, cwd, env_files })
+        let container = Start::find(&server.runner).map(|(at, start)| {
+            let words = Vec::from_iter(server.runner.drain(..at + start.command).skip(at));
+            Container::previewed(Origin::here(&words, env.clone()), start)
+        });
+        Ok(Self { flags: Flags::parse(&server.args), server, env, cwd, container })
     }
 
     /// The command after `--`, or the one that the `model` or `ray` option stands for.
     pub fn from_options(options: &Options, words: &[String]) -> Result<Self> {
-        if !options.starts_first() {
-            let words = with_hidden_server_shown(words);
-            let Some(server) = ServerCommand::recognise(&words) else {
-                bail!(
-                    "no server to start; end the command with `-- vllm serve MODEL …`, or give {}",
-                    options.flag("model")
-                );
-            };
-            return Self::new(server);
+        if options.starts_first() {
+            return Self::new(first_server(options));
         }
-        let mut words = options
-            .command
-            .clone()
-            .filter(|words| !words.is_empty())
-            .unwrap_or(vec!["vllm".into()]);
-        words.extend((words.last().is_none_or(|last| last != "serve")).then(|| "serve".into()));
-        let mut server = ServerCommand::recognise(&words).unwrap_or_else(|| {
-            // A site's wrapper for vllm may have any name.
-            let (runner, entry) = words.split_at(words.len().saturating_sub(2));
-            ServerCommand {
-                runner: runner.to_vec(),
-                python: Vec::new(),
-                entry: entry[..1].to_vec(),
-                args: Vec::new(),
-            }
-        });
-        server.args = options.model.iter().chain(options.args.iter().flatten()).cloned().collect();
+        // What a container does with its words shows only when it runs.
+        let in_shell = || {
+            let (at, start) = Start::find(words)?;
+            let server = ServerCommand::recognise(&shell_words::split(words.last()?).ok()?)?;
+            Some(ServerCommand { runner: words[..at + start.command].to_vec(), ..server })
+        };
+        let server =
+            ServerCommand::recognise(words).or_else(|| ServerCommand::guess_in_image(words));
+        let Some(server) = server.or_else(in_shell) else {
+            bail!(
+                "no server to start; end the command with `-- vllm serve MODEL …`, or give {}",
+                options.flag("model")
+            );
+        };
         Self::new(server)
     }
 
     pub fn workload(&self, options: &Options) -> Result<Workload> {
-        if self.server.runner.iter().any(|word| word.starts_with("instance://")) {
-            bail!(
-                "an Apptainer instance exists on one node only; name its image instead of instance://…"
-            );
-        }
         if options.ray {
             let cluster =
                 RayCluster { runner: self.server.runner.clone(), options: options.clone() };
@@ -115,32 +121,53 @@ impl Call {
         Ok(Workload::Server(Box::new(request)))
     }
 
+    /// Refuses a container of which the nodes cannot run copies.
+    pub fn check_container(&self, options: &Options) -> Result<()> {
+        let Some(container) = &self.container else { return Ok(()) };
+        container.start.check_understood()?;
+        let needs_port = !self.flags.has("uds") && !options.starts_first();
+        ensure!(
+            !(container.has_private_network() && needs_port && self.published().is_none()),
+            "the server's {} container has a private network, in which nothing outside can serve; {}",
+            container.start.name(),
+            container.start.runtime.network_fix()
+        );
+        Ok(())
+    }
+
+    /// `None` if `--port` is no port.
+    pub fn port(&self) -> Option<u16> {
+        self.flags.number("port").ok().map(|port| port.unwrap_or(DEFAULT_PORT))
+    }
+
+    /// The host's address and port that lead to the server's, in a container's private network.
+    pub fn published(&self) -> Option<(Option<String>, u16)> {
+        self.container.as_ref()?.published(self.port()?)
+    }
+
+    /// They win over those before them.
+    pub fn add_arguments(&mut self, words: &[&str]) {
+        self.server.args.extend(words.iter().map(|word| word.to_string()));
+        self.flags = self.flags.of_other(&self.server.args);
+    }
+
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    /// A variable as the server will see it, inside its container if it has one.
+    /// The script's variables outside any container.
+    pub fn host_env(&self) -> &env::Environment {
+        self.container.as_ref().map_or(&self.env, |container| &container.origin.env)
+    }
+
+    /// A variable as the server will see it, which may be through `env NAME=VALUE`.
     pub fn server_variable(&self, name: &str) -> Option<&str> {
-        let runner = &self.server.runner;
-        let by_option = container_options(runner, &["--env"]);
-        let in_files = self.env_files.lines().map(|line| line.trim().trim_start_matches("export "));
-        let assignments = in_files
-            .chain(by_option.into_iter().flat_map(|list| list.split(',')))
-            .filter_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
-            .map(|value| value.trim_matches(['"', '\'']));
-        let command = container_parts(runner).map_or(&runner[..], |(_, image)| &runner[image..]);
-        let by_env = command.iter().filter_map(|word| word.strip_prefix(name)?.strip_prefix('='));
-        let assigned = assignments.chain(by_env).last();
-        let for_container = APPTAINER
-            .variable_prefixes
-            .iter()
-            .find_map(|prefix| self.variable(&format!("{prefix}{name}")));
-        let cleaning = ["--cleanenv", "-e", "--containall", "-C", "--compat"];
-        let is_clean = !container_options(runner, &cleaning).is_empty();
-        match self.server.in_container() {
-            true => assigned.or(for_container).or(self.variable(name).filter(|_| !is_clean)),
-            false => assigned.or(self.variable(name)),
-        }
+        let by_option = self.container.iter().filter(|it| it.running.is_none());
+        let by_option =
+            by_option.flat_map(|it| it.start.values("env")).flat_map(|it| it.split(','));
+        let words = by_option.chain(self.server.runner.iter().map(String::as_str));
+        let assigned = words.filter_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+        assigned.last().or(self.variable(name))
     }
 
     /// The keys that the server accepts.
@@ -160,57 +187,34 @@ impl Call {
         values.map(String::from).chain(self.flags.secrets()).collect()
     }
 
-    /// The container's binds, as the host's path and the container's.
-    pub fn binds(&self) -> Vec<(String, String)> {
-        let runner = &self.server.runner;
-        if !self.server.in_container() {
-            return Vec::new();
-        }
-        let lists = container_options(runner, &["-B", "--bind"])
-            .into_iter()
-            .chain(APPTAINER.bind_variables.into_iter().filter_map(|name| self.variable(name)));
-        let bind = |entry: &str| {
-            let mut parts = entry.split(':');
-            let source = parts.next().filter(|source| !source.is_empty())?;
-            Some((source.to_owned(), parts.next().unwrap_or(source).to_owned()))
-        };
-        let mount = |entry: &str| {
-            let field = |names: &[&str]| {
-                let mut fields = entry.split(',').filter_map(|field| field.split_once('='));
-                fields.find(|(name, _)| names.contains(name)).map(|(_, path)| path.to_owned())
-            };
-            field(&["source", "src"]).zip(field(&["destination", "dst", "target"]))
-        };
-        let mounts = container_options(runner, &["--mount"]).into_iter().filter_map(mount);
-        lists.flat_map(|list| list.split(',')).filter_map(bind).chain(mounts).collect()
-    }
-
-    /// The container's image, if it is a file or a folder on this node.
-    pub fn image(&self) -> Option<PathBuf> {
-        let (_, image) = container_parts(&self.server.runner)?;
-        Some(self.cwd.join(env::path(&self.server.runner[image]))).filter(|path| path.exists())
-    }
-
     /// Where a path that the server is given lies on the host.
     pub fn host_path(&self, path: &str) -> PathBuf {
-        let path = env::path(path);
-        let bound = self.binds().into_iter().filter_map(|(source, target)| {
-            let rest = path.strip_prefix(env::path(&target)).ok()?;
-            Some((target.len(), env::path(&source).join(rest)))
-        });
-        self.cwd.join(bound.max().map_or(path.clone(), |(_, path)| path)).components().collect()
+        match &self.container {
+            Some(container) => container.host_path(path),
+            None => self.cwd.join(env::path(path)).components().collect(),
+        }
     }
 
     /// A command that runs where the server would: behind its runner, with its environment.
     pub fn beside_server(&self, words: &[String]) -> std::process::Command {
-        let mut command = env::command(&[&self.server.runner[..], words].concat(), &self.env);
+        let words = [&self.server.runner[..], words].concat();
+        let (words, environment) = match &self.container {
+            None => (words, self.env.clone()),
+            Some(Container { running: Some(running), cwd, .. }) => {
+                running.door.command(&words, &self.env, &text::from_os(cwd))
+            }
+            Some(Container { start, .. }) => {
+                (start.runtime.copy(start, &[], &words), self.env.clone())
+            }
+        };
+        let mut command = env::command(&words, &environment);
         command.stdin(Stdio::null());
         command
     }
 
     fn read(&self, path: &str) -> Result<Vec<u8>> {
         let on_host = os::read_limited(&self.host_path(path), config::MAX_BYTES);
-        if on_host.is_err() && self.server.in_container() {
+        if on_host.is_err() && self.container.as_ref().is_some_and(|it| it.running.is_none()) {
             let limit = config::MAX_BYTES.to_string();
             let output =
                 self.beside_server(&["head", "-c", &limit, path].map(String::from)).output()?;
@@ -222,37 +226,17 @@ impl Call {
     }
 }
 
-/// `words` with the server spelled out, where an image's run script or a plain `bash -c` hides it.
-pub fn with_hidden_server_shown(words: &[String]) -> Vec<String> {
-    let Some((verb, image)) =
-        container_parts(words).filter(|_| ServerCommand::recognise(words).is_none())
-    else {
-        return words.to_vec();
-    };
-    let from_run_script = || {
-        let mut environment = env::current();
-        env::remove_hooks(&mut environment);
-        let inspect =
-            [words[0].as_str(), "inspect", "--runscript", &words[image]].map(String::from);
-        let output = env::command(&inspect, &environment)
-            .stdin(std::process::Stdio::null())
-            .output()
-            .ok()?;
-        let entry = command::server_of_run_script(&text::from_bytes(&output.stdout))?;
-        Some(
-            [
-                &words[..verb],
-                &["exec".into()],
-                &words[verb + 1..=image],
-                &entry,
-                &words[image + 1..],
-            ]
-            .concat(),
-        )
-    };
-    // Inspecting a remote image would download it a second time.
-    let may_hide = words[verb] == "run" && !words[image].contains("://");
-    command::unwrap_plain_shell(words)
-        .or_else(|| may_hide.then(from_run_script).flatten())
-        .unwrap_or(words.to_vec())
+/// The server that the `model` or `ray` option stands for.
+pub fn first_server(options: &Options) -> ServerCommand {
+    let mut words =
+        options.command.clone().filter(|words| !words.is_empty()).unwrap_or(vec!["vllm".into()]);
+    words.extend((words.last().is_none_or(|last| last != "serve")).then(|| "serve".into()));
+    let mut server = ServerCommand::recognise(&words).unwrap_or_else(|| {
+        // A site's wrapper for vllm may have any name.
+        let (runner, entry) = words.split_at(words.len().saturating_sub(2));
+        let (runner, entry) = (runner.to_vec(), entry[..1].to_vec());
+        ServerCommand { runner, python: Vec::new(), entry, args: Vec::new() }
+    });
+    server.args = options.model.iter().chain(options.args.iter().flatten()).cloned().collect();
+    server
 }

@@ -15,10 +15,10 @@ pub fn locate(call: &Call) -> Location {
     };
     let on_host = call.host_path(model);
     // A container has files and a hub cache of its own.
-    if call.server.in_container() && !on_host.exists() {
+    if call.container.is_some() && !on_host.exists() {
         return Location::Unknown;
     }
-    let model = if call.server.in_container() { text::from_os(on_host) } else { model.to_owned() };
+    let model = if call.container.is_some() { text::from_os(on_host) } else { model.to_owned() };
     let (revision, download_dir) = (call.flags.value("revision"), call.flags.value("download-dir"));
     match slurm_vllm_model::locate(&Query {
         model: &model,

@@ -53,29 +53,26 @@ fn build(found: &BTreeMap<&str, &str>) -> Build {
 /// A Ray cluster alone does not need vLLM.
 pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
     let server = &call.server;
-    let find = |program: &str| env::which(program, call.variable("PATH"));
+    let find = |program: &str| env::which(program, call.host_env().get("PATH").map(|it| &**it));
     let mut python = server.interpreter();
     let mut paths = Vec::new();
-    let first_word = server
-        .runner
-        .iter()
-        .chain(&server.python)
-        .chain(&server.entry)
-        .next()
-        .map_or("", String::as_str);
+    let words = server.runner.iter().chain(&server.python).chain(&server.entry);
+    let runtime = call.container.iter().flat_map(|container| &container.start.program);
+    let first_word = runtime.chain(words).next().map_or("", String::as_str);
     let program = find(first_word).or_else(|| find("ray").filter(|_| !needs_vllm));
     let Some(program) = program else {
         bail!(
             "{first_word} is not a program on PATH here; activate its environment first, or give its path (for a managed service or Ray, with the command option)"
         );
     };
-    if server.runner.is_empty() && server.python.is_empty() {
+    if call.container.is_none() && server.runner.is_empty() && server.python.is_empty() {
         let named = python_in_first_line(&program);
         python = named.or_else(|| python_beside(&program)).unwrap_or(python);
     }
     paths.push(text::from_os(call.cwd.join(program)));
     // An image file is copied to a node that lacks it; a root folder cannot be.
-    paths.extend(call.image().filter(|image| image.is_dir()).map(text::from_os));
+    let image = call.container.as_ref().and_then(|container| container.image());
+    paths.extend(image.filter(|image| image.is_dir()).map(text::from_os));
 
     let imports_from = if server.entry.iter().any(|word| word == "-m") { "cwd" } else { "path" };
     let arguments = ["-c", INSPECT, imports_from].into_iter().chain(MARKS.map(|(_, mark)| mark));
@@ -108,7 +105,7 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
         Some(program) => [&python[..], &[program.to_string()]].concat(),
         None => [&python[..], &["-m".into(), "ray.scripts.scripts".into()]].concat(),
     });
-    let on_host = |name: &str| found.get(name).filter(|_| !server.in_container());
+    let on_host = |name: &str| found.get(name).filter(|_| call.container.is_none());
     paths.extend(
         ["python", "real_python", "vllm_package", "ray"]
             .into_iter()

@@ -1,6 +1,7 @@
 //! What a service is, settled before any node is asked.
 
 use super::console::Console;
+use super::published::Published;
 use super::srun::StepShape;
 use super::territory;
 use super::{Events, own_ray, watch};
@@ -15,11 +16,12 @@ use crate::host::slurm::{self, Job};
 use crate::invocation::call::Call;
 use anyhow::{Context, Result, bail, ensure};
 use slurm_vllm_control::ending::{Address, Outcome};
-use slurm_vllm_control::messages::{Setup, measuring_period};
+use slurm_vllm_control::messages::{ContainerSetup, Setup, measuring_period};
 use slurm_vllm_control::record::{Condition, Record};
 use slurm_vllm_control::service::{Facts, SILENT_AFTER};
 use slurm_vllm_plan::ids::NodeId;
 use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
+use slurm_vllm_plan::runtime::pyxis;
 use slurm_vllm_plan::service::gpus::Portion;
 use slurm_vllm_plan::service::{Host, Territory, Workload};
 use slurm_vllm_plan::values::{Instances, Layout, NEVER};
@@ -56,6 +58,10 @@ pub struct Service {
     pub script_node: Option<NodeId>,
     pub territory: Territory,
     pub step_shape: StepShape,
+    /// For a container that is a step; see [`StepShape::flags_by_gpus`].
+    pub step_flags: BTreeMap<u32, Vec<String>>,
+    expected_in_copies: BTreeMap<String, String>,
+    pub published: Option<Published>,
     /// This user's folder for what later jobs can reuse.
     cache_dir: Option<PathBuf>,
     pub patience: Duration,
@@ -96,6 +102,11 @@ impl Service {
                 // The gateway checks it, and some releases would write it to disk.
                 call.env.retain(|name, _| !name.ends_with("VLLM_API_KEY"));
             }
+            call.check_container(&options)?;
+            let published = match options.starts_first() {
+                true => None,
+                false => Published::of(&mut call, &owner, &site)?,
+            };
             let workload = call.workload(&options)?;
 
             let patience = workload.options().timeout.unwrap_or(DEFAULT_TIMEOUT);
@@ -106,15 +117,21 @@ impl Service {
             let slurms = config.seconds("SlurmdTimeout").unwrap_or(SLURMD_TIMEOUT);
             let slurms = if slurms.is_zero() { NEVER } else { slurms };
             let drain = call.flags.number::<u32>("shutdown-timeout")?.unwrap_or(0);
-            let secret = Secret::generate();
+            let (secret, step_shape) = (Secret::generate(), StepShape::of(&job, &config)?);
+            let step_flags =
+                match call.container.as_ref().is_some_and(|it| pyxis::is_step(&it.start)) {
+                    true => step_shape.flags_by_gpus(&Vec::from_iter(hosts.values().cloned()))?,
+                    false => BTreeMap::new(),
+                };
             let service = Self {
                 job: id,
                 name,
                 log_dir: log_dir(&options, || Ok(job.default_log_dir()))?,
-                scratch: text::from_os(private_dir::fresh_name(
-                    private_dir::parents(site.tmp_dir())[0],
-                )),
-                step_shape: StepShape::of(&job, &config)?,
+                scratch: scratch(&site, &call),
+                step_shape,
+                step_flags,
+                expected_in_copies: super::files::expected_in_copies(&call),
+                published,
                 cache_dir: cache_dir(&site, &call),
                 keys: Keys::new(&secret),
                 secret,
@@ -200,6 +217,11 @@ impl Service {
             measuring_period: measuring_period(self.patience),
             log_mode: self.log_mode(),
             cwd: text::from_os(&self.call.cwd),
+            container: self.call.container.as_ref().map(|container| ContainerSetup {
+                host_env: container.origin.env.clone(),
+                cwd: text::from_os(&container.cwd),
+                expected: self.expected_in_copies.clone(),
+            }),
             scratch: self.scratch.clone(),
             log_dir: text::from_os(&self.log_dir),
             cache_dir: self.cache_dir.as_ref().map(text::from_os),
@@ -314,10 +336,21 @@ fn log_dir(options: &Options, by_default: impl FnOnce() -> Result<PathBuf>) -> R
     chosen.map_or_else(by_default, Ok)
 }
 
+/// A new name, in the best place that the server's container, if it has one, can be shown.
+fn scratch(site: &Site, call: &Call) -> String {
+    let names =
+        private_dir::parents(site.tmp_dir()).map(private_dir::fresh_name).map(text::from_os);
+    let is_shown = |name: &&String| {
+        call.container.iter().all(|it| it.start.runtime.can_show(&it.start, name, &it.origin.env))
+    };
+    names.iter().find(is_shown).unwrap_or(&names[0]).clone()
+}
+
 /// Code runs from there, and another user could have made the site's folder first.
 fn cache_dir(site: &Site, call: &Call) -> Option<PathBuf> {
     let by_site = site.cache_dir.as_ref().map(|root| root.join(nix::unistd::getuid().to_string()));
-    let under = |name, tail| call.variable(name).map(|root| env::path(root).join(tail));
+    let variable = |name| call.host_env().get(name).filter(|value| !value.is_empty());
+    let under = |name, tail| variable(name).map(|root| env::path(root).join(tail));
     let own = || {
         let folder =
             under("XDG_CACHE_HOME", "slurm-vllm").or_else(|| under("HOME", ".cache/slurm-vllm"))?;

@@ -6,7 +6,7 @@ use super::{Service, watch};
 use crate::channel::tunnel;
 use crate::host::lease::{self, Lease, Owner};
 use crate::host::os::{self, env, processes, sockets};
-use crate::invocation::call::Call;
+use crate::invocation::call::{Call, DEFAULT_PORT};
 use anyhow::{Context, Result};
 use nix::unistd::Pid;
 use slurm_vllm_control::ending::Address;
@@ -25,8 +25,6 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::timeout;
 
-/// vLLM's own.
-pub const DEFAULT_PORT: u16 = 8000;
 /// A holder that takes longer to answer is stopping.
 const HOLDER_TIME: Duration = Duration::from_secs(1);
 
@@ -89,14 +87,17 @@ async fn listen(
         }
     }
     let tls = tls(service)?;
+    let published = service.published.as_ref();
     let port = if let Endpoint::Tcp { port, .. } = endpoint { Some(port) } else { None };
+    let port = published.map(|it| it.port).or(port);
     let (listen, url) = match endpoint {
         Endpoint::Unix(path) => {
             let path = service.call.host_path(&path);
             (Listen::Unix(path.clone()), format!("unix:{}", path.display()))
         }
         Endpoint::Tcp { host, port } => {
-            let bound = os::net::listening_address(host.as_deref(), port)?.ip();
+            let (own_host, own_port) = published.map_or((&host, port), |it| (&it.host, it.port));
+            let bound = os::net::listening_address(own_host.as_deref(), own_port)?.ip();
             let shown = match bound {
                 IpAddr::V4(any) if any.is_unspecified() && own_address.is_ipv6() => {
                     Ipv4Addr::LOCALHOST.into()
@@ -105,7 +106,7 @@ async fn listen(
                 address => address,
             };
             let scheme = if tls.is_some() { "https" } else { "http" };
-            (Listen::Tcp { host, port }, format!("{scheme}://{}:{port}/v1", host_in_url(shown)))
+            (Listen::Tcp { host, port }, format!("{scheme}://{}:{own_port}/v1", host_in_url(shown)))
         }
     };
     if !behind_gateway {
@@ -178,7 +179,8 @@ pub fn target(service: &Service, state: &State, group: GroupId) -> Result<Option
 
 /// Where the script's clients will connect.
 pub fn address(call: &Call, options: &Options) -> Address {
-    let port = call.flags.number("port").ok().map(|port| options.port.or(port));
+    let published = call.published().filter(|_| !options.starts_first()).map(|(_, port)| port);
+    let port = call.flags.number("port").ok().map(|port| published.or(options.port).or(port));
     match (call.flags.value("uds"), port) {
         _ if options.ray => Address::Unknown,
         (Some(path), _) => Address::Socket(text::from_os(call.host_path(path))),

@@ -1,21 +1,20 @@
 //! The files and folders of the script's node that a server's command names.
 
 use super::listing;
-use crate::host::os::{self, env};
+use crate::host::os::{self, env, mounts};
 use crate::invocation::call::Call;
 use sha2::{Digest, Sha256};
-use slurm_vllm_plan::runtime::{container_options, container_parts};
 use slurm_vllm_plan::service::paths::mentions;
 use slurm_vllm_plan::text;
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Adapter,
-    /// A container's image or file of variables, which is read outside the container.
+    /// A container's image or bound file, which is read outside the container.
     OfTheHost,
     Other,
 }
@@ -81,12 +80,11 @@ pub fn named_by(call: &Call) -> Named {
         named.by_server.extend(source.map(|source| (mention.path, source)));
     }
 
-    let runner = &call.server.runner;
     let on_host = |word: &str| -> PathBuf { call.cwd.join(env::path(word)).components().collect() };
-    let binds = Vec::from_iter(call.binds().into_iter().map(|(source, _)| source));
-    let image = container_parts(runner).map(|(_, image)| runner[image].as_str());
-    let words = container_options(runner, &["--env-file"]).into_iter().chain(image);
-    for word in words.chain(binds.iter().map(String::as_str)) {
+    let binds = call.container.iter().flat_map(|it| it.start.binds(&it.origin.env));
+    let binds = Vec::from_iter(binds.map(|(source, _)| source));
+    let image = call.container.as_ref().and_then(|container| container.start.image());
+    for word in image.into_iter().chain(binds.iter().map(String::as_str)) {
         let file = Source::at(on_host(word)).filter(|source| source.path.is_file());
         named
             .by_container
@@ -94,17 +92,22 @@ pub fn named_by(call: &Call) -> Named {
     }
     let temporary =
         ["TMPDIR", "VLLM_RPC_BASE_PATH"].into_iter().filter_map(|name| call.variable(name));
-    let folders = temporary.map(String::from).chain(binds);
-    named.folders = folders.filter(|word| on_host(word).is_dir()).collect();
+    let temporary = temporary.map(String::from).chain(call.host_env().get("TMPDIR").cloned());
+    let folders = BTreeSet::from_iter(temporary.chain(binds));
+    named.folders = folders.into_iter().filter(|word| on_host(word).is_dir()).collect();
     named
 }
 
-/// The path by which a server in a container reaches a file of the host, if a bind leads to it.
-pub fn in_container(call: &Call, file: &Path) -> Option<PathBuf> {
-    let through = |(source, target): (String, String)| {
-        let rest = file.strip_prefix(call.cwd.join(env::path(&source))).ok()?;
-        Some(env::path(&target).join(rest).components().collect::<PathBuf>())
-    };
-    let mut paths = call.binds().into_iter().filter_map(through);
-    paths.find(|path| call.host_path(&text::from_os(path)) == file)
+/// The paths inside that a copy of the server's container must have too, as no copy of ours can
+/// stand in for them: its packages, and what the server names in the container's own layers.
+pub fn expected_in_copies(call: &Call) -> BTreeMap<String, String> {
+    let Some(container) = &call.container else { return BTreeMap::new() };
+    let program = call.server.entry.iter().filter(|word| word.starts_with('/')).cloned();
+    let named = mentions(&call.flags).into_iter().map(|mention| mention.path).chain(program);
+    let own = named.chain(call.flags.config_path().map(String::from)).filter(|path| {
+        let on_host = container.host_path(path);
+        mounts::is_containers_own(&on_host) && on_host.exists()
+    });
+    let own = own.map(|path| (text::from_os(container.cwd.join(env::path(&path))), String::new()));
+    own.chain(container.running.iter().flat_map(|it| it.installed.clone())).collect()
 }

@@ -3,7 +3,7 @@
 use super::files::{self, Kind, Named, Source};
 use super::{Service, download, own_ray};
 use crate::host::lease::{self, Lease, Owner};
-use crate::host::os::{env, private_dir};
+use crate::host::os::{env, mounts, private_dir};
 use crate::invocation::software::{self, Installation};
 use crate::invocation::{call::Call, model};
 use anyhow::{Context, Result, bail};
@@ -76,6 +76,11 @@ pub async fn run(service: &Service) -> Result<Inspected> {
     let setting = Setting {
         script_node: service.script_node,
         env: service.call.env.clone(),
+        container: service
+            .call
+            .container
+            .as_ref()
+            .map(|it| it.for_plan(service.step_flags.clone())),
         site_env: service.engine_variables(
             vllm,
             is_offline,
@@ -95,7 +100,7 @@ pub async fn run(service: &Service) -> Result<Inspected> {
         territory: service.territory.clone(),
         setting,
     };
-    let in_container = service.call.server.in_container();
+    let in_container = service.call.container.is_some();
     let files = ScriptFiles {
         may_spread: is_plain && !in_container && !own_ray,
         // A running container can be given no further bind.
@@ -168,8 +173,9 @@ async fn download(service: &Service, request: &Request, found: &mut Found) -> Re
         offline = download::once(&call, python, service.patience, &service.console).await?;
         found.model = spawn_blocking(move || FoundModel::of(&call)).await?;
     }
-    let Location::Folder(snapshot) = &found.model.location else {
-        return Ok(false);
+    let snapshot = match &found.model.location {
+        Location::Folder(folder) if !mounts::is_containers_own(folder) => folder,
+        _ => return Ok(false),
     };
     // A hub cache on the script's node alone would leave offline ranks with nothing to load.
     let needs_snapshot = offline
@@ -190,7 +196,7 @@ fn plainly_loaded(request: &Request, location: &Location) -> Option<PathBuf> {
         .is_none_or(|format| ["auto", "safetensors", "hf"].contains(&format));
     match location {
         Location::Folder(folder) if plain && !flags.has("safetensors-load-strategy") => {
-            Some(folder.clone())
+            Some(folder.clone()).filter(|folder| !mounts::is_containers_own(folder))
         }
         _ => None,
     }

@@ -13,6 +13,7 @@ mod holders;
 mod inspect;
 mod listing;
 mod own_ray;
+mod published;
 mod reporter;
 mod srun;
 mod stop;
@@ -23,16 +24,16 @@ mod versions;
 mod watch;
 
 pub use context::{fail_before_start, name_lease};
+pub use srun::own_step_flags;
 pub use stop::{DISMISS, SCRIPT_ENDED};
 
 use crate::channel::agents::Link;
 use crate::host::Redactor;
 use crate::host::os::{self, raw};
-use crate::invocation::call::Call;
+use crate::invocation::call::{Call, DEFAULT_PORT};
 use anyhow::Result;
 use console::Console;
 use context::{Service, record_early_failure};
-use endpoint::DEFAULT_PORT;
 use nix::sys::signal::Signal;
 use slurm_vllm_control::ending::{Address, Outcome};
 use slurm_vllm_control::service::Event;
@@ -121,6 +122,7 @@ async fn begin(
     };
     // First of all, since the script is already asking whoever has that port.
     if let Address::Port(port) = *address
+        && call.container.as_ref().is_none_or(|it| !it.has_private_network())
         && let Err(error) = endpoint::check_port(flags.value("host"), port, None).await
     {
         return fail(error, Outcome::EndpointTaken);

@@ -38,7 +38,7 @@ pub fn exists(job: u32, call: &Call) -> bool {
 
 /// vLLM's configuration folder, for which a server on Ray is given one of ours.
 fn config_root(call: &Call) -> Option<PathBuf> {
-    let under = |name, tail| call.variable(name).map(|root| env::path(root).join(tail));
+    let under = |name, tail| call.variable(name).map(|root| call.host_path(root).join(tail));
     under("VLLM_CONFIG_ROOT", "")
         .or_else(|| under("XDG_CONFIG_HOME", "vllm"))
         .or_else(|| under("HOME", ".config/vllm"))

@@ -3,9 +3,10 @@
 use super::console::Console;
 use super::{Events, Service};
 use crate::channel;
+use crate::host::briefing::Briefing;
 use crate::host::os::{self, raw};
 use crate::host::slurm::{self, Config, Job};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use slurm_vllm_control::service::Event;
@@ -52,6 +53,13 @@ impl StepShape {
         })
     }
 
+    /// The GRES flags that give a step on one of `hosts` all of its GPUs, by their number.
+    pub fn flags_by_gpus(&self, hosts: &[Host]) -> Result<BTreeMap<u32, Vec<String>>> {
+        let gpus = BTreeMap::from_iter(hosts.iter().map(|host| (&host.name, host.gpus)));
+        let steps = self.divide(hosts, slurm::release)?;
+        Ok(steps.into_iter().map(|(nodes, flags)| (gpus[&nodes[0]], flags)).collect())
+    }
+
     /// The nodes and the GRES flags of each step. A step copies the job's request and not its
     /// allocation, so the count is named. Before 23.11, `--gres` is refused above the job's smallest
     /// count, and `--gpus` gives the right number to one node only.
@@ -88,6 +96,17 @@ impl StepShape {
         }
         Ok(steps)
     }
+}
+
+/// The GRES flags that give a step on this node all of the job's GPUs here.
+pub fn own_step_flags() -> Result<Vec<String>> {
+    let (id, name) = slurm::own_job().zip(slurm::own_node()).context("this is not a job's node")?;
+    let Briefing { job, config, .. } =
+        Briefing::from_wrapper(id).map_or_else(|| Briefing::ask(id), Ok)?;
+    let holdings = job.holdings()?;
+    let held = records::by_node(&holdings)?.into_iter().find(|(node, _)| *node == name);
+    let host = Host { name, gpus: held.map_or(0, |(_, held)| held.gpus), memory_mb: 0 };
+    Ok(StepShape::of(&job, &config)?.flags_by_gpus(&[host])?.into_values().flatten().collect())
 }
 
 /// Each step's `srun`, while one runs, and the task that follows it.

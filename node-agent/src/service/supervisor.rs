@@ -241,7 +241,14 @@ impl Supervisor {
             }
             Action::Say(lines) => self.reporter.say(lines),
             Action::Output { is_stderr, text } => self.service.console.forward(is_stderr, &text),
-            Action::Opened => self.front.iter().for_each(|it| self.reporter.ready(&self.state, it)),
+            Action::Opened => match self.service.published.as_ref().map(|it| it.open()).transpose()
+            {
+                Ok(forwarding) => {
+                    forwarding.into_iter().for_each(|it| _ = self.tasks.spawn(it));
+                    self.front.iter().for_each(|it| self.reporter.ready(&self.state, it));
+                }
+                Err(error) => self.service.events.send(Event::Failed(format!("{error:#}"))),
+            },
         }
     }
 
@@ -295,6 +302,7 @@ impl Supervisor {
         if let Some(port) = self.reporter.port_never_served()
             && outcome == Outcome::Failed
             && !service.workload.options().starts_first()
+            && service.published.is_none()
             && endpoint::check_port(service.call.flags.value("host"), port, Some(&service.owner))
                 .await
                 .is_err()

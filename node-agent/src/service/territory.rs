@@ -25,6 +25,12 @@ fn pin(variable: impl Fn(&str) -> Option<String>) -> Option<Vec<String>> {
     lists.min_by_key(Vec::len)
 }
 
+/// A container numbers the GPUs that it is `given` from 0.
+fn within(given: &[String], pin: Option<Vec<String>>) -> Vec<String> {
+    let outside = |gpu: String| gpu.parse().map_or(Some(gpu), |at: usize| given.get(at).cloned());
+    pin.map_or(given.into(), |pin| pin.into_iter().filter_map(outside).collect())
+}
+
 /// Also returns the nodes to start agents on, and which of them is this process's own.
 pub fn find(
     job: &Job,
@@ -45,8 +51,10 @@ pub fn find(
     let here = crate::host::slurm::own_node()
         .or_else(|| crate::host::os::host_name().split('.').next().map(String::from));
     let is_here = |node: &String| Some(node) == here.as_ref();
+    let stub = call.container.as_ref().and_then(|it| Some(it.running.as_ref()?.stub));
     let step = env::get("SLURM_STEP_NODELIST").filter(|_| {
-        crate::host::slurm::own_step_id().is_some() && !processes::has_terminal(Pid::this())
+        crate::host::slurm::own_step_id().is_some()
+            && !processes::has_terminal(stub.unwrap_or(Pid::this()))
     });
     let mut kept_nodes = Vec::new();
     if let Some(choice) = &workload.options().nodes {
@@ -65,13 +73,18 @@ pub fn find(
     let visible = pin(|name| {
         call.server_variable(name).or(call.env.get(name).map(String::as_str)).map(String::from)
     });
+    let visible = match call.container.as_ref().and_then(|it| it.start.runtime.gpus(&it.start)) {
+        Some(given) => Some(within(&given, visible)),
+        // A container that drops the variables is still meant to keep to the script's GPUs.
+        None => visible.or_else(|| pin(|name| call.host_env().get(name).cloned())),
+    };
     let claimed = shape.iter().filter(|_| own.first().is_some_and(is_here));
     let claimed = claimed.map(|shape| shape.claimed.iter().map(u32::to_string).collect());
     let territory = Territory {
         other_pins: claimed.chain(pins_beside(visible.as_ref())).collect(),
         own_gpus: shape.map(|shape| if own.iter().any(is_here) { shape.gpus as usize } else { 0 }),
         device_ids: call.flags.value("device-ids").map(list),
-        step_gpus: list(call.variable("SLURM_STEP_GPUS").unwrap_or("")),
+        step_gpus: list(call.host_env().get("SLURM_STEP_GPUS").map_or("", |it| it)),
         has_ray_option: env::get(names::DRIVER_IP).is_some(),
         kept_nodes,
         has_added_nodes,

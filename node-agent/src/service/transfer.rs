@@ -4,7 +4,7 @@
 //! the original, or has an equal file at the same path, and is sent otherwise.
 
 use super::console::Console;
-use super::files::{self, Kind, Source};
+use super::files::{Kind, Source};
 use super::holders::{ByNode, Holders, Places, is_same};
 use super::listing::{self, Listed};
 use crate::channel::{self, Keys};
@@ -94,8 +94,8 @@ impl Transfers {
         match source.kind {
             // vLLM reads an adapter again at any time, and must then find the same on every node.
             Kind::Adapter => None,
-            Kind::Other if self.call.server.in_container() => {
-                files::in_container(&self.call, &file.origin).map(text::from_os)
+            Kind::Other if self.call.container.is_some() => {
+                self.call.container.as_ref()?.path_to(&file.origin).map(text::from_os)
             }
             _ => Some(text::from_os(&file.origin)),
         }

@@ -1,14 +1,15 @@
 //! Sizes a job for the plugin, then becomes the Slurm command again with the added flags.
 
-use super::script;
+use super::request::{Request, SiteCommand};
 use super::submission::Submission;
+use super::{front_end, script};
 use crate::host::hooks::Hooks;
 use crate::host::os::{self, env};
 use crate::host::site::Site;
 use anyhow::{Context, Result};
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::submission::Client;
 use slurm_vllm_plan::submission::command_line::{self, Boundary};
+use slurm_vllm_plan::submission::{Client, container};
 use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
@@ -34,6 +35,7 @@ impl Interrupted {
     /// Returns only with an error.
     pub fn resume(mut self) -> Result<i32> {
         let site = Site::load()?;
+        let typed = self.options.clone();
         site.complete(&mut self.options);
         let (client, arguments) = (self.client, &self.arguments);
         let line = command_line::scan(client, arguments, Boundary::Known(self.option_words));
@@ -41,6 +43,20 @@ impl Interrupted {
             Client::Sbatch => script::read_again(&line, arguments)?,
             Client::Salloc | Client::Srun => String::new(),
         };
+        let mut environment = env::current();
+        let directives = Request::directives_of(&line, &script).line;
+        if client == Client::Sbatch
+            && container::start_of(&[&directives, &line], &environment).is_some()
+        {
+            // The plugin's part on the node might run inside the container, so it is left out.
+            let script =
+                if line.has("wrap") { script::read_first(&line, arguments)? } else { script };
+            environment.remove(names::OPTIONS);
+            let request = Request::new(client, arguments, line, script, &environment)?.with(typed);
+            let words = front_end::new_job(&request, &mut environment)?;
+            let command = SiteCommand::find(client, Some(env::path(&self.program)))?;
+            return command.run(&words, Some(&environment));
+        }
         let submission = Submission {
             client,
             arguments,
@@ -53,7 +69,6 @@ impl Interrupted {
             site: &site,
         };
         submission.refuse_unsupported()?;
-        let mut environment = env::current();
         let flags = submission.grow(&submission.partitions()?, &mut environment)?;
         environment.insert(names::SIZED.into(), std::process::id().to_string());
         if client == Client::Salloc {

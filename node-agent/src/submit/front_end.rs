@@ -81,7 +81,7 @@ fn step_programs(request: &Request) -> Result<Vec<PathBuf>> {
 }
 
 /// Sizes the job, and returns the words for the site's command.
-fn new_job(request: &Request, environment: &mut Environment) -> Result<Vec<String>> {
+pub(super) fn new_job(request: &Request, environment: &mut Environment) -> Result<Vec<String>> {
     crate::host::log::warn_of_a_bad_level();
     let site = Site::load()?;
     let submission = request.submission(&site);

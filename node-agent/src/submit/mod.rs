@@ -5,6 +5,7 @@ mod for_plugin;
 pub mod front_end;
 mod partitions;
 mod program_copy;
+pub mod pyxis_step;
 pub mod rehearsal;
 mod request;
 mod sbatch;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::submission::command_line::{self, Boundary, CommandLine};
 use slurm_vllm_plan::submission::directives::Directives;
-use slurm_vllm_plan::submission::{Client, in_force};
+use slurm_vllm_plan::submission::{Client, container, in_force};
 use slurm_vllm_plan::{names, text};
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
@@ -91,6 +91,8 @@ pub struct Request {
     pub script: String,
     pub typed: Options,
     pub slurm_options: BTreeMap<String, String>,
+    /// The start of the pyxis container that they ask for.
+    pub pyxis: Option<Vec<String>>,
 }
 
 impl Request {
@@ -108,7 +110,17 @@ impl Request {
         typed.check()?;
         let slurm_options =
             in_force::options(client, &directives.line, environment, &line, submission::read_file);
-        Ok(Self { client, words: words.into(), line, script, typed, slurm_options })
+        let pyxis = container::start_of(&[&directives.line, &line], environment);
+        let (words, none) = (words.into(), Options::default());
+        Ok(Self { client, words, line, script, typed: none, slurm_options, pyxis }.with(typed))
+    }
+
+    /// A service that starts first runs in the script's image too, whatever the site's default is.
+    pub fn with(self, mut typed: Options) -> Self {
+        let image =
+            self.pyxis.as_ref().filter(|_| self.client == Client::Sbatch && typed.model.is_some());
+        typed.command = typed.command.or(image.map(|start| [start, &["vllm".into()][..]].concat()));
+        Self { typed, ..self }
     }
 
     /// sbatch reads none in the text of `--wrap`.

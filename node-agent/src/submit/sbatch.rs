@@ -7,13 +7,19 @@ use crate::host::os::{cleaner, private_dir, raw};
 use crate::host::site::Site;
 use crate::invocation::handoff::{self, Handoff};
 use anyhow::{Context, Result, ensure};
+use slurm_vllm_plan::runtime::pyxis;
+use slurm_vllm_plan::submission::container;
 use slurm_vllm_plan::{names, text};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-/// Slurm would refuse such a script, but sees only the job file's first line.
+/// Slurm would refuse most such scripts, but sees only the job file's first line.
 pub fn check(request: &Request) -> Result<()> {
     let name = request.operands().first().map_or("the script", String::as_str);
+    ensure!(
+        request.pyxis.is_none() || !request.typed.ray,
+        "a script in a pyxis container cannot reach the files of the Ray cluster that --vllm-ray starts; run the script outside, with --vllm-command='apptainer exec --nv IMAGE vllm'"
+    );
     ensure!(!request.script.trim().is_empty(), "{name} is empty; give a script, or use --wrap");
     ensure!(
         !request.script.starts_with('\u{feff}'),
@@ -33,15 +39,21 @@ pub fn words(
     site: &Site,
     environment: &mut Environment,
 ) -> Result<Vec<String>> {
+    // The wrapper gives pyxis its options, so that it stays outside the container itself.
+    let moved = Vec::from_iter(pyxis::options().filter(|_| request.pyxis.is_some()));
+    if let Some(start) = &request.pyxis {
+        environment.retain(|name, _| !container::is_variable(name));
+        environment.insert(names::BATCH_CONTAINER.into(), serde_json::to_string(start)?);
+    }
     let job_file = |environment: &Environment| {
         let mut known = environment.clone();
         // A new job has a name of its own.
         known.remove("SLURM_JOB_NAME");
         let handoff = Handoff::new(request.typed.encode(), String::new(), &known);
-        let header = Request::directives_of(&request.line, &request.script).header_without_ours();
+        let header = Request::directives_of(&request.line, &request.script).header_without(&moved);
         text::to_bytes(&handoff::job_file(&header, programs, &handoff, &request.script))
     };
-    let mut words = request.line.slurms_words(&request.words, &["wrap"]);
+    let mut words = request.line.slurms_words(&request.words, &[&moved[..], &["wrap"]].concat());
     // Slurm names a job after its file, and a site's wrapper may open that, so it is a real one.
     let path = match request.operands().first() {
         Some(name) => full_path(&script::find(name))?,

@@ -1,7 +1,7 @@
 //! Has srun start this program in each task, in front of the task's own command.
 
 use super::request::Request;
-use super::{script, submission};
+use super::{pyxis_step, script, submission};
 use crate::host::os::env::Environment;
 use crate::host::say;
 use crate::host::table::{self, Maker};
@@ -43,16 +43,25 @@ pub fn words(
         environment.extend(for_all.into_iter().map(|(name, value)| (name.into(), value)));
         environment.insert(names::TABLE.into(), table.to_string());
     }
+    if let Some(start) = prepared.pyxis {
+        let options = typed.over(&Options::decode(&inherited)?)?;
+        let program = programs.first().map(text::from_os);
+        environment.extend(program.map(|program| (names::PROGRAM.into(), program)));
+        words.extend(pyxis_step::words(start, line, request.operands(), &options, environment)?);
+        leave_tasks_alone(environment);
+        return Ok([&words, request.operands()].concat());
+    }
     if let Some(kind) = out_of_reach(request, prepared.facts.in_container) {
         ensure!(
             typed.is_empty(),
             "without the plugin, the --vllm options do not work on a step {kind}; give them to sbatch or salloc"
         );
-        say(&format!(
-            "warning: without the plugin, a step {kind} gets no DP_RANK or other variable of one task"
-        ));
-        environment.retain(|name, _| !names::PER_TASK.contains(&name.as_str()));
-        task::forget_origin(environment);
+        if !prepared.facts.in_container {
+            say(&format!(
+                "warning: without the plugin, a step {kind} gets no DP_RANK or other variable of one task"
+            ));
+        }
+        leave_tasks_alone(environment);
         return Ok([&words, &request.words[line.end..]].concat());
     }
 
@@ -78,10 +87,16 @@ pub fn words(
     Ok([&words, arguments].concat())
 }
 
+/// For a step whose tasks start with nothing of ours before them.
+fn leave_tasks_alone(environment: &mut Environment) {
+    environment.retain(|name, _| !names::PER_TASK.contains(&name.as_str()));
+    task::forget_origin(environment);
+}
+
 /// The kind of step, if nothing can be put in front of its command.
 fn out_of_reach(request: &Request, in_container: bool) -> Option<&'static str> {
     if in_container {
-        Some("in a container")
+        Some("in an OCI container")
     } else if request.slurm_options.contains_key("bcast") {
         Some("with --bcast")
     } else {

@@ -13,7 +13,7 @@ use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::service::Workload;
 use slurm_vllm_plan::sizing::{self, Ask, Hints, Sized, Surroundings};
 use slurm_vllm_plan::slurm::records::Partition;
-use slurm_vllm_plan::slurm::{CONTAINER, HETEROGENEOUS, uses_container};
+use slurm_vllm_plan::slurm::{HETEROGENEOUS, OCI_CONTAINER};
 use slurm_vllm_plan::submission::Client;
 use slurm_vllm_plan::submission::command_line::CommandLine;
 use slurm_vllm_plan::submission::directives::Directives;
@@ -73,14 +73,7 @@ impl Submission<'_> {
         ensure!(!is_heterogeneous, HETEROGENEOUS);
         let has_tasks = |name: &str| self.line.typed.get(name).is_some_and(|tasks| tasks != "1");
         match self.client {
-            Client::Sbatch => {
-                let is_in_container = uses_container(&self.arguments[..self.line.end], env::get)
-                    || self.slurm_option("container").is_some()
-                    || ["container-image", "container-name"]
-                        .iter()
-                        .any(|it| directives.line.has(it));
-                ensure!(!is_in_container, CONTAINER);
-            }
+            Client::Sbatch => ensure!(self.slurm_option("container").is_none(), OCI_CONTAINER),
             Client::Salloc => ensure!(
                 !self.options.starts_first(),
                 "salloc has no script to start a service for; in its shell, run `slurm-vllm serve --model MODEL -- COMMAND`"

@@ -2,9 +2,11 @@
 
 use crate::host::os::blocked::{self, Blocked};
 use crate::host::os::processes::{self, Stat};
+use crate::invocation::container::{relay, stub};
 use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 use slurm_vllm_control::ending::{self, Activity, Process};
+use slurm_vllm_plan::runtime::Start;
 use slurm_vllm_plan::text::base_name;
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use std::collections::HashMap;
@@ -38,6 +40,7 @@ impl Observer {
     pub fn look(&mut self, pids: &[Pid], supervisors: &[Pid], logs: &[PathBuf]) -> Vec<Process> {
         let (mut ours, mut earlier) = (supervisors.to_vec(), std::mem::take(&mut self.before));
         let mut found = Vec::new();
+        let has_podman_container = pids.iter().any(|pid| processes::name(*pid) == "conmon");
         for (pid, stat) in pids.iter().filter_map(|pid| Some((*pid, Stat::of(*pid)?))) {
             let (now, words) = (Instant::now(), processes::command_line(pid));
             let (sleeps, written) = (processes::sleeps(pid), processes::bytes_written(pid));
@@ -51,6 +54,10 @@ impl Observer {
             let is_quiet = before.is_none_or(|before| before.written == written);
             let activity = match kernel_view(pid, now - last_ran) {
                 _ if ours.contains(&pid) || is_daemon(&words) => Activity::Daemon,
+                _ if ServerCommand::of_process(&words).is_some() && stub::is_stub(pid) => {
+                    Activity::Daemon
+                }
+                _ if only_holds_a_container(&words, has_podman_container) => Activity::Relaying,
                 _ if tails_nothing(&words) => Activity::Paused,
                 Activity::Busy | Activity::Asleep { .. } if is_quiet && follows(pid, logs) => {
                     Activity::FollowingLog
@@ -112,6 +119,30 @@ fn tails_nothing(words: &[String]) -> bool {
     matches!(words, [tail, flag, file] if base_name(tail) == "tail" && flag.eq_ignore_ascii_case("-f") && file == "/dev/null")
 }
 
+/// A runtime's own processes wake on timers, while they only wait for what runs in the container.
+/// Until Podman has started a container, it may be pulling the image.
+fn only_holds_a_container(words: &[String], has_podman_container: bool) -> bool {
+    let title = words.first().map_or("", String::as_str);
+    let helpers = [
+        "appinit",
+        "sinit",
+        "squashfuse",
+        "squashfuse_ll",
+        "fuse-overlayfs",
+        "fuse2fs",
+        "conmon",
+        "catatonit",
+        "slirp4netns",
+        "pasta",
+        "rootlessport",
+        "rootlessport-child",
+    ];
+    let is_podman_run = Start::read(words).is_some_and(|start| start.name() == "Podman");
+    ["Apptainer ", "Singularity "].iter().any(|start| title.starts_with(start))
+        || helpers.contains(&base_name(title))
+        || is_podman_run && has_podman_container
+}
+
 /// Programs that run for as long as the script does, and have no work of their own to finish.
 fn is_daemon(words: &[String]) -> bool {
     let Some(program) = words.first().map(|program| base_name(program)) else {
@@ -121,7 +152,7 @@ fn is_daemon(words: &[String]) -> bool {
         let folders = ["/ray/_private/", "/ray/dashboard/", "/ray/autoscaler/"];
         folders.iter().any(|folder| word.contains(folder)) || word == "ray.util.client.server"
     };
-    ["raylet", "gcs_server", "nvidia-smi"].contains(&program)
+    ["raylet", "gcs_server", "nvidia-smi", relay::NAME].contains(&program)
         || ["ray::IDLE", "ray::DashboardAgent", "ray::RuntimeEnvAgent", "ray-dashboard"]
             .iter()
             .any(|title| program.starts_with(title))

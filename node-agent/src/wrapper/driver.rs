@@ -3,20 +3,23 @@
 
 use super::activity::Observer;
 use super::attempts::AttemptWatch;
+use super::batch_container::{self, Holder};
 use super::messages::Messages;
+use super::pyxis_steps;
 use super::script::Script;
 use super::snapshot_log::SnapshotLog;
 use super::state_files::{Added, StateFiles};
 use super::supervisors::{Connection, Supervisors};
 use super::uncaught::UncaughtServers;
 use super::witness::{self, ScriptGroup, Witnesses};
-use crate::channel::notes::{self, Note};
+use crate::channel::notes::Note;
 use crate::host::briefing::Briefing;
-use crate::host::hooks::Hooks;
+use crate::host::hooks::{Hooks, WRAPPER_SOCKET};
 use crate::host::os::processes::{self, Tree};
 use crate::host::os::{self, raw, sockets};
 use crate::host::site::Site;
 use crate::host::{record, say, slurm};
+use crate::invocation::container::relay;
 use crate::service::SCRIPT_ENDED;
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -27,6 +30,7 @@ use slurm_vllm_control::ending::{
     self, Action, DEFAULT_LIMIT, Delivery, Event, Exit, Notice, Outcome, Process, Sent,
     ServiceKind, Snapshot, Wrapper,
 };
+use slurm_vllm_plan::names;
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::values::NEVER;
 use slurm_vllm_plan::vllm::command::ServerCommand;
@@ -77,6 +81,8 @@ pub struct Driver {
     is_terminated: bool,
     /// When Slurm will kill this process, once it is ending the job.
     killed_at: Arc<OnceLock<Instant>>,
+    /// For a batch script in a container.
+    holder: Option<Holder>,
 }
 
 /// How long a script may wait for a dead service.
@@ -105,11 +111,22 @@ impl Driver {
         let hooks = Hooks::install(os::own_path()?, site, &mut script.environment)?.kept();
         briefing.inspect(|briefing| briefing.leave_in(hooks.path()));
         let mut supervisors = Supervisors::default();
-        supervisors.listen(&hooks.path().join(notes::SOCKET))?;
+        supervisors.listen(&hooks.path().join(WRAPPER_SOCKET))?;
         let (state_files, text) = batch
             .map(|batch| (StateFiles::follow(batch.job, batch.log_dir, batch.added), batch.text))
             .unzip();
-        let managed = script.options.starts_first().then(|| script.start_service()).transpose()?;
+        let container = script.environment.remove(names::BATCH_CONTAINER);
+        let on_host = script.environment.clone();
+        let holder = container.map(|words| {
+            batch_container::enter(
+                &serde_json::from_str::<Vec<_>>(&words)?,
+                hooks.path(),
+                &mut script,
+            )
+        });
+        let holder = holder.transpose()?;
+        let managed =
+            script.options.starts_first().then(|| script.start_service(on_host)).transpose()?;
         Ok(Self {
             wrapper: Wrapper::new(script_limit(&script.options), managed.map(Pid::as_raw)),
             began: Instant::now(),
@@ -131,6 +148,7 @@ impl Driver {
             lost_node: None,
             is_terminated: false,
             killed_at: Arc::default(),
+            holder,
         })
     }
 
@@ -237,7 +255,7 @@ impl Driver {
     }
 
     fn renew_hooks(&mut self) {
-        let socket = self.hooks.path().join(notes::SOCKET);
+        let socket = self.hooks.path().join(WRAPPER_SOCKET);
         if self.killed_at.get().is_some_and(|at| Instant::now() + CLEAN_UP_TIME > *at) {
             self.hooks.remove();
         } else if self.hooks.renew() && !socket.exists() {
@@ -412,9 +430,14 @@ impl Driver {
 
     /// The script's live processes, parents first.
     fn script_processes(&self) -> Vec<Pid> {
-        let mut all = Tree::now().descendants(Pid::this());
-        all.retain(|pid| !self.witnesses.contains(*pid));
-        all
+        let (tree, holder) = (Tree::now(), self.holder.as_ref().map(Holder::pid));
+        let of_holder =
+            Vec::from_iter(holder.iter().flat_map(|it| tree.descendants(*it)).chain(holder));
+        let mut all = tree.descendants(Pid::this());
+        all.retain(|pid| !self.witnesses.contains(*pid) && !of_holder.contains(pid));
+        let (sruns, tasks) = pyxis_steps::find(&all, &tree);
+        all.retain(|pid| !sruns.contains(pid));
+        [all, tasks].concat()
     }
 
     fn take_snapshot(&mut self) -> Snapshot {
@@ -445,8 +468,9 @@ impl Driver {
     fn has_unannounced_supervisor(&self) -> bool {
         let is_caught = |pid: &Pid| {
             let words = processes::command_line(*pid);
-            words.get(1).is_some_and(|verb| verb == "catch")
-                && ServerCommand::recognise(&words).is_some()
+            let verb = words.get(1).map_or("", String::as_str);
+            verb == "catch" && ServerCommand::recognise(&words).is_some()
+                || verb == "called" && words[0] == relay::SUPERVISOR
         };
         let known = self.supervisors.pids();
         self.script_processes().iter().any(|pid| !known.contains(pid) && is_caught(pid))

@@ -6,8 +6,10 @@
 mod activity;
 mod attempts;
 mod batch;
+mod batch_container;
 mod driver;
 mod messages;
+mod pyxis_steps;
 mod script;
 mod snapshot_log;
 pub mod start;

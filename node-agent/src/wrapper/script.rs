@@ -21,9 +21,9 @@ pub struct Script {
 }
 
 impl Script {
-    pub fn start_service(&self) -> Result<Pid> {
+    /// `environment` is the script's, outside any container.
+    pub fn start_service(&self, mut environment: Environment) -> Result<Pid> {
         // The options may hold a key, so they stay out of the command line.
-        let mut environment = self.environment.clone();
         environment.insert(names::OPTIONS.into(), self.options.encode());
         let words: Vec<String> = ["/proc/self/exe".into(), "first".into()]
             .into_iter()

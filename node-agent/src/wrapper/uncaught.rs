@@ -2,6 +2,7 @@
 //! idle. No event tells an unprivileged process what its descendants run, so it looks every second.
 
 use crate::host::os::processes::{self, Tree};
+use crate::invocation::container::stub;
 use nix::unistd::Pid;
 use slurm_vllm_plan::names;
 use slurm_vllm_plan::vllm::command::{self, ServerCommand};
@@ -23,7 +24,8 @@ impl UncaughtServers {
         let (mut suspects, mut warning) = (HashSet::new(), None);
         for pid in tree.descendants(Pid::this()) {
             let words = processes::command_line(pid);
-            let Some(kind) = uncaught(&words, has_our_ray) else { continue };
+            let kind = uncaught(&words, has_our_ray);
+            let Some(kind) = kind.filter(|_| !stub::is_stub(pid)) else { continue };
             suspects.insert(pid);
             let explained = kind == Kind::Offline
                 && (!self.warned.is_empty() || has_our_ray || is_under_a_server(pid, &tree));
@@ -40,7 +42,7 @@ impl UncaughtServers {
 enum Kind {
     Server,
     /// A server in a container runtime that the hooks do not reach.
-    Container,
+    Docker,
     /// An engine inside some program, with no server.
     Offline,
 }
@@ -52,12 +54,14 @@ fn uncaught(words: &[String], has_our_ray: bool) -> Option<Kind> {
     {
         return Some(Kind::Offline);
     }
-    if ["docker", "podman", "enroot", "ch-run", "shifter"].contains(&program)
-        && words.iter().any(|word| word.contains("vllm"))
+    let has = |wanted: &str| words.iter().any(|word| word == wanted);
+    if program == "docker"
+        && (has("run") || has("up"))
+        && words.iter().any(|it| it.contains("vllm"))
     {
-        return Some(Kind::Container);
+        return Some(Kind::Docker);
     }
-    let server = ServerCommand::of_process(words).filter(|server| !server.in_container())?;
+    let server = ServerCommand::of_process(words)?;
     (!has_our_ray && Flags::parse(&server.args).reason_to_pass().is_none()).then_some(Kind::Server)
 }
 
@@ -74,22 +78,20 @@ fn is_under_a_server(engine: Pid, tree: &Tree) -> bool {
 }
 
 fn explain(kind: Kind, pid: Pid) -> String {
-    let is_contained = slurm_vllm_plan::runtime::APPTAINER
-        .inside_variables
-        .iter()
-        .any(|name| processes::variable(pid, name).is_some());
+    let mounts = |pid| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+    let is_contained = mounts(pid) != mounts(Pid::this());
     let (what, fix) = match kind {
         Kind::Offline => (
             "an offline vLLM engine is no server",
             "submit with --vllm-ray, and give it distributed_executor_backend=\"ray\"",
         ),
-        Kind::Container => (
-            "a server in this container runtime cannot be taken over",
-            "run the image as `apptainer exec --nv IMAGE vllm serve …`",
+        Kind::Docker => (
+            "Docker's daemon starts its containers outside the job, so a server there is not scaled",
+            "run the same image with Podman, Apptainer or pyxis",
         ),
         _ if is_contained => (
-            "a server was started inside a container, where it cannot be taken over",
-            "name it on the host, as `slurm-vllm serve -- apptainer exec --nv IMAGE vllm serve …`",
+            "a server was started in a container that the hooks did not reach",
+            "start the container in this job with Apptainer, Podman, pyxis, Charliecloud or Shifter, and keep PYTHONPATH or LD_PRELOAD in it",
         ),
         _ if processes::variable(pid, "SLURM_JOB_ID").is_none() => (
             "a server was started with a cleared environment, and was not taken over",

@@ -255,6 +255,7 @@ impl Builder<'_> {
             role,
             stage,
             argv: self.through_runner(node, command, &mut env),
+            container: self.container_copy(node),
             env,
             gpus,
             files,

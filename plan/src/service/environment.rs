@@ -1,13 +1,10 @@
-//! The variables of a launch, and how they get past a container's walls.
+//! The variables of a launch.
 
 use super::builder::{Builder, GroupNetwork};
 use super::engine::PATIENCE_SECONDS;
-use super::paths::{replace_in_binds, replace_in_runner};
 use super::{Cache, Launch, Node, Planner, Request, Setting, Vendor, Workload};
 use crate::ids::NodeId;
-use crate::names::is_secret;
 use crate::network::{self, NcclView, bypass_proxy};
-use crate::runtime::{APPTAINER, container_options, container_parts, is_container_runtime};
 use crate::values::Backend;
 use crate::vllm::version::Feature;
 use std::collections::BTreeMap;
@@ -46,30 +43,15 @@ pub fn set(env: &mut Env, name: &str, value: impl ToString) {
     env.insert(name.into(), Some(value.to_string()));
 }
 
-fn in_container(workload: &Workload) -> bool {
-    workload.runner().iter().any(|word| is_container_runtime(word))
-}
-
-/// A variable as the script gives it to its server, through a container's options too.
+/// A variable as the script gives it to its server, which may be through `env NAME=VALUE`.
 fn script_variable<'a>(
     workload: &'a Workload,
     setting: &'a Setting,
     name: &str,
 ) -> Option<&'a str> {
-    let exported = |prefix: &str| setting.env.get(&format!("{prefix}{name}"));
-    let prefixes: &[&str] = if in_container(workload) {
-        &[APPTAINER.variable_prefixes[0], APPTAINER.variable_prefixes[1], ""]
-    } else {
-        &[""]
-    };
-    let options = container_options(workload.runner(), &["--env"]);
-    let assigned = (options.into_iter().flat_map(|list| list.split(',')))
-        .chain(workload.runner().iter().map(String::as_str))
-        .filter_map(|word| word.strip_prefix(name)?.strip_prefix('='))
-        .next_back();
-    assigned
-        .or_else(|| prefixes.iter().find_map(|prefix| exported(prefix)).map(String::as_str))
-        .filter(|value| !value.is_empty())
+    let mut words = workload.runner().iter().rev();
+    let assigned = words.find_map(|word| word.strip_prefix(name)?.strip_prefix('='));
+    assigned.or(setting.env.get(name).map(String::as_str)).filter(|value| !value.is_empty())
 }
 
 /// The script's value, or else the site's.
@@ -120,10 +102,9 @@ impl Builder<'_> {
         is_on(self.chosen(name))
     }
 
-    /// A container has a PYTHONPATH of its own, and a Ray cluster runs the user's programs.
+    /// A Ray cluster runs the user's programs.
     fn gives_python_hook(&self) -> bool {
-        let is_plain_server = self.workload.server().is_some() && !in_container(self.workload);
-        is_plain_server && self.setting.software.has_torch
+        self.workload.server().is_some() && self.setting.software.has_torch
     }
 
     /// What every process gets, wherever it runs.
@@ -131,15 +112,6 @@ impl Builder<'_> {
         let site =
             self.setting.site_env.iter().filter(|(name, _)| self.script_variable(name).is_none());
         let mut env: Env = site.map(|(name, value)| (name.clone(), Some(value.clone()))).collect();
-        if in_container(self.workload) {
-            for (name, value) in env.clone().into_iter().filter(|(name, _)| is_secret(name)) {
-                env.extend(
-                    APPTAINER
-                        .variable_prefixes
-                        .map(|prefix| (format!("{prefix}{name}"), value.clone())),
-                );
-            }
-        }
         // Through a pipe Python would hold back the lines that scripts wait for.
         set(&mut env, "PYTHONUNBUFFERED", "1");
         if self.gives_python_hook() {
@@ -290,41 +262,17 @@ impl Builder<'_> {
         (format!("{folder}/ray_non_carry_over_env_vars.json"), format!("[{}]\n", names.join(", ")))
     }
 
-    /// `command` behind the script's runner, on a node that may lack some of the script's files.
-    /// A container may drop or override the host's variables, so there they are set again from
-    /// inside, and our folders are bound.
+    /// `command` behind the script's runner, on a node that may lack the script's `TMPDIR`.
     pub(super) fn through_runner(
         &self,
         node: NodeId,
         command: Vec<String>,
         env: &mut Env,
     ) -> Vec<String> {
-        let moved = &self.setting.moved;
-        let spare = |path: &str| moved.spare.get(&node)?.get(path);
-        let other = |path: &str| moved.host_paths.get(path).or_else(|| spare(path));
-        if let Some(folder) = self.setting.env.get("TMPDIR").and_then(|own| spare(own)) {
+        let spare = |path: &String| self.setting.moved.spare.get(&node)?.get(path);
+        if let Some(folder) = self.setting.env.get("TMPDIR").and_then(spare) {
             set(env, "TMPDIR", folder);
         }
-        let mut argv = replace_in_runner(self.workload.runner(), &other);
-        if let Some((verb, _)) = container_parts(&argv) {
-            for name in APPTAINER.bind_variables {
-                let Some(own) = self.setting.env.get(name) else { continue };
-                let binds = replace_in_binds(own, &other);
-                env.extend((binds != *own).then(|| (name.into(), Some(binds))));
-            }
-            let ours = [&self.setting.scratch].into_iter().chain(&moved.root);
-            argv.splice(verb + 1..verb + 1, ours.flat_map(|path| ["--bind".into(), path.clone()]));
-            argv.push("env".into());
-            for name in env.iter().filter(|(_, value)| value.is_none()).map(|(name, _)| name) {
-                argv.extend(["-u".into(), name.clone()]);
-            }
-            argv.extend(
-                env.iter()
-                    .filter(|(name, _)| !is_secret(name))
-                    .filter_map(|(name, value)| Some(format!("{name}={}", value.as_ref()?))),
-            );
-        }
-        argv.extend(command);
-        argv
+        [self.workload.runner(), &command].concat()
     }
 }

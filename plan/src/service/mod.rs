@@ -6,6 +6,7 @@
 mod arrange;
 mod builder;
 mod checks;
+mod container;
 mod engine;
 mod environment;
 pub mod gpus;
@@ -21,6 +22,7 @@ mod workload;
 pub use arrange::{Arrangement, ModelFit, Planner, Preview};
 pub use builder::Ports;
 pub use checks::shares_a_network;
+pub use container::{Container, ContainerCopy, copy_program};
 pub use environment::python_path;
 pub use node::{Device, Host, Node, NodeReport, Pool};
 pub use offer::Territory;

@@ -1,7 +1,6 @@
 //! Finds the paths in a server's words, and puts others in their place.
 
 use crate::ids::NodeId;
-use crate::runtime::{container_options, container_parts};
 use crate::vllm::flags::Flags;
 use std::collections::BTreeMap;
 use yaml_rust2::{Yaml, YamlLoader};
@@ -198,41 +197,4 @@ fn json(tree: &Yaml, is_yaml: bool) -> String {
         }
         _ => "null".into(),
     }
-}
-
-type Lookup<'a> = &'a dyn Fn(&str) -> Option<&'a String>;
-
-/// A list of `SOURCE[:TARGET[:OPTIONS]]` with other sources, at the same targets.
-pub(super) fn replace_in_binds(list: &str, other: Lookup) -> String {
-    let bind = |entry: &str| {
-        let (source, rest) = entry.split_once(':').unwrap_or((entry, entry));
-        other(source).map_or(entry.into(), |source| format!("{source}:{rest}"))
-    };
-    Vec::from_iter(list.split(',').map(bind)).join(",")
-}
-
-/// A container's command with other paths for its image, binds and files of variables.
-pub(super) fn replace_in_runner(runner: &[String], other: Lookup) -> Vec<String> {
-    let mut words = runner.to_vec();
-    let Some((_, image)) = container_parts(runner) else { return words };
-    let path = |path: &str| other(path).map_or(path.into(), String::clone);
-    let field = |field: &str| match field.split_once('=') {
-        Some((name @ ("source" | "src"), source)) => format!("{name}={}", path(source)),
-        _ => field.into(),
-    };
-    let mut replace = |names: &[&str], new: &dyn Fn(&str) -> String| {
-        for value in container_options(runner, names) {
-            // An option's value is the end of one of the words.
-            let end = |text: &str| text.as_bytes().as_ptr_range().end;
-            if let Some(at) = runner.iter().position(|word| end(word) == end(value)) {
-                words[at] =
-                    format!("{}{}", runner[at].strip_suffix(value).unwrap_or(""), new(value));
-            }
-        }
-    };
-    replace(&["-B", "--bind"], &|list| replace_in_binds(list, other));
-    replace(&["--mount"], &|mount| Vec::from_iter(mount.split(',').map(field)).join(","));
-    replace(&["--env-file"], &path);
-    words[image] = path(&runner[image]);
-    words
 }

@@ -1,5 +1,6 @@
 //! A plan is plain data: exactly what runs, and where.
 
+use super::container::ContainerCopy;
 use crate::ids::{GroupId, NodeId};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -81,6 +82,7 @@ pub struct Launch {
     /// It starts when all launches of earlier stages are up.
     pub stage: u32,
     pub argv: Vec<String>,
+    pub container: Option<ContainerCopy>,
     /// Changes to the script's environment; `None` removes a variable.
     pub env: BTreeMap<String, Option<String>>,
     /// The GPUs that it leases and sees.

@@ -1,5 +1,6 @@
 //! All that a plan depends on, other than the workload and the nodes.
 
+use super::container::Container;
 use super::paths::Moved;
 use crate::ids::NodeId;
 use crate::values::Layout;
@@ -13,6 +14,7 @@ pub struct Setting {
     pub software: Software,
     /// The script's environment at the call.
     pub env: BTreeMap<String, String>,
+    pub container: Option<Container>,
     /// The site's variables for engines; the script's own beat them.
     pub site_env: BTreeMap<String, String>,
     /// The site's layout for several instances that each fit a node.
@@ -37,6 +39,7 @@ impl Setting {
             script_node: None,
             software,
             env: BTreeMap::new(),
+            container: None,
             site_env: BTreeMap::new(),
             site_layout: None,
             scratch,

@@ -12,7 +12,7 @@ pub enum Workload {
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct RayCluster {
-    /// What stands before Ray's command, such as a container's.
+    /// What stands before Ray's command, such as `uv run`.
     pub runner: Vec<String>,
     pub options: Options,
 }

@@ -2,7 +2,7 @@
 
 use super::hints::{Hints, Server};
 use super::script::is_known;
-use crate::runtime::is_container_runtime;
+use crate::runtime;
 use crate::text::base_name;
 use crate::vllm::command::ServerCommand;
 use crate::vllm::config::Config;
@@ -57,7 +57,7 @@ impl Hints {
 }
 
 fn runnable(mut command: ServerCommand) -> Option<ServerCommand> {
-    let container = command.runner.iter().position(|word| is_container_runtime(word));
+    let container = command.runner.iter().position(|word| runtime::is_program(word));
     let dropped = Vec::from_iter(command.runner.drain(..container.unwrap_or(command.runner.len())));
     let mut kept = command.runner.iter().chain(&command.python).chain(&command.entry);
     let is_elsewhere = dropped.iter().any(|word| OWN_ENVIRONMENT.contains(&base_name(word)));

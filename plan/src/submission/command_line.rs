@@ -30,6 +30,13 @@ pub struct Given {
     pub words: Range<usize>,
 }
 
+impl Given {
+    pub(super) fn is_ours_or(&self, slurms: &[&str]) -> bool {
+        matches!(self.name, Name::Ours(_))
+            || matches!(self.name, Name::Slurm(name) if slurms.contains(&name))
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Name {
     Slurm(&'static str),
@@ -150,11 +157,8 @@ impl CommandLine {
     /// The words of the options, without ours and without those of Slurm's in `dropped`.
     pub fn slurms_words(&self, words: &[String], dropped: &[&str]) -> Vec<String> {
         let mut kept = Vec::from_iter(words[..self.end].iter().map(Some));
-        for given in &self.options {
-            let is_dropped = matches!(given.name, Name::Slurm(name) if dropped.contains(&name));
-            if is_dropped || matches!(given.name, Name::Ours(_)) {
-                kept[given.words.clone()].fill(None);
-            }
+        for given in self.options.iter().filter(|given| given.is_ours_or(dropped)) {
+            kept[given.words.clone()].fill(None);
         }
         kept.into_iter().flatten().cloned().collect()
     }

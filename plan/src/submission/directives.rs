@@ -64,10 +64,11 @@ impl<'a> Directives<'a> {
         self.line.apply(options)
     }
 
-    /// The header for a Slurm that does not know our options. Each line keeps its number.
-    pub fn header_without_ours(&self) -> String {
+    /// The header without our options and those of Slurm's in `dropped`. Each line keeps its number.
+    pub fn header_without(&self, dropped: &[&str]) -> String {
         let (mut kept, mut start) = (String::new(), 0);
-        for word in self.our_words() {
+        let options = self.line.options.iter().filter(|given| given.is_ours_or(dropped));
+        for word in options.flat_map(|given| &self.words[given.words.clone()]) {
             kept.push_str(&self.header[start..word.span.start]);
             start = word.span.end;
         }

@@ -1,12 +1,12 @@
-//! The options of sbatch, srun and salloc, from Slurm 22.05 to 26.05.
+//! The options of sbatch, srun and salloc, from Slurm 22.05 to 26.05, and those of pyxis.
 
 use super::Client;
+use crate::runtime::pyxis;
 
-/// Those whose value may be the next word, and pyxis's.
+/// Those whose value may be the next word.
 const WITH_VALUE: &str = "accel-bind account acctg-freq array autocomplete batch bb bbf \
     bcast-exclude begin chdir cluster cluster-constraint clusters comment constraint container \
-    container-env container-id container-image container-mounts container-name container-save \
-    container-type container-workdir context core-spec cores-per-socket cpu-bind cpu-freq \
+    container-id container-type context core-spec cores-per-socket cpu-bind cpu-freq \
     cpu_bind cpus-per-gpu cpus-per-task deadline delay-boot dependency distribution epilog error \
     exclude export export-file extra extra-node-info gid gpu-bind gpu-freq gpus gpus-per-node \
     gpus-per-socket gpus-per-task gres gres-flags het-group hint ignore-signals input job-name \
@@ -50,7 +50,7 @@ pub fn resolve<'a>(typed: &str, names: impl Iterator<Item = &'a str>) -> Option<
 }
 
 pub fn long(typed: &str) -> Option<&'static str> {
-    let all = WITH_VALUE.split(' ').chain(SWITCHES.split(' '));
+    let all = WITH_VALUE.split(' ').chain(SWITCHES.split(' ')).chain(pyxis::options());
     let name = resolve(typed, all)?;
     Some(SYNONYMS.iter().find(|(other, _)| *other == name).map_or(name, |(_, usual)| usual))
 }
@@ -60,7 +60,8 @@ pub fn short(letter: char) -> Option<&'static str> {
 }
 
 pub fn takes_next_word(client: Client, name: &str) -> bool {
-    !SWITCHES.split(' ').any(|switch| switch == name) || (name, client) == ("wait", Client::Srun)
+    let mut switches = SWITCHES.split(' ').chain(pyxis::SWITCHES.split(' '));
+    !switches.any(|switch| switch == name) || (name, client) == ("wait", Client::Srun)
 }
 
 /// Whether what follows the letter in its word is a value, though the next word never is.

@@ -2,6 +2,7 @@
 //! its words to the start of each task.
 
 pub mod command_line;
+pub mod container;
 pub mod directives;
 pub mod in_force;
 mod known;

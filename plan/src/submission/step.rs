@@ -1,6 +1,7 @@
 //! What changes for a Slurm command that is run inside a job with our options.
 
 use super::command_line::CommandLine;
+use super::container;
 use crate::handoff::StepFacts;
 use crate::options::Options;
 use crate::script_shape::ScriptShape;
@@ -135,6 +136,8 @@ pub struct Prepared {
     /// Slurm's options to set, by their long names.
     pub slurm_options: Vec<(&'static str, String)>,
     pub facts: StepFacts,
+    /// The start of the step's pyxis container.
+    pub pyxis: Option<Vec<String>>,
 }
 
 /// For an `srun` whose environment [`enter`] has changed. `option` gives one of Slurm's.
@@ -157,12 +160,18 @@ pub fn prepare(
     if (serves || is_pty) && option("wait").is_none() {
         slurm_options.push(("wait", "0".into()));
     }
-    let in_container = slurm::uses_container(words, |name| environment.get(name).cloned())
-        || option("container").is_some();
-    if in_container && serves {
-        refuse!("{}", slurm::CONTAINER);
+    let pyxis = container::start_of(&[line], environment);
+    let is_oci = option("container").is_some();
+    if is_oci && serves {
+        refuse!("{}", slurm::OCI_CONTAINER);
     }
-    Ok(Prepared { slurm_options, facts: StepFacts { is_pty, in_container, refusal: None } })
+    if pyxis.is_some() && typed.starts_first() {
+        refuse!(
+            "a service that starts first does not work on a step in a pyxis container; give these options to sbatch, or let the step's command start the server"
+        );
+    }
+    let facts = StepFacts { is_pty, in_container: is_oci || pyxis.is_some(), refusal: None };
+    Ok(Prepared { slurm_options, facts, pyxis })
 }
 
 /// A `--multi-prog` file with `prefix` before each program. Its lines are `RANKS PROGRAM WORD…`.

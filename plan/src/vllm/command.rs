@@ -4,8 +4,7 @@
 //! that with [`ServerCommand::of_process`], and the plugin with [`ServerCommand::of_task`].
 
 use super::flags::Flags;
-use crate::names::is_secret;
-use crate::runtime::{container_parts, is_container_runtime};
+use crate::runtime::{self, Start};
 use crate::text::base_name;
 
 const CLI_MODULE: &str = "vllm.entrypoints.cli.main";
@@ -13,7 +12,7 @@ const API_SERVER_MODULE: &str = "vllm.entrypoints.openai.api_server";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ServerCommand {
-    /// What runs the rest: `apptainer exec image`, `uv run`, or nothing.
+    /// What runs the rest: `apptainer exec IMAGE`, `uv run`, or nothing.
     pub runner: Vec<String>,
     /// Python and its own flags, where the command names them.
     pub python: Vec<String>,
@@ -52,12 +51,26 @@ impl ServerCommand {
         })
     }
 
-    /// The server that a running process is: its Python, or the runtime of its container.
-    /// `conda run vllm serve` is Python too, but only starts one.
+    /// The server that a running Python is. `conda run vllm serve` is Python too, but only starts one.
     pub fn of_process(words: &[String]) -> Option<Self> {
-        Self::recognise(words).filter(|server| match server.runner.first() {
-            Some(first) => is_container_runtime(first) && container_parts(&server.runner).is_some(),
-            None => !server.python.is_empty(),
+        Self::recognise(words)
+            .filter(|server| server.runner.is_empty() && !server.python.is_empty())
+    }
+
+    /// The server that a container is likely to start, where its image has the command, as vLLM's
+    /// own does. Only a run can tell, so this is for sizing and for previews.
+    pub fn guess_in_image(words: &[String]) -> Option<Self> {
+        let (at, start) = Start::find(words).filter(|(_, start)| start.unknown.is_none())?;
+        // An instance's name comes before the arguments.
+        let args_at = at + start.command + usize::from(start.verb.first() == Some(&"instance"));
+        let args = words.get(args_at..).filter(|_| start.verb.last() == Some(&"run"))?;
+        let is_server = Flags::parse(args).model().is_some()
+            && (args.first()?.starts_with('-') || start.image()?.contains("vllm"));
+        is_server.then(|| Self {
+            runner: words[..at + start.command].to_vec(),
+            python: Vec::new(),
+            entry: vec!["vllm".into()],
+            args: args.to_vec(),
         })
     }
 
@@ -91,12 +104,12 @@ impl ServerCommand {
             "poetry",
         ];
         // Up to the image, the words are the runtime's.
-        let own = container_parts(&self.runner)
-            .map_or(&self.runner[..], |(_, image)| &self.runner[image + 1..]);
+        let own = Start::find(&self.runner).map_or(0, |(at, start)| at + start.command);
+        let own = &self.runner[own..];
         let starts_plainly = |words: &[String]| {
-            words.first().is_none_or(|first| {
-                plain.contains(&base_name(first)) || is_container_runtime(first)
-            })
+            words
+                .first()
+                .is_none_or(|first| plain.contains(&base_name(first)) || runtime::is_program(first))
         };
         let is_program = |word: &String| {
             ["sh", "bash", "ray"].contains(&base_name(word))
@@ -106,8 +119,13 @@ impl ServerCommand {
         starts_plainly(&self.runner) && starts_plainly(own) && !own.iter().any(is_program)
     }
 
-    pub fn in_container(&self) -> bool {
-        self.runner.iter().any(|word| is_container_runtime(word))
+    pub fn words(&self) -> Vec<String> {
+        [&self.runner[..], &self.python, &self.entry, &["serve".into()], &self.args].concat()
+    }
+
+    /// The same server, started through its Python.
+    pub fn as_module(self) -> Self {
+        Self { python: self.interpreter(), entry: vec!["-m".into(), CLI_MODULE.into()], ..self }
     }
 
     /// The command that starts this server's Python, to the best of what the words say.
@@ -164,127 +182,4 @@ fn python_before(words: &[String]) -> Option<usize> {
         }
     }
     Some(python)
-}
-
-/// The server that an image's run script starts with the arguments of `apptainer run`, if that is
-/// all it does. Images made from Docker's keep their entry point in `OCI_ENTRYPOINT`.
-pub fn server_of_run_script(script: &str) -> Option<Vec<String>> {
-    let mut code =
-        script.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
-    let words = match code.clone().find_map(|line| line.strip_prefix("OCI_ENTRYPOINT=")) {
-        Some(value) => shell_words::split(shell_words::split(value).ok()?.first()?).ok()?,
-        None => {
-            let (line, None) = (code.next()?, code.next()) else {
-                return None;
-            };
-            let mut words = shell_words::split(line.strip_prefix("exec ").unwrap_or(line)).ok()?;
-            words.pop().filter(|last| last == "$@")?;
-            words
-        }
-    };
-    let plain = !words.iter().any(|word| word.contains(['$', '`', ';', '|', '&']));
-    ServerCommand::recognise(&words)
-        .filter(|server| plain && server.runner.is_empty())
-        .map(|_| words)
-}
-
-/// Commands that only prepare a shell, and so may run again before each of our launches.
-const SET_UP: [&str; 12] = [
-    "export", "unset", "set", "source", ".", "cd", "ulimit", "umask", "module", "conda", "echo",
-    ":",
-];
-
-/// The words of `… bash -c 'SET-UP; vllm serve …'` with the server outside the quotes, where the
-/// shell would do nothing to the server's words but split them.
-pub fn unwrap_plain_shell(words: &[String]) -> Option<Vec<String>> {
-    let [before @ .., shell, flag, line] = words else {
-        return None;
-    };
-    let is_shell = ["sh", "bash"].contains(&base_name(shell))
-        && flag.strip_prefix('-').is_some_and(|letters| {
-            letters.contains('c') && letters.chars().all(|letter| "clexu".contains(letter))
-        });
-    let commands = shell::commands(line).filter(|_| is_shell)?;
-    let (last, set_up) = commands.split_last().filter(|(last, _)| last.is_literal)?;
-    let server = last.words.strip_prefix(&["exec".to_owned()]).unwrap_or(&last.words);
-    let (own, server) = server.split_at(server.iter().position(|word| !word.contains('='))?);
-    let found = ServerCommand::recognise(server).filter(|found| found.runner.is_empty())?;
-
-    let (mut kept, mut from, mut secrets) = (String::new(), 0, Vec::new());
-    for command in set_up {
-        let (verb, rest) = command.words.split_first()?;
-        let names_secret =
-            |word: &String| word.split_once('=').is_some_and(|(name, _)| is_secret(name));
-        // Outside the quotes, secrets can be used by our probes and kept out of the logs.
-        if verb == "export" && command.is_literal && rest.iter().any(names_secret) {
-            let (hidden, others): (Vec<_>, Vec<_>) = rest.iter().cloned().partition(names_secret);
-            secrets.extend(hidden);
-            kept += &line[from..command.span.start];
-            kept += if others.is_empty() { " : " } else { " export " };
-            kept += &shell_words::join(others);
-            from = command.span.end;
-        } else if !SET_UP.contains(&verb.as_str())
-            || (verb == "conda" && rest.first().is_none_or(|action| action != "activate"))
-            || (verb == "cd" && found.args.iter().any(|word| word == "--config"))
-            || rest.iter().any(|word| word.starts_with("VLLM_API_KEY="))
-        {
-            return None;
-        }
-    }
-
-    let assign = |words: &[String]| match words {
-        [] => Vec::new(),
-        _ => [&["env".to_owned()], words].concat(),
-    };
-    let mut shown = [before, &assign(&secrets)].concat();
-    if !set_up.is_empty() || flag.contains('l') {
-        let line = format!("{kept}{}exec \"$@\"", &line[from..last.span.start]);
-        shown.extend([shell.clone(), flag.clone(), line, shell.clone()]);
-    }
-    Some([&shown, &assign(own), server].concat())
-}
-
-/// Just enough of the shell's syntax to find the commands of a line.
-mod shell {
-    pub struct Command {
-        pub span: std::ops::Range<usize>,
-        pub words: Vec<String>,
-        /// Whether the shell expands nothing in it.
-        pub is_literal: bool,
-    }
-
-    /// `None` unless the commands simply follow one another, with no pipe, job or subshell.
-    pub fn commands(line: &str) -> Option<Vec<Command>> {
-        let mut commands = Vec::new();
-        let (mut start, mut is_literal, mut quote, mut previous) = (0, true, None, ' ');
-        let mut characters = line.char_indices().chain([(line.len(), '\n')]).peekable();
-        while let Some((at, character)) = characters.next() {
-            match (quote, character) {
-                (Some(open), _) if open == character => quote = None,
-                (Some('\''), _) => {}
-                (_, '\\') => drop(characters.next().filter(|(at, _)| *at < line.len())?),
-                (_, '$' | '`') | (None, '*' | '?' | '~' | '[' | '{') => is_literal = false,
-                (Some(_), _) => {}
-                (None, '\'' | '"') => quote = Some(character),
-                (None, '#') if " \t\n;&".contains(previous) => {
-                    while characters.next_if(|(_, next)| *next != '\n').is_some() {}
-                }
-                (None, '|' | '<' | '>' | '(' | ')') => return None,
-                (None, ';' | '\n' | '&') => {
-                    let width = 1 + usize::from(character == '&');
-                    if character == '&' {
-                        characters.next_if(|(_, next)| *next == '&')?;
-                    }
-                    let words = shell_words::split(&line[start..at]).ok()?;
-                    if !words.is_empty() {
-                        commands.push(Command { span: start..at, words, is_literal });
-                    }
-                    (start, is_literal) = (at + width, true);
-                }
-                _ => {}
-            }
-            previous = character;
-        }
-        quote.is_none().then_some(commands)
-    }
 }

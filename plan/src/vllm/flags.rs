@@ -169,6 +169,11 @@ impl Flags {
         self.config = config;
     }
 
+    /// The flags of other words, with the same configuration file.
+    pub fn of_other(&self, args: &[String]) -> Self {
+        Self { config: self.config.clone(), ..Self::parse(args) }
+    }
+
     fn typed(&self, name: &str) -> Option<&[String]> {
         self.items.iter().rfind(|item| item.name == Some(name)).map(|item| &item.values[..])
     }

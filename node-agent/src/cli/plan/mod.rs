@@ -110,6 +110,7 @@ fn checked_software(subject: &Subject, arguments: &arguments::Plan) -> Result<So
 /// Prints the plan as text, unless JSON is asked for. Returns that.
 fn describe(subject: Subject, arguments: &arguments::Plan, site: &Site) -> Result<Value> {
     let Subject { call, options, nodes, .. } = &subject;
+    call.check_container(options)?;
     let workload = call.workload(options)?;
     let memory = arguments.gpu_memory.as_ref().map(|text| {
         slurm_vllm_model::parse_memory(text)
@@ -166,6 +167,7 @@ fn describe(subject: Subject, arguments: &arguments::Plan, site: &Site) -> Resul
     let setting = Setting {
         script_node: (nodes[0].0 == first).then_some(id(0)),
         env: call.env.clone(),
+        container: call.container.as_ref().map(|it| it.for_plan(Default::default())),
         site_env: site.env.clone(),
         site_layout: site.layout,
         own_caches: site.cache_dir.is_some(),

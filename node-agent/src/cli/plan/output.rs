@@ -48,6 +48,7 @@ fn launch_json(launch: &Launch, pool: &Pool, redactor: &Redactor) -> serde_json:
         "stage": launch.stage,
         "gpus": launch.gpus,
         "argv": redactor.words(&launch.argv),
+        "container": launch.container.as_ref().map(|copy| redactor.words(&copy.argv)),
         "env": shown_variables(launch).collect::<std::collections::BTreeMap<_, _>>(),
     })
 }
@@ -73,6 +74,12 @@ pub fn print_text(preview: &Preview, vllm: Build, pool: &Pool, redactor: &Redact
             set.join(" "),
             shell_words::join(redactor.words(&launch.argv))
         ))?;
+        if let Some(copy) = &launch.container {
+            print(&format!(
+                "  in the container of: {}",
+                shell_words::join(redactor.words(&copy.argv))
+            ))?;
+        }
     }
     print("\nAddresses, ports and CPU counts are examples; the nodes report the real ones.")
 }

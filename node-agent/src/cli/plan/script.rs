@@ -133,7 +133,7 @@ fn subject(
     };
     // Looking into a remote image would download it.
     let is_at_hand = server.is_none_or(|server| server.is_exact)
-        && (!call.server.in_container() || call.image().is_some());
+        && call.container.iter().all(|container| container.image().is_some());
     let (options, nodes) = (job.options.clone(), nodes.clone());
     Subject { call, options, nodes, territory, is_at_hand, is_in_script: true }
 }

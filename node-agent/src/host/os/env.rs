@@ -19,6 +19,12 @@ pub fn get(name: &str) -> Option<String> {
     std::env::var_os(name).map(text::from_os).filter(|value| !value.is_empty())
 }
 
+/// Puts `entry` first on a search path.
+pub fn prepend(environment: &mut Environment, name: &str, entry: String) {
+    let rest = environment.get(name).filter(|rest| !rest.is_empty());
+    environment.insert(name.into(), rest.map_or(entry.clone(), |rest| format!("{entry}:{rest}")));
+}
+
 pub fn path(text: &str) -> PathBuf {
     text::to_os(text).into()
 }

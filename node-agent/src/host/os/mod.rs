@@ -3,6 +3,7 @@
 pub mod blocked;
 pub mod cleaner;
 pub mod env;
+pub mod mounts;
 pub mod net;
 pub mod place;
 pub mod private_dir;

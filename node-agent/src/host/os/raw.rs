@@ -1,10 +1,12 @@
-//! All of this program's `unsafe`: signal dispositions, forks, and the process's own command line.
+//! All of this program's `unsafe`: signal dispositions, forks, descriptors, and the process's own
+//! command line and environment.
 
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{ForkResult, Pid, fork, setsid};
 use slurm_vllm_control::ending::Exit;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -66,6 +68,31 @@ pub fn start_with_signals(command: &mut Command) {
     // SAFETY: `sigprocmask` is async-signal-safe, and nothing is allocated.
     unsafe {
         command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?));
+    }
+}
+
+/// Starts `command` with the default action for signals that this process ignores.
+pub fn start_hearing(command: &mut Command, signals: &'static [Signal]) {
+    // SAFETY: `signal` is async-signal-safe, and the default action is no handler.
+    unsafe {
+        command.pre_exec(|| {
+            Ok(signals.iter().try_for_each(|it| signal(*it, SigHandler::SigDfl).map(drop))?)
+        });
+    }
+}
+
+/// Starts `command` with none of the files that this process has inherited: whoever reads one of
+/// the script's pipes would wait for it.
+pub fn start_without_other_files(command: &mut Command) {
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok());
+    let others = Vec::from_iter(numbers.filter(|number| *number > 2));
+    // SAFETY: `fcntl` is async-signal-safe, takes only numbers, and fails for one that is not open.
+    unsafe {
+        command.pre_exec(move || {
+            others.iter().for_each(|it| _ = libc::fcntl(*it, libc::F_SETFD, libc::FD_CLOEXEC));
+            Ok(())
+        });
     }
 }
 
@@ -158,8 +185,51 @@ pub fn duplicate(descriptor: i32) -> nix::Result<std::fs::File> {
     // SAFETY: the call fails for a descriptor that is not open, and else returns a new one.
     unsafe {
         let copy = nix::errno::Errno::result(libc::fcntl(descriptor, libc::F_DUPFD_CLOEXEC, 3))?;
-        Ok(std::os::fd::FromRawFd::from_raw_fd(copy))
+        Ok(FromRawFd::from_raw_fd(copy))
     }
+}
+
+/// Call it while no other thread can read a variable.
+pub fn replace_environment(environment: &super::env::Environment) {
+    use slurm_vllm_plan::text::to_os;
+    let is_valid = |name: &str| !name.is_empty() && !name.contains(['=', '\0']);
+    let valid = environment.iter().filter(|(name, value)| is_valid(name) && !value.contains('\0'));
+    // SAFETY: the only other thread is the log's, which does not look at the environment.
+    unsafe {
+        libc::clearenv();
+        valid.for_each(|(name, value)| std::env::set_var(to_os(name), to_os(value)));
+    }
+}
+
+/// What has come over a Unix socket.
+#[derive(Default)]
+pub struct Received {
+    pub bytes: Vec<u8>,
+    pub descriptors: Vec<OwnedFd>,
+    pub sender: Option<Pid>,
+}
+
+pub fn receive(socket: BorrowedFd) -> nix::Result<Received> {
+    let (mut bytes, mut beside) = (vec![0; 1 << 16], nix::cmsg_space!([i32; 8], libc::ucred));
+    let mut parts = [std::io::IoSliceMut::new(&mut bytes)];
+    let flags = MsgFlags::MSG_CMSG_CLOEXEC;
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut parts, Some(&mut beside), flags)?;
+    let (mut received, length) = (Received::default(), message.bytes);
+    for item in message.cmsgs()? {
+        match item {
+            ControlMessageOwned::ScmRights(numbers) => {
+                // SAFETY: the kernel has just made these descriptors, and nothing else owns them.
+                let own = |number| unsafe { OwnedFd::from_raw_fd(number) };
+                received.descriptors.extend(numbers.into_iter().map(own));
+            }
+            ControlMessageOwned::ScmCredentials(it) => {
+                received.sender = Some(Pid::from_raw(it.pid()))
+            }
+            _ => {}
+        }
+    }
+    bytes.truncate(length);
+    Ok(Received { bytes, ..received })
 }
 
 /// Sends any signal, real-time ones included, which `nix` has no names for.

@@ -7,7 +7,6 @@ mod variables;
 pub use variables::{GPU_COUNT, is_known};
 
 use super::hints::{Hints, Server, SrunStep, Surroundings};
-use crate::runtime::APPTAINER;
 use crate::tasks::GPU_VARIABLES;
 use crate::vllm::command::ServerCommand;
 use crate::vllm::config::Config;
@@ -284,8 +283,9 @@ impl<'a> Reader<'a> {
     }
 
     fn pin(&self) -> Option<Vec<u32>> {
-        let for_container = [&APPTAINER.variable_prefixes[..], &[""]].concat();
-        let names = for_container.iter().flat_map(|start| GPU_VARIABLES.map(|name| [start, name]));
+        let for_container = ["APPTAINERENV_", "SINGULARITYENV_", ""];
+        let names =
+            for_container.into_iter().flat_map(|start| GPU_VARIABLES.map(|name| [start, name]));
         names.filter_map(|name| numbers(self.variables.get(&name.concat())?)).min_by_key(Vec::len)
     }
 

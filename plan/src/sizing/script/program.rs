@@ -1,14 +1,13 @@
 //! Tells what an expanded command starts.
 
 use super::variables::{GPU_COUNT, UNKNOWN, is_known};
-use crate::runtime::container_parts;
+use crate::runtime;
 use crate::sizing::hints::SrunStep;
 use crate::slurm::hostlist;
 use crate::submission::Client;
 use crate::submission::command_line::{self, Boundary};
 use crate::text::base_name;
 use crate::vllm::command::ServerCommand;
-use crate::vllm::flags::Flags;
 
 pub enum Program<'a> {
     /// Each one's words after `serve`.
@@ -29,7 +28,7 @@ const UTILITIES: &str = ": [ [[ test true false echo printf logger cat tee grep 
 const STOPS: &str = "kill pkill killall wait";
 /// Programs that run the command in their arguments.
 const RUNNERS: &str = "srun env exec command nohup setsid time timeout stdbuf nice numactl taskset \
-    apptainer singularity conda mamba micromamba uv pixi poetry";
+    conda mamba micromamba uv pixi poetry";
 const SHELLS: &str = "sh bash dash zsh ksh";
 
 fn is_one_of(names: &str, word: &str) -> bool {
@@ -42,13 +41,14 @@ pub fn identify<'a>(
     document: Option<&str>,
     read: &dyn Fn(&str) -> Option<String>,
 ) -> (&'a [String], Program<'a>) {
-    let has_runner = words.first().is_some_and(|word| is_one_of(RUNNERS, word));
+    let is_runner = |word: &String| is_one_of(RUNNERS, word) || runtime::is_program(word);
+    let has_runner = words.first().is_some_and(is_runner);
     let server = server(words);
     let end = server.as_ref().map_or(words.len(), |(runner, _)| *runner);
     for (at, word) in words[..end].iter().enumerate() {
         let rest = &words[at + 1..];
         // After a runner's option, a word may be its value: `srun -J test`.
-        let is_first = at == 0 || (has_runner && is_one_of(RUNNERS, &words[at - 1]));
+        let is_first = at == 0 || (has_runner && is_runner(&words[at - 1]));
         let program = if is_first && is_one_of(STOPS, word) {
             let only_looks = rest.first().is_some_and(|signal| signal == "-0");
             Some(if only_looks { Program::Utility } else { Program::Stop })
@@ -89,18 +89,9 @@ fn server(words: &[String]) -> Option<(usize, Vec<String>)> {
         _ => word.clone(),
     };
     let words: Vec<String> = words.iter().enumerate().map(named).collect();
-    if let Some(server) = ServerCommand::recognise(&words) {
-        return Some((server.runner.len(), server.args));
-    }
-    // vLLM's own image keeps the command in its run script.
-    let (verb, image) = container_parts(&words)?;
-    let args = &words[image + 1..];
-    let is_server = words[verb] == "run"
-        && Flags::parse(args).model().is_some()
-        && args
-            .first()
-            .is_some_and(|first| first.starts_with('-') || words[image].contains("vllm"));
-    is_server.then(|| (image, args.to_vec()))
+    let server =
+        ServerCommand::recognise(&words).or_else(|| ServerCommand::guess_in_image(&words))?;
+    Some((server.runner.len(), server.args))
 }
 
 fn shell<'a>(

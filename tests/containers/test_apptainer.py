@@ -1,17 +1,15 @@
-"""Servers in containers: real Apptainer, and a plugin that has only pyxis's name and option."""
+"""Real Apptainer."""
 
 import os
 import re
-import shutil
 import subprocess
-import tempfile
-from pathlib import Path
+from collections import Counter
 
 import pytest
 
-from harness import Refused
-from harness.paths import CACHE
-from harness.serving import ONE_GPU_EACH, complete, model_folder
+from containers.helpers import prepare
+from harness import wait_until
+from harness.serving import ONE_GPU_EACH, complete, kill_server, model_folder
 from job_scripts.helpers import (
     ASK_AND_STOP,
     OVER_RAY,
@@ -22,33 +20,16 @@ from job_scripts.helpers import (
 )
 
 KEY = "-H 'Authorization: Bearer hunter2'"
-PYXIS = """
-#include <slurm/spank.h>
-SPANK_PLUGIN(pyxis, 1)
-static struct spank_option image = {"container-image", "IMAGE", "the image", 1, 0, 0};
-int slurm_spank_init(spank_t spank, int count, char **words) {
-  return spank_option_register(spank, &image);
-}
-"""
-
-
-@pytest.fixture(scope="module")
-def image(apptainer):
-    """The harness's image, with the file after which Apptainer applies --env and its like."""
-    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-        subprocess.run(["cp", "-al", f"{apptainer.image}/.", folder], check=True)
-        Path(folder, ".singularity.d/env/99-base.sh").touch()
-        yield folder
 
 
 @pytest.fixture
-def cluster(make_cluster, apptainer, image):
+def cluster(make_cluster, apptainer):
     """With no vLLM on the hosts. The work folder is bound, as a site binds its shared storage."""
     cluster = make_cluster(engine=False)
     cluster.activate(apptainer.prefix)
-    cluster.env.update(IMAGE=image, APPTAINER_BINDPATH=str(cluster.work))
+    cluster.env.update(IMAGE=str(apptainer.image), APPTAINER_BINDPATH=str(cluster.work))
     cluster.env["APPTAINERENV_STANDIN_RECORD"] = cluster.env["STANDIN_RECORD"]
-    return cluster
+    return prepare(cluster)
 
 
 def assert_in_containers(cluster, hosts, kind="vllm"):
@@ -61,12 +42,14 @@ def assert_in_containers(cluster, hosts, kind="vllm"):
 @pytest.mark.parametrize(
     "command",
     [
-        "apptainer exec $IMAGE vllm serve m",
         "singularity -q exec -C $IMAGE python3 -m vllm.entrypoints.openai.api_server --model m",
-        "apptainer run $IMAGE --model m",
-        "apptainer exec $IMAGE bash -c 'vllm serve m'",
+        "apptainer run --compat $IMAGE --model m",
+        "apptainer exec -B $PWD:/tmp $IMAGE bash -s <<<'M=m; exec vllm serve $M'",
+        "slurm-vllm serve -- apptainer run $IMAGE m",
+        "cp -r $IMAGE own; mkdir -p own/$PWD own/$HOME; touch own/etc/localtime; "
+        "apptainer exec --writable own vllm serve m",
     ],
-    ids=["exec", "singularity containall", "run script", "bash -c"],
+    ids=["singularity containall", "run script", "bash -s", "serve", "writable"],
 )
 def test_the_image_runs_on_every_node(cluster, command):
     job = submit(cluster, f"{command} & {ASK_AND_STOP}")
@@ -100,24 +83,99 @@ def test_cleanenv_with_binds_and_variables(cluster):
         assert record["args"]["tensor_parallel_size"] == 8
 
 
-def test_a_shell_that_sets_up_before_it_serves(cluster):
+def test_a_shell_with_pipes_redirections_and_variables(cluster):
     script = f"""
-        apptainer exec $IMAGE bash -c "
-          source /opt/engine/bin/activate  # it's the image's own
-          export VLLM_API_KEY=hunter2 && LATE=yes vllm serve m \\
-            --override-generation-config '{{\\"a\\": \\"b; c\\"}}'
-        " &
+        apptainer exec $IMAGE bash -c '
+          source /opt/engine/bin/activate
+          export VLLM_API_KEY=hunter2; M=m
+          LATE="a b" vllm serve $M --port $((4000 * 2)) 2>&1 | tee server.log
+        ' &
         $ASK m {KEY}
         slurm-vllm url --wait
-        kill $!; wait $!
+        pkill -f '^[^ ]*python.* serve m --port 8000$'; wait $!
         """
     job = submit(cluster, script)
     assert_taken_over(job)
     assert_in_containers(cluster, job.nodes)
     for record in cluster.records():
-        assert (record["env"]["VIRTUAL_ENV"], record["env"]["LATE"]) == ("/opt/engine", "yes")
-        assert '{"a": "b; c"}' in record["argv"]
+        assert (record["env"]["VIRTUAL_ENV"], record["env"]["LATE"]) == ("/opt/engine", "a b")
+    assert "Application startup complete" in (cluster.work / "server.log").read_text()
     assert "hunter2" not in job.output() + "".join(job.logs().values())
+
+
+def test_instances(cluster):
+    script = """
+        apptainer instance run $IMAGE first m --port 8000
+        $ASK; slurm-vllm url --wait; apptainer instance stop first
+        apptainer instance start $IMAGE second
+        apptainer exec instance://second vllm serve m & $ASK; slurm-vllm stop; wait $!
+        apptainer instance stop second
+        """
+    assert_taken_over(submit(cluster, script), times=2)
+
+
+def test_a_sites_wrapper_starts_its_image_once_more_on_each_node(cluster):
+    cluster.write("count.sh", f"hostname >>{cluster.work}/starts")
+    counting = "-B count.sh:/.singularity.d/env/95-count.sh"
+    cluster.write("site/bin/vllm", f'#!/bin/sh\nexec apptainer exec {counting} $IMAGE vllm "$@"')
+    cluster.activate(cluster.work / "site")
+    options = ("--vllm-tp=4", "--vllm-instances=4", "--vllm-layout=replicas")
+    job = submit(cluster, "vllm serve m", options)
+    job.wait_for_output("all 4 replicas are serving")
+    kill_server(job, job.nodes[1])
+    wait_until(lambda: len(cluster.records()) == 6, "the two replicas to start again")
+    cluster.run("slurm-vllm", "stop", str(job.id))
+    assert job.wait() == 0
+    starts = Counter((cluster.work / "starts").read_text().split())
+    assert starts == {job.nodes[0]: 2, job.nodes[1]: 1}
+
+
+def test_a_killed_server_frees_its_nodes_for_the_next(cluster):
+    inside = "vllm serve m & python3 ask.py; kill -9 $!; wait $!; echo status $?"
+    job = submit(cluster, f"apptainer exec $IMAGE bash -c '{inside}; {inside}'")
+    job.wait()
+    assert answers(job.output()) == [job.nodes[1]] * 2
+    assert job.output().count("status 137") == 2
+
+
+def test_a_service_that_starts_first(cluster):
+    command = f"--vllm-command=apptainer exec {cluster.env['IMAGE']} vllm"
+    job = submit(cluster, "echo at $OPENAI_BASE_URL", (*TWO_NODES, "--vllm-model=m", command))
+    assert job.wait() == 0
+    assert "at http://" in job.output()
+    assert "WARNING" not in job.output()
+    assert_in_containers(cluster, job.nodes)
+
+
+def test_in_the_shell_of_salloc(cluster):
+    script = "apptainer exec $IMAGE vllm serve m & python3 ask.py; kill $!; wait $!"
+    assert answers(cluster.run("salloc", *TWO_NODES, "bash", "-c", script).stdout) == ["n2"]
+
+
+@pytest.mark.parametrize(
+    ("command", "error"),
+    [
+        (
+            "--writable-tmpfs $(cp -r $IMAGE own; echo own) bash -c 'cd /opt/engine/lib/*/*/vllm; "
+            "echo >>logger.py; vllm serve m'",
+            "/vllm is in the script's Apptainer container, but is missing or different.*the image",
+        ),
+        (
+            "-C $IMAGE bash -c 'echo a >/tmp/t.jinja; vllm serve m --chat-template /tmp/t.jinja'",
+            "/tmp/t.jinja is in the script's Apptainer container",
+        ),
+        (
+            "--net --network none $IMAGE vllm serve m",
+            "Apptainer container has a private network.*drop --net",
+        ),
+    ],
+    ids=["patched package", "private file", "private network"],
+)
+def test_what_cannot_be_copied_is_named(cluster, command, error):
+    job = submit(cluster, f"apptainer exec {command}")
+    assert job.wait() == 1
+    assert re.search(error, job.output())
+    assert not cluster.records()
 
 
 def test_ray_runs_inside_the_container(cluster):
@@ -135,8 +193,9 @@ def test_under_srun_there_is_one_service(cluster):
     assert_in_containers(cluster, job.nodes)
 
 
-def test_under_srun_a_run_script_gives_one_service(cluster):
-    script = "srun apptainer run $IMAGE --model m & $ASK; slurm-vllm stop; wait $!"
+def test_under_srun_a_script_inside_gives_one_service(cluster):
+    cluster.write("inner.sh", "#!/bin/sh\nexec vllm serve m")
+    script = "srun singularity exec $IMAGE ./inner.sh & $ASK; slurm-vllm stop; wait $!"
     job = submit(cluster, script)
     assert_taken_over(job)
     assert_in_containers(cluster, job.nodes)
@@ -189,52 +248,3 @@ def test_a_root_folder_on_one_node_fails_with_the_fix(cluster):
     assert job.wait() == 1
     job.wait_for_output("/tmp/root .* on shared storage")
     assert not cluster.records()
-
-
-def test_a_server_hidden_in_a_script_is_reported_and_the_advice_works(cluster):
-    cluster.write("inner.sh", "exec vllm serve m")
-    script = f"""
-        apptainer exec $IMAGE sh -c 'echo other commands run: $LD_PRELOAD$PYTHONPATH.'
-        apptainer exec $IMAGE bash inner.sh &
-        until [ -e warned ]; do sleep 0.1; done
-        kill $!; wait $!
-        slurm-vllm serve -- apptainer exec $IMAGE vllm serve m & {ASK_AND_STOP}
-        """
-    job = submit(cluster, script)
-    job.wait_for_output("WARNING: .*inside a container.*\n.*fix: .*slurm-vllm serve -- apptainer")
-    job.wait_for_output("Application startup complete")
-    cluster.write("warned", "")
-    assert job.wait() == 0
-    assert "other commands run: .\n" in job.output()
-    assert answers(job.output()) == [job.nodes[1]]
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler is installed here")
-def test_pyxis_is_refused_at_submission_and_at_the_step(make_cluster):
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        Path(folder).chmod(0o755)
-        library = f"{folder}/pyxis.so"
-        build = ["cc", "-shared", "-fPIC", "-xc", "-o", library, "-"]
-        subprocess.run(build, input=PYXIS, text=True, check=True)
-        ours = "optional {bin}/spank_vllm.so agent={bin}/slurm-vllm"
-        cluster = make_cluster(plugstack=f"optional {library}\n{ours}")
-        advice = "run the image with Apptainer"
-
-        for script, typed in [("#SBATCH --container-image=i", ()), ("", ("--container-image=i",))]:
-            with pytest.raises(Refused, match=advice):
-                cluster.submit(f"{script}\nvllm serve m", *TWO_NODES, *typed)
-
-        script = """
-            srun --container-image=i vllm serve m; echo status $?
-            srun -N1 --container-image i bash -c 'echo hidden: $DP_SIZE'
-            srun -N1 --container-image=i env echo rank: vllm serve m --headless
-            """
-        job = cluster.submit(script, *TWO_NODES)
-        untouched = cluster.submit("srun --container-image=i echo as ever")
-        assert (job.wait(), untouched.wait()) == (0, 0)
-        assert job.output().count(advice) == 3
-        assert "rank: vllm serve m --headless" in job.output()
-        assert "status 0" not in job.output()
-        assert "hidden: 2" in job.output()
-        assert untouched.output() == "as ever\n"
-        assert not cluster.records()
