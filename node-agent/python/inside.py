@@ -266,8 +266,9 @@ def call_relay(relay: str) -> socket.socket:
             break
     else:
         refuse(
-            f"it cannot reach port {port} on the host of its srun; if the container has a private"
-            " network, drop `net` from --container-unshare"
+            f"it cannot reach port {port} on the host of its srun. If the container has a private"
+            " network, drop `net` from --container-unshare; if a firewall is in between, ask an"
+            " administrator to name open `ports` in the site settings"
         )
     job, node = int(os.environ["SLURM_JOB_ID"]), os.environ["SLURMD_NODENAME"]
     link.socket.settimeout(None)

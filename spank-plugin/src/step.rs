@@ -20,7 +20,6 @@ pub fn prepare(typed: &Options, settings: &Settings) -> Outcome {
     {
         return enter_container(typed, settings);
     }
-    spank::set_variable(names::ENTERED, None);
     for (name, value) in prepared.slurm_options {
         spank::set_slurm_option(name, &value);
     }

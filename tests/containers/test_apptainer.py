@@ -248,3 +248,14 @@ def test_a_root_folder_on_one_node_fails_with_the_fix(cluster):
     assert job.wait() == 1
     job.wait_for_output("/tmp/root .* on shared storage")
     assert not cluster.records()
+
+
+@pytest.mark.parametrize(
+    ("command", "error"),
+    [("true", "has ended .* and started no server"), ("sleep 60", "started no server in 2.0 s")],
+)
+def test_serve_names_a_container_that_starts_no_server(cluster, command, error):
+    script = f"slurm-vllm serve --timeout 2s -- apptainer exec $IMAGE {command}"
+    job = submit(cluster, script, ("--gres=gpu:1",))
+    assert job.wait() == 1
+    assert re.search(error, job.output())

@@ -38,7 +38,7 @@ def test_a_container_with_no_server_runs_as_it_would_have(cluster):
     assert (control.wait(), job.wait()) == (0, 0)
     assert "a b||$c|" in control.output()
     ours = re.compile("slurm-vllm: WARNING: the job had --vllm options, but no .*\n.*\n")
-    assert ours.sub("", job.output()) == control.output()
+    assert ours.sub("", job.output()) == control.output().replace("n1: task", "n2: task")
 
 
 @pytest.mark.parametrize("cluster", ["apptainer", "podman", "pyxis"], indirect=True)

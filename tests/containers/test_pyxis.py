@@ -120,3 +120,15 @@ def test_a_warning_for_steps_does_not_reach_the_engines(cluster):
     assert complete(cluster, job, 1, model="m")["hosts"] == [job.nodes[1]]
     cluster.run("slurm-vllm", "stop", str(job.id))
     assert job.wait() == 0
+
+
+def test_steps_that_are_no_service_run_as_written(cluster):
+    script = """
+        srun -N2 $PYXIS bash -c 'echo "task $SLURM_PROCID of $DP_SIZE: $PYTHONPATH."' | sort
+        srun $PYXIS bash -c 'echo "task $SLURM_PROCID of $DP_SIZE: $PYTHONPATH."' | sort
+        srun -N1 -n1 $PYXIS --container-unshare=net vllm serve m; echo "status $?"
+        """
+    job = submit(cluster, script, ("-N2", *TWO_NODES))
+    job.wait()
+    assert job.output().startswith("task 0 of 2: .\ntask 1 of 2: .\n" * 2)
+    assert re.search("drop `net` from --container-unshare(.*\n)*status 1", job.output())

@@ -183,9 +183,7 @@ def test_a_client_that_ends_well_does_not_hide_its_services_death(cluster, victi
 
 
 def test_a_failure_is_made_good_by_the_next_service(cluster):
-    # /health answers just before the first token, and until that a signal gives status 143.
-    ready = "until grep -q 'slurm-vllm: ready' server.log; do sleep 0.1; done"
-    script = f"vllm serve m --no-such-flag\n{SERVE}{ready}\nkill $!; wait $!"
+    script = f"vllm serve m --no-such-flag\n{SERVE}kill $!; wait $!"
     assert cluster.submit(script, *DP).wait() == 0
 
 

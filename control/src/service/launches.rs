@@ -91,6 +91,8 @@ impl State {
             }
             Some(Meaning::Listening) => {
                 member.stage = Stage::Loaded;
+                self.has_listened |= state.listener == Some(Listener::Endpoint)
+                    && state.launches[id.index].role == Role::Head;
                 if holds && state.held_lines.len() < MAX_HELD_LINES {
                     state.held_lines.push(line + "\n");
                 }

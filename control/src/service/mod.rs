@@ -121,6 +121,8 @@ pub struct State {
     ending: Option<Ending>,
     /// Whether vLLM's counters can be read, and when it last had work.
     has_counters: bool,
+    /// Whether vLLM itself has listened on the script's endpoint, which it does before our token.
+    has_listened: bool,
     busy_at: Duration,
     last_reported: Option<(Diagnosis, Duration)>,
     /// How many replicas were last said to be serving.
@@ -155,6 +157,7 @@ impl State {
             remaining: 0,
             ending: None,
             has_counters: false,
+            has_listened: false,
             busy_at: Duration::ZERO,
             last_reported: None,
             announced: 0,
@@ -250,11 +253,12 @@ impl State {
     pub fn exit_status(&self) -> i32 {
         match &self.ending {
             Some(Ending::Failed(_, status)) => *status,
-            Some(Ending::Stopped(stop))
-                if !self.has_served() || *stop == Stop::Signal(Signal::SIGHUP) =>
-            {
+            Some(Ending::Stopped(stop @ Stop::Signal(Signal::SIGHUP))) => {
                 stop.status_before_ready()
             }
+            // The script may have had its answers already.
+            Some(Ending::Stopped(Stop::Signal(_))) if self.has_listened => 0,
+            Some(Ending::Stopped(stop)) if !self.has_served() => stop.status_before_ready(),
             _ => 0,
         }
     }

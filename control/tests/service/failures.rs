@@ -1,9 +1,10 @@
 //! The policy of restarts, and the reports of failures.
 
 use crate::world::{World, id};
+use nix::sys::signal::Signal;
 use slurm_vllm_control::messages::{End, FromAgent};
 use slurm_vllm_control::record::Condition;
-use slurm_vllm_control::service::{Counters, Event, Finding};
+use slurm_vllm_control::service::{Counters, Event, Finding, Stop};
 
 const PORT_RACE: &str = "zmq.error.ZMQError: Address already in use (addr='tcp://10.0.0.1:43517')";
 
@@ -190,5 +191,26 @@ fn the_rank_that_makes_no_tokens_is_blamed_with_its_own_log() {
         let report = world.failure();
         assert!(report.starts_with(&format!("error: {who} does not serve")), "{report}");
         assert!(report.ends_with(log), "{report}");
+    }
+}
+
+#[test]
+fn a_signal_gives_0_once_the_script_can_have_had_an_answer() {
+    for (mut world, listens, status) in [
+        (World::data_parallel(&[1, 1]), false, 143),
+        (World::data_parallel(&[1, 1]), true, 0),
+        // The gateway opens only after a token.
+        (World::replicas(&[1, 1]), true, 143),
+    ] {
+        world.are_quick = false;
+        let mut world = world.launched();
+        let head = world.head(0).unwrap();
+        world.feed(Event::Stop(Stop::Signal(Signal::SIGTERM)));
+        // The line may arrive after the signal.
+        if listens {
+            world.print(head, "INFO:     Application startup complete.");
+        }
+        world.settle();
+        assert_eq!(world.state.exit_status(), status);
     }
 }

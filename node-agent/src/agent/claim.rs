@@ -137,8 +137,8 @@ fn check_software(paths: &[String]) -> Result<()> {
     for path in paths {
         if let Err(error) = env::path(path).metadata() {
             bail!(
-                "{path} is part of the script's Python environment or container, but here: {error}; the same Python, vLLM and Ray \
-                 must be on every node, so put it on shared storage, or make it an image file"
+                "{path} is part of the script's Python environment or container, but here: {error}; the same Python, \
+                 vLLM and Ray must be on every node, so put the environment on shared storage, or in an image file"
             );
         }
     }

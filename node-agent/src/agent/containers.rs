@@ -89,7 +89,8 @@ fn start(plan: &ContainerCopy, setup: &Setup, container: &ContainerSetup) -> Res
     let listener = UnixListener::bind(env::path(&socket))?;
     let host = runtime_environment(plan, setup, &container.host_env);
     let flags = [&plan.step_flags[..], &[slurm::ALL_CPUS.into()]].concat();
-    let (argv, env) = on_this_node([&plan.argv[..], &[socket]].concat(), host, &flags)?;
+    let (argv, env) =
+        on_this_node([&plan.argv[..], &[socket]].concat(), (host, &setup.cwd), &flags)?;
     let order = Order { argv, env, cwd: setup.cwd.clone(), cpus: Vec::new() };
     let runtime = Start::read(&plan.argv).map_or("", |start| start.name());
     let (expected, redactor) = (container.expected.clone(), Redactor::new(&setup.secrets));

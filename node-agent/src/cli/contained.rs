@@ -10,11 +10,15 @@ use crate::invocation::container::stub::Stub;
 use crate::invocation::container::{self, Origin, carry, relay};
 use crate::service;
 use anyhow::{Context, Result, bail};
+use nix::unistd::Pid;
 use slurm_vllm_plan::names;
 use slurm_vllm_plan::runtime::{Start, pyxis};
+use slurm_vllm_plan::values::{NEVER, show_duration};
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 /// What a supervisor in a step of its own takes from its stub's step, for which it acts.
 const OF_THE_STUBS_STEP: [&str; 4] =
@@ -71,6 +75,7 @@ fn in_stubs_step(mut origin: Origin, inside: &Environment) -> Origin {
 pub fn start(
     words: &[String],
     (at, start): (usize, Start),
+    patience: Duration,
     serve: impl FnOnce(Call) -> Result<i32>,
 ) -> Result<i32> {
     let private = private_dir::fill(Site::load()?.tmp_dir(), |_| Ok(()))?.marked();
@@ -78,12 +83,15 @@ pub fn start(
     let origin = Origin::here(start.own_words(&words[at..]), environment.clone());
     let hooked = carry::hooks_in(private.path(), &start, &words[at..], &mut environment)?;
     let step_flags = if pyxis::is_step(&start) { service::own_step_flags()? } else { Vec::new() };
-    let (hooked, environment) = container::on_this_node(hooked, environment, &step_flags)?;
+    let (hooked, environment) =
+        container::on_this_node(hooked, (environment, &origin.cwd), &step_flags)?;
     let calls = carry::listen(private.path())?;
     let mut command = env::command(&[&words[..at], &hooked].concat(), &environment);
     raw::start_in_new_session(&mut command);
     let mut child = command.spawn().with_context(|| format!("cannot run {}", words[0]))?;
     let closer = socket2::Socket::from(OwnedFd::from(calls.try_clone()?));
+    closer.set_read_timeout(Some(patience).filter(|patience| *patience != NEVER))?;
+    let runtime = Pid::from_raw(child.id() as i32);
     let ended = std::thread::spawn(move || {
         let status = child.wait();
         // This ends the wait for a call.
@@ -91,7 +99,20 @@ pub fn start(
         status
     });
     let own_output = [raw::duplicate(1)?, raw::duplicate(2)?];
-    for stream in calls.incoming().map_while(Result::ok) {
+    loop {
+        let stream = match calls.accept() {
+            Ok((stream, _)) => stream,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                raw::send_signal(runtime, libc::SIGTERM);
+                bail!(
+                    "the {} container has started no server in {}; pull its image first, or raise the timeout option",
+                    start.name(),
+                    show_duration(patience)
+                );
+            }
+            Err(_) => break,
+        };
+        stream.set_read_timeout(None)?;
         let Some(mut stub) = Stub::greet(Link::new(stream))? else { continue };
         let Some(server) = ServerCommand::of_process(&stub.hello.words) else {
             stub.pass(&Environment::new());

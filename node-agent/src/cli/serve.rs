@@ -7,7 +7,7 @@ use crate::host::{Redactor, log, slurm};
 use crate::invocation::call::{self, Call};
 use crate::{service, wrapper};
 use anyhow::{Result, bail};
-use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
 use slurm_vllm_plan::runtime::Start;
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::vllm::flags::Flags;
@@ -38,9 +38,10 @@ fn start(words: &[String], options: Options, name: Option<String>) -> Result<i32
     });
     let all = first.as_deref().unwrap_or(words);
     let before_server = ServerCommand::recognise(all).map_or(all.len(), |it| it.runner.len());
+    let patience = options.timeout.unwrap_or(DEFAULT_TIMEOUT);
     match Start::find(all).filter(|(at, _)| *at < before_server) {
         Some(container) => {
-            super::contained::start(all, container, |call| supervise(call, options, name))
+            super::contained::start(all, container, patience, |call| supervise(call, options, name))
         }
         None => supervise(Call::from_options(&options, words)?, options, name),
     }

@@ -26,8 +26,9 @@ pub fn words(
     let start = with_first_start(start);
     let hooked = container::hooked(line, ServerCommand::of_task(command).is_some());
     let has_options = !Options::default().over(options)?.is_empty();
-    let is_simple = !command.is_empty() && !command.contains(&":".into());
-    let Some(tasks) = hooked.filter(|_| has_options && is_simple) else { return Ok(Vec::new()) };
+    let Some(tasks) = hooked.filter(|_| has_options && !command.is_empty()) else {
+        return Ok(Vec::new());
+    };
 
     let mut outside = environment.clone();
     step::enter(&mut outside, line);
@@ -80,7 +81,8 @@ pub fn enter(program: &str, option_words: &str, all: &[String]) -> Result<i32> {
     let options =
         typed.over(&Options::decode(environment.get(names::OPTIONS).map_or("", |it| it))?)?;
     let command = line.operands(arguments);
-    let added = match container::start_of(&[&line], &environment) {
+    let has_one_component = !arguments.contains(&":".into());
+    let added = match container::start_of(&[&line], &environment).filter(|_| has_one_component) {
         Some(start) => words(start, &line, command, &options, &mut environment)?,
         None => Vec::new(),
     };

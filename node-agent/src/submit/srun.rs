@@ -43,7 +43,7 @@ pub fn words(
         environment.extend(for_all.into_iter().map(|(name, value)| (name.into(), value)));
         environment.insert(names::TABLE.into(), table.to_string());
     }
-    if let Some(start) = prepared.pyxis {
+    if let Some(start) = prepared.pyxis.filter(|_| !has_components(request)) {
         let options = typed.over(&Options::decode(&inherited)?)?;
         let program = programs.first().map(text::from_os);
         environment.extend(program.map(|program| (names::PROGRAM.into(), program)));
@@ -95,13 +95,17 @@ fn leave_tasks_alone(environment: &mut Environment) {
 
 /// The kind of step, if nothing can be put in front of its command.
 fn out_of_reach(request: &Request, in_container: bool) -> Option<&'static str> {
-    if in_container {
-        Some("in an OCI container")
+    if has_components(request) {
+        Some("of several components")
     } else if request.slurm_options.contains_key("bcast") {
         Some("with --bcast")
     } else {
-        request.operands().iter().any(|word| word == ":").then_some("of several components")
+        in_container.then_some("in an OCI container")
     }
+}
+
+fn has_components(request: &Request) -> bool {
+    request.operands().iter().any(|word| word == ":")
 }
 
 /// The path of a copy of a `--multi-prog` file, which lasts as long as srun.

@@ -47,7 +47,7 @@ pub fn enter(words: &[String], hooks: &Path, script: &mut Script) -> Result<Hold
         pyxis::mounts(&start, [&hook.folder, &script.words[0]].map(|it| format!("{it}:{it}:ro")));
     let held = [words, &Vec::from_iter(mounts), &["sh", "-c", HOLD].map(String::from)].concat();
     let flags = [crate::service::own_step_flags()?, vec!["--input=all".into()]].concat();
-    let (argv, given) = container::on_this_node(held, origin.env.clone(), &flags)?;
+    let (argv, given) = container::on_this_node(held, (origin.env.clone(), &origin.cwd), &flags)?;
     let mut srun = env::command(&argv, &given);
     raw::start_with_signals(srun.stdin(Stdio::piped()).stdout(Stdio::piped()));
     raw::start_in_new_session(&mut srun);

@@ -117,7 +117,7 @@ impl Container {
 /// image's name on srun's command line.
 pub fn on_this_node(
     words: Vec<String>,
-    host: Environment,
+    (host, cwd): (Environment, &str),
     step_flags: &[String],
 ) -> Result<(Vec<String>, Environment)> {
     let Some(start) = Start::read(&words).filter(pyxis::is_step) else { return Ok((words, host)) };
@@ -136,6 +136,6 @@ pub fn on_this_node(
         }
     }
     // A relative path to an image or a mount counts from the step's directory.
-    argv.push(format!("--chdir={}", host.get("PWD").map_or("/", String::as_str)));
+    argv.push(format!("--chdir={cwd}"));
     Ok(([&argv, &words[start.command..]].concat(), environment))
 }
