@@ -61,6 +61,7 @@ PARTS: dict[str, Callable[[Settings], None]] = {
     "storage": crate_bench("slurm-vllm-warmup", "slowfs"),
     "reactions": reactions,
     "real": real_vllm.first_job,
+    "real-containers": in_containers.real_first_token,
     "second-job": real_vllm.second_job,
 }
 

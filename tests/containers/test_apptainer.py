@@ -259,3 +259,20 @@ def test_serve_names_a_container_that_starts_no_server(cluster, command, error):
     job = submit(cluster, script, ("--gres=gpu:1",))
     assert job.wait() == 1
     assert re.search(error, job.output())
+
+
+def test_two_servers_in_one_container_keep_their_pins_and_their_bytes(cluster):
+    cluster.write("a b é/s.yaml", "\ufeffport: 8001\r\nmodel: m\r\n")
+    inside = r"""
+        export ODD=$'\xff\n'; cd 'a b é'
+        CUDA_VISIBLE_DEVICES=0,1 vllm serve m & first=$!
+        CUDA_VISIBLE_DEVICES=2,3 vllm serve --config s.yaml &
+        python3 ../ask.py; URL=http://localhost:8001 python3 ../ask.py
+        kill $first $!; wait $first $!
+        """
+    cluster.write("inside.sh", inside)
+    options = ("--gres=gpu:4", "--vllm-instances=2")
+    assert submit(cluster, "apptainer exec $IMAGE bash inside.sh", options).wait() == 0
+    variables = [each["env"] for each in cluster.records()]
+    assert sorted(each["CUDA_VISIBLE_DEVICES"] for each in variables) == ["0,1", "2,3"]
+    assert {os.fsencode(each["ODD"]) for each in variables} == {b"\xff\n"}

@@ -28,13 +28,14 @@ def test_a_script_inside_has_one_server_on_all_nodes(cluster):
 def test_a_container_with_no_server_runs_as_it_would_have(cluster):
     script = """
         greet() { echo "a function"; }; export -f greet
-        $RUN bash -c 'greet 2>&1; printf "%s|" "$@" "$PWD"; exit 7' name 'a b' '' '$c'
+        inside='greet 2>&1; printf "%s|" "$@" "$PWD" $SLURM_JOB_NAME; exit 7'
+        $RUN bash -c "$inside" name 'a b' '' '$c'
         echo "status $?"
         $RUN python3 -c 'import sys; print(sys.path)'
         [[ $RUN != podman* ]] || podman system migrate  # ends the process that Podman keeps
         """
-    control = submit(cluster, script, ("-w", "n1"))
-    job = submit(cluster, script, ("-w", "n2", "--vllm-tp=1"))
+    control = submit(cluster, script, ("-Jown", "-w", "n1"))
+    job = submit(cluster, script, ("-Jown", "-w", "n2", "--vllm-tp=1"))
     assert (control.wait(), job.wait()) == (0, 0)
     assert "a b||$c|" in control.output()
     ours = re.compile("slurm-vllm: WARNING: the job had --vllm options, but no .*\n.*\n")

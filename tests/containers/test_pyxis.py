@@ -51,11 +51,11 @@ def test_a_batch_script_keeps_its_name_variables_signals_and_status(cluster):
         for node, more in [("n1", ()), ("n2", ("--vllm-tp=2",))]
     ]
     for job in jobs:
-        job.wait_for_output("no step")
+        job.wait_for_output("x\ny .* 0\n")
         job.cancel("--batch", "--signal=USR1")
     control, job = jobs
     assert (control.wait(), job.wait()) == (5, 5)
-    assert control.output().startswith("slurm_script a b /mnt /opt/engine/bin:/usr/bin x\ny 0 no")
+    assert control.output().startswith("slurm_script a b /mnt /opt/engine/bin:/usr/bin x\ny 0 ")
     assert job.output().startswith(control.output())
 
 
@@ -132,3 +132,15 @@ def test_steps_that_are_no_service_run_as_written(cluster):
     job.wait()
     assert job.output().startswith("task 0 of 2: .\ntask 1 of 2: .\n" * 2)
     assert re.search("drop `net` from --container-unshare(.*\n)*status 1", job.output())
+
+
+def test_a_cancelled_script_can_use_its_server_in_its_trap(cluster):
+    script = "trap 'python3 /mnt/ask.py; exit 0' TERM; vllm serve m & wait"
+    exported = ",".join(name for name in cluster.env if name.startswith(("XDG_", "PATH")))
+    options = (*cluster.env["PYXIS"].split(), *TWO_NODES, f"--export={exported}")
+    job = cluster.sbatch(*options, "--wrap", script)
+    job.wait_for_output("slurm-vllm: ready")
+    job.cancel("--batch", "--signal=TERM")
+    assert job.wait() == 0
+    assert answers(job.output()) == [job.nodes[1]]
+    assert not containers(cluster)

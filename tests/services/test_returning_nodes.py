@@ -9,7 +9,7 @@ import pytest
 from campaign.victims import slurmd
 from harness import Nodes, wait_until
 from harness.clients import MODEL, Call, burst, origins
-from harness.serving import DP, REPLICAS, complete, finish, model_folder, serve, submit
+from harness.serving import DP, REPLICAS, complete, finish, model_folder, serve, slow, submit
 
 ALL_UP = "all 2 replicas are serving"
 ENGINE = "^VLLM::EngineCore"
@@ -100,6 +100,7 @@ def start_with_silence_timeout(cluster, options, until, seconds):
     return serve(cluster, *options, "--no-requeue", model=MODEL, until=until, env=env)
 
 
+@slow
 def test_a_cut_beyond_the_sites_limit_loses_the_node_for_good(patient):
     job = start_with_silence_timeout(patient, REPLICAS, ALL_UP, LONG)
     began = cut(patient)
@@ -111,6 +112,7 @@ def test_a_cut_beyond_the_sites_limit_loses_the_node_for_good(patient):
     finish(job)
 
 
+@slow
 def test_a_group_fails_with_a_cut_beyond_the_sites_limit(patient):
     job = start_with_silence_timeout(patient, DP, "slurm-vllm: ready", NOTICED)
     cut(patient)

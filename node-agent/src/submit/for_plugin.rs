@@ -8,7 +8,7 @@ use crate::host::os::{self, env};
 use crate::host::site::Site;
 use anyhow::{Context, Result};
 use slurm_vllm_plan::options::Options;
-use slurm_vllm_plan::submission::command_line::{self, Boundary};
+use slurm_vllm_plan::submission::command_line::{self, Boundary, CommandLine};
 use slurm_vllm_plan::submission::{Client, container};
 use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
@@ -35,8 +35,6 @@ impl Interrupted {
     /// Returns only with an error.
     pub fn resume(mut self) -> Result<i32> {
         let site = Site::load()?;
-        let typed = self.options.clone();
-        site.complete(&mut self.options);
         let (client, arguments) = (self.client, &self.arguments);
         let line = command_line::scan(client, arguments, Boundary::Known(self.option_words));
         let script = match client {
@@ -48,15 +46,9 @@ impl Interrupted {
         if client == Client::Sbatch
             && container::start_of(&[&directives, &line], &environment).is_some()
         {
-            // The plugin's part on the node might run inside the container, so it is left out.
-            let script =
-                if line.has("wrap") { script::read_first(&line, arguments)? } else { script };
-            environment.remove(names::OPTIONS);
-            let request = Request::new(client, arguments, line, script, &environment)?.with(typed);
-            let words = front_end::new_job(&request, &mut environment)?;
-            let command = SiteCommand::find(client, Some(env::path(&self.program)))?;
-            return command.run(&words, Some(&environment));
+            return self.with_container(line, script);
         }
+        site.complete(&mut self.options);
         let submission = Submission {
             client,
             arguments,
@@ -80,5 +72,19 @@ impl Interrupted {
         let words = [std::slice::from_ref(&self.program), &flags, arguments].concat();
         let error = env::command(&words, &environment).arg0(text::to_os(&self.name)).exec();
         Err(error).with_context(|| format!("cannot run {}", self.program))
+    }
+
+    /// The plugin's part on the node might run inside the script's container. So such a job is
+    /// submitted as it would be without the plugin.
+    fn with_container(&self, line: CommandLine, mut script: String) -> Result<i32> {
+        if line.has("wrap") {
+            script = script::read_first(&line, &self.arguments)?;
+        }
+        let mut environment = env::current();
+        environment.remove(names::OPTIONS);
+        let request = Request::new(self.client, &self.arguments, line, script, &environment)?;
+        let words = front_end::new_job(&request.with(self.options.clone()), &mut environment)?;
+        SiteCommand::find(self.client, Some(env::path(&self.program)))?
+            .run(&words, Some(&environment))
     }
 }

@@ -34,12 +34,16 @@ pub fn words(
     step::enter(&mut outside, line);
     outside.insert(names::OPTIONS.into(), options.encode());
     let address = relay::start_for_step(&start, &outside, &Site::load()?)?;
-    let is_odd = |name: &str| !name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_');
     let exports_all =
         line.typed.get("export").is_none_or(|list| list.to_uppercase().starts_with("ALL"));
-    let odd = environment.iter().filter(|(name, _)| exports_all && is_odd(name));
-    let odd = Vec::from_iter(odd.map(|(name, value)| format!("{name}={value}")));
-    environment.insert(names::ENTER.into(), container::step_code(tasks, &carry::files(), &odd));
+    let mut restored = environment.clone();
+    restored.retain(|name, _| match name.as_str() {
+        // The step's name, below, replaces the job's.
+        "SLURM_JOB_NAME" => !line.has("job-name"),
+        name => exports_all && !container::is_plain_name(name),
+    });
+    environment
+        .insert(names::ENTER.into(), container::step_code(tasks, &carry::files(), &restored));
     environment.insert(names::RELAY.into(), address);
 
     // Slurm would name the step after `sh`, and end the first task when the others have ended.

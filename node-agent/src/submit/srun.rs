@@ -11,6 +11,7 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::submission::{step, task};
 use slurm_vllm_plan::tasks::Table;
+use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::{names, text};
 use std::os::fd::IntoRawFd;
 use std::path::PathBuf;
@@ -45,6 +46,11 @@ pub fn words(
     }
     if let Some(start) = prepared.pyxis.filter(|_| !has_components(request)) {
         let options = typed.over(&Options::decode(&inherited)?)?;
+        if !typed.is_empty() && ServerCommand::of_task(request.operands()).is_none() {
+            say(
+                "warning: without the plugin, the options on a step in a pyxis container give it no DP_* variables",
+            );
+        }
         let program = programs.first().map(text::from_os);
         environment.extend(program.map(|program| (names::PROGRAM.into(), program)));
         words.extend(pyxis_step::words(start, line, request.operands(), &options, environment)?);

@@ -11,6 +11,7 @@ use crate::invocation::container::{self, Origin, carry, relay};
 use anyhow::{Context, Result};
 use nix::unistd::Pid;
 use slurm_vllm_plan::runtime::{Start, pyxis};
+use slurm_vllm_plan::submission::container::carriers;
 use slurm_vllm_plan::tasks::GPU_VARIABLES;
 use slurm_vllm_plan::{names, text};
 use std::io::{BufRead, BufReader};
@@ -78,6 +79,11 @@ pub fn enter(words: &[String], hooks: &Path, script: &mut Script) -> Result<Hold
     let environment = &mut script.environment;
     *environment = with_images_variables(origin.env, &given, processes::environment(inside));
     environment.remove(names::PROGRAM);
+    // As ever, the steps of a script that has Slurm's commands inside inherit its container.
+    for option in &start.options {
+        let [carrier, _] = carriers(&option.name);
+        environment.insert(carrier, option.value.clone().unwrap_or_default());
+    }
     environment.extend(hook.variables(&hook.folder).map(|(name, value)| (name.into(), value)));
     for (name, entry) in hook.entries(&hook.folder) {
         env::prepend(environment, name, entry);

@@ -93,9 +93,9 @@ pub fn step_words() -> Vec<String> {
 }
 
 /// What those words run: it writes the hooks' `files`, which no mount can bring to a node that is
-/// not known yet, and becomes the command. It uses nothing but the shell. `odd` are the variables,
-/// as `NAME=VALUE`, that `sh` would drop for their names: bash's exported functions.
-pub fn step_code(tasks: Hooked, files: &[(&str, &[u8])], odd: &[String]) -> String {
+/// not known yet, and becomes the command. It uses nothing but the shell. `restored` are variables
+/// to give back: srun or `sh` has changed them, or dropped them as it does bash's functions.
+pub fn step_code(tasks: Hooked, files: &[(&str, &[u8])], restored: &Environment) -> String {
     let test = match tasks {
         Hooked::IfAlone => "[ \"$SLURM_STEP_NUM_TASKS\" = 1 ]",
         Hooked::First => "[ \"$SLURM_PROCID\" = 0 ]",
@@ -114,11 +114,25 @@ pub fn step_code(tasks: Hooked, files: &[(&str, &[u8])], odd: &[String]) -> Stri
     let hook = |has_library| Hook { has_library, ..Hook::default() };
     let (with, without) = (hook(true).exports(STEP_FOLDER), hook(false).exports(STEP_FOLDER));
     let complaints = format!("$(LD_PRELOAD={STEP_FOLDER}/catch.so sh -c : 2>&1)");
-    let env =
-        if odd.is_empty() { String::new() } else { format!("env {} ", shell_words::join(odd)) };
+    let words =
+        restored.iter().map(|(name, value)| (is_plain_name(name), format!("{name}={value}")));
+    let (plain, odd): (Vec<_>, Vec<_>) = words.partition(|(is_plain, _)| *is_plain);
+    let after = |verb: &str, words: Vec<(bool, String)>| match words.is_empty() {
+        true => String::new(),
+        false => format!("{verb} {}", shell_words::join(words.iter().map(|(_, word)| word))),
+    };
+    let (export, env, write) =
+        (after("export", plain), after("env", odd), String::from_iter(write));
     format!(
-        "unset {}\nif {test}{}; then\nif [ -z \"{complaints}\" ]; then\n{with}else\n{without}fi\nfi\nexec {env}\"$@\"",
+        "unset {}\n{export}\n\
+         if {test}{write}; then\nif [ -z \"{complaints}\" ]; then\n{with}else\n{without}fi\nfi\n\
+         exec {env} \"$@\"",
         names::ENTER,
-        String::from_iter(write)
     )
+}
+
+/// Whether `sh` can have a variable of that name.
+pub fn is_plain_name(name: &str) -> bool {
+    name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_')
+        && !name.starts_with(|it: char| it.is_ascii_digit())
 }
