@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 from collections import Counter
 
@@ -15,6 +16,7 @@ from job_scripts.helpers import (
     OVER_RAY,
     TWO_NODES,
     answers,
+    ask_from_outside,
     assert_taken_over,
     submit,
 )
@@ -164,12 +166,13 @@ def test_in_the_shell_of_salloc(cluster):
             "-C $IMAGE bash -c 'echo a >/tmp/t.jinja; vllm serve m --chat-template /tmp/t.jinja'",
             "/tmp/t.jinja is in the script's Apptainer container",
         ),
+        ("-C $IMAGE vllm serve m --uds /tmp/s", "only the script's own Apptainer container can"),
         (
             "--net --network none $IMAGE vllm serve m",
             "Apptainer container has a private network.*drop --net",
         ),
     ],
-    ids=["patched package", "private file", "private network"],
+    ids=["patched package", "private file", "private socket", "private network"],
 )
 def test_what_cannot_be_copied_is_named(cluster, command, error):
     job = submit(cluster, f"apptainer exec {command}")
@@ -251,11 +254,12 @@ def test_a_root_folder_on_one_node_fails_with_the_fix(cluster):
 
 
 @pytest.mark.parametrize(
-    ("command", "error"),
-    [("true", "has ended .* and started no server"), ("sleep 60", "started no server in 2.0 s")],
+    ("timeout", "command", "error"),
+    [("5m", "true", "has ended .* and started no server"), ("4s", "sleep 60", "no server in 4")],
+    ids=["ends", "hangs"],
 )
-def test_serve_names_a_container_that_starts_no_server(cluster, command, error):
-    script = f"slurm-vllm serve --timeout 2s -- apptainer exec $IMAGE {command}"
+def test_serve_names_a_container_that_starts_no_server(cluster, timeout, command, error):
+    script = f"slurm-vllm serve --timeout {timeout} -- apptainer exec $IMAGE {command}"
     job = submit(cluster, script, ("--gres=gpu:1",))
     assert job.wait() == 1
     assert re.search(error, job.output())
@@ -276,3 +280,14 @@ def test_two_servers_in_one_container_keep_their_pins_and_their_bytes(cluster):
     variables = [each["env"] for each in cluster.records()]
     assert sorted(each["CUDA_VISIBLE_DEVICES"] for each in variables) == ["0,1", "2,3"]
     assert {os.fsencode(each["ODD"]) for each in variables} == {b"\xff\n"}
+
+
+def test_a_container_that_outlives_a_warning_can_still_start_a_server(cluster):
+    inside = "trap 'go=1' TERM; echo up; until [ $go ]; do sleep 0.1; done; exec vllm serve m"
+    cluster.write("inside.sh", inside)
+    job = submit(cluster, "apptainer exec $IMAGE bash inside.sh")
+    job.wait_for_output("up")
+    job.signal("^slurm-relay", signal.SIGTERM, job.nodes[0])
+    job.signal("^\\S*bash inside.sh", signal.SIGTERM, job.nodes[0])
+    ask_from_outside(job)
+    assert job.wait() == 0

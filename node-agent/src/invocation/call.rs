@@ -2,7 +2,7 @@
 
 use super::container::stub::Stub;
 use super::container::{Container, Origin};
-use crate::host::os::{self, env};
+use crate::host::os::{self, env, mounts};
 use anyhow::{Context, Result, bail, ensure};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::runtime::Start;
@@ -125,6 +125,13 @@ impl Call {
     pub fn check_container(&self, options: &Options) -> Result<()> {
         let Some(container) = &self.container else { return Ok(()) };
         container.start.check_understood()?;
+        if let Some(path) = self.flags.value("uds") {
+            ensure!(
+                !mounts::is_containers_own(&container.host_path(path)),
+                "--uds names {path}, which only the script's own {} container can see; put it in a folder that the container binds",
+                container.start.name()
+            );
+        }
         let needs_port = !self.flags.has("uds") && !options.starts_first();
         ensure!(
             !(container.has_private_network() && needs_port && self.published().is_none()),

@@ -179,9 +179,10 @@ impl Driver {
     /// without cgroups it loses them once this process, which has adopted them, is gone.
     pub fn end_leftovers(&mut self) -> Result<()> {
         // A signal to srun would kill its tasks outright; the job's end stops them in good order.
+        // The relay ends with this process.
         let left = || {
             let mut left = Tree::now().descendants(Pid::this());
-            left.retain(|pid| processes::name(*pid) != "srun");
+            left.retain(|pid| !["srun", relay::NAME].contains(&&*processes::name(*pid)));
             left
         };
         // A `tee` ends by itself, once it has written what it has.

@@ -34,6 +34,7 @@ pub const SUPERVISOR: &str = "slurm-service";
 pub const STUB_SOCKET: &str = "SLURM_VLLM_STUB";
 const START_SUPERVISOR: &str = "exec \"$SLURM_VLLM_PROGRAM\" called";
 const ORIGIN_WORDS: &str = "SLURM_VLLM_ORIGIN";
+const STOPS: [Signal; 3] = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM];
 const KNOCK_TIME: Duration = Duration::from_secs(10);
 
 fn own_process(name: &str, role: &str) -> Command {
@@ -67,7 +68,8 @@ pub fn run_for_node() -> Result<i32> {
         return Ok(0);
     }
     let _ = nix::sys::prctl::set_name(c"slurm-relay");
-    raw::ignore(&[Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGHUP, Signal::SIGINT]);
+    // A script may outlive any of these, and then start another server.
+    raw::ignore(&[&STOPS[..], &[Signal::SIGUSR1, Signal::SIGUSR2]].concat());
     let private = env::path(&env::get(names::HOOKS).context("there are no hooks")?);
     let calls = UnixListener::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let deletions = Inotify::init(InitFlags::IN_CLOEXEC);
@@ -86,7 +88,7 @@ pub fn run_for_node() -> Result<i32> {
         }
         if ready[0].any() == Some(true) {
             let mut supervisor = own_process(SUPERVISOR, "called");
-            raw::start_hearing(&mut supervisor, &[Signal::SIGHUP, Signal::SIGINT]);
+            raw::start_hearing(&mut supervisor, &STOPS);
             let mut supervisor = supervisor.stdin(OwnedFd::from(calls.accept()?.0)).spawn()?;
             std::thread::spawn(move || supervisor.wait());
         }
