@@ -52,6 +52,8 @@ def test_a_failure_is_the_servers_status_and_ends_a_script_that_only_polls(clust
     job = submit(cluster, script, (*TWO_NODES, "--vllm-script-timeout=2s"))
     assert job.wait() == 1
     assert "status 2" in job.output()
+    for node in job.nodes:
+        assert not list(cluster.tmp(node).glob("podman/storage/vfs-containers/*/userdata"))
 
 
 @pytest.mark.parametrize("cluster", ["charliecloud"], indirect=True)

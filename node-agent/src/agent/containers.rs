@@ -110,10 +110,8 @@ fn start(plan: &ContainerCopy, setup: &Setup, container: &ContainerSetup) -> Res
                     std::future::pending().await
                 } => {}
             }
-            // With its link closed, a copy ends by itself. One that is not up yet has to be stopped.
-            if tell.borrow().is_some() {
-                tokio::time::sleep(CLEARING_TIME).await;
-            }
+            // Finding no agent, a copy ends by itself, and its runtime then clears up in good order.
+            tokio::time::sleep(CLEARING_TIME).await;
             let _ = stop.send(Duration::from_secs(1));
             std::future::pending().await
         };

@@ -5,13 +5,13 @@ use super::activity::Observer;
 use super::attempts::AttemptWatch;
 use super::batch_container::{self, Holder};
 use super::messages::Messages;
-use super::pyxis_steps;
 use super::script::Script;
 use super::snapshot_log::SnapshotLog;
 use super::state_files::{Added, StateFiles};
 use super::supervisors::{Connection, Supervisors};
 use super::uncaught::UncaughtServers;
 use super::witness::{self, ScriptGroup, Witnesses};
+use super::{podman, pyxis_steps};
 use crate::channel::notes::Note;
 use crate::host::briefing::Briefing;
 use crate::host::hooks::{Hooks, WRAPPER_SOCKET};
@@ -42,6 +42,8 @@ use tracing::debug;
 
 /// For the daemons that a script has left to end by themselves, after TERM.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(1);
+/// For Podman to remove a container that has been killed.
+const PODMAN_TIME: Duration = Duration::from_secs(8);
 /// How long before Slurm's KILL the hooks' folder is removed. The loop wakes every second.
 const CLEAN_UP_TIME: Duration = Duration::from_secs(2);
 
@@ -178,6 +180,13 @@ impl Driver {
     /// Ends the daemons that a batch script has left, such as its own Ray. Slurm does that too, but
     /// without cgroups it loses them once this process, which has adopted them, is gone.
     pub fn end_leftovers(&mut self) -> Result<()> {
+        for (signal, grace) in [(Signal::SIGTERM, LEFTOVER_GRACE), (Signal::SIGKILL, PODMAN_TIME)] {
+            podman::contained().into_iter().for_each(|pid| _ = kill(pid, signal));
+            let deadline = Instant::now() + grace;
+            while podman::is_at_work() && Instant::now() < deadline {
+                self.wait(deadline)?;
+            }
+        }
         // A signal to srun would kill its tasks outright; the job's end stops them in good order.
         // The relay ends with this process.
         let left = || {

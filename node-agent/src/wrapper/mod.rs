@@ -9,6 +9,7 @@ mod batch;
 mod batch_container;
 mod driver;
 mod messages;
+mod podman;
 mod pyxis_steps;
 mod script;
 mod snapshot_log;
