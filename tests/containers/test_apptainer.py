@@ -189,6 +189,15 @@ def test_ray_runs_inside_the_container(cluster):
     assert_in_containers(cluster, job.nodes, "ray")
 
 
+def test_an_instance_spans_nodes_without_ray(cluster):
+    options = ("--vllm-tp=8", "--vllm-pp=2", "--vllm-backend=mp")
+    script = f"apptainer exec --contain $IMAGE vllm serve m & {ASK_AND_STOP}"
+    job = submit(cluster, script, options, env={"RANK": "0"})
+    assert job.wait() == 0
+    assert answers(job.output()) == [" ".join(job.nodes)]
+    assert_in_containers(cluster, job.nodes)
+
+
 def test_under_srun_there_is_one_service(cluster):
     script = "srun -N2 apptainer exec $IMAGE vllm serve m & $ASK; slurm-vllm stop; wait $!"
     job = submit(cluster, script)

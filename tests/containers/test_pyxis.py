@@ -83,6 +83,16 @@ def test_a_step_on_another_node_serves_there(cluster):
     job.cancel()
 
 
+def test_an_entry_point_and_a_work_directory_hold_on_every_node(cluster):
+    entry = cluster.write("entry", 'export FROM_ENTRY=yes; exec "$@"')
+    options = f"--container-mounts={cluster.work}:/mnt,{entry}:/etc/rc --container-entrypoint"
+    step = f"srun --container-image=$IMAGE {options} --container-workdir=/mnt vllm serve m"
+    job = submit(cluster, f"{step} & $ASK; slurm-vllm stop; wait $!")
+    assert_taken_over(job)
+    seen = [(each["cwd"], each["env"]["FROM_ENTRY"]) for each in cluster.records()]
+    assert seen == [("/mnt", "yes")] * 2
+
+
 def test_srun_outside_a_job(cluster):
     options = [*cluster.env["PYXIS"].split(), "--container-entrypoint", *TWO_NODES]
     srun = cluster.start("srun", *options, "vllm", "serve", "m")
