@@ -1,8 +1,8 @@
 //! The parent of one launch. It adopts whatever the launch orphans, and ends all of it when the
 //! launch exits, when the agent asks, or when the agent dies.
 //!
-//! Its standard input is a socket to the agent: the command, or why there is none, comes first, then at most one request
-//! to stop. It answers with the command's end, and whether that was asked for.
+//! Its standard input is a socket to the agent: the command, or why there is none, comes first, then
+//! at most one request to stop. It answers with the command's end, and whether that was asked for.
 
 use crate::channel;
 use crate::host::os::env;

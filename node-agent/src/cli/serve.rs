@@ -47,7 +47,7 @@ fn start(words: &[String], options: Options, name: Option<String>) -> Result<i32
     }
 }
 
-pub fn supervise(call: Call, options: Options, name: Option<String>) -> Result<i32> {
+fn supervise(call: Call, options: Options, name: Option<String>) -> Result<i32> {
     if let Some(flag) = call.flags.reason_to_pass().filter(|_| !options.starts_first()) {
         bail!(
             "this command has --{flag}, so it is not a server that can be spread over nodes; run it directly, or drop that flag"

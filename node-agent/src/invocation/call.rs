@@ -15,9 +15,6 @@ use slurm_vllm_plan::{names, text};
 use std::path::PathBuf;
 use std::process::Stdio;
 
-/// vLLM's own.
-pub const DEFAULT_PORT: u16 = 8000;
-
 #[derive(Clone)]
 pub struct Call {
     /// Without the words that start its container.
@@ -142,14 +139,9 @@ impl Call {
         Ok(())
     }
 
-    /// `None` if `--port` is no port.
-    pub fn port(&self) -> Option<u16> {
-        self.flags.number("port").ok().map(|port| port.unwrap_or(DEFAULT_PORT))
-    }
-
     /// The host's address and port that lead to the server's, in a container's private network.
     pub fn published(&self) -> Option<(Option<String>, u16)> {
-        self.container.as_ref()?.published(self.port()?)
+        self.container.as_ref()?.published(self.flags.port()?)
     }
 
     /// They win over those before them.

@@ -281,7 +281,7 @@ fn new_record(job: u32, name: String, flags: &Flags) -> Record {
         array_task: (!task.contains('%')).then_some(task),
         requeues: slurm::requeues(),
         step: slurm::own_step_id(),
-        port: flags.number("port").ok().map(|port| port.unwrap_or(super::DEFAULT_PORT)),
+        port: flags.port(),
         ..Record::default()
     }
 }
@@ -290,7 +290,7 @@ fn new_record(job: u32, name: String, flags: &Flags) -> Record {
 pub fn fail_before_start(report: &str, name: Option<String>, flags: &Flags) {
     crate::host::say(report);
     if let Some(mut notifier) = Notifier::connect() {
-        let port = flags.number("port").ok().map(|port| port.unwrap_or(super::DEFAULT_PORT));
+        let port = flags.port();
         notifier.announce(port.map_or(Address::Unknown, Address::Port), false);
         notifier.send(&Note::failure(report));
         notifier.send(&Note::Ended { outcome: Outcome::Failed, lost_node: None });

@@ -30,7 +30,7 @@ pub use stop::{DISMISS, SCRIPT_ENDED};
 use crate::channel::agents::Link;
 use crate::host::Redactor;
 use crate::host::os::{self, raw};
-use crate::invocation::call::{Call, DEFAULT_PORT};
+use crate::invocation::call::Call;
 use anyhow::Result;
 use console::Console;
 use context::{Service, record_early_failure};

@@ -27,7 +27,7 @@ impl Published {
         let socket =
             call.container.as_ref().and_then(|it| it.running.as_ref()?.private_network.as_ref());
         let Some((socket, (host, port))) = socket.zip(call.published()) else { return Ok(None) };
-        let (inside, own) = (socket.try_clone()?, call.port().unwrap_or_default());
+        let (inside, own) = (socket.try_clone()?, call.flags.port().unwrap_or_default());
         let address = net::listening_address(call.flags.value("host"), own)?.ip();
         let address = if address.is_ipv4() { address } else { Ipv4Addr::UNSPECIFIED.into() };
         inside.set_reuse_address(true)?;

@@ -1,5 +1,6 @@
 //! Reads what the script's processes are doing from the kernel, and not from their names.
 
+use super::podman;
 use crate::host::os::blocked::{self, Blocked};
 use crate::host::os::processes::{self, Stat};
 use crate::invocation::container::{relay, stub};
@@ -40,7 +41,7 @@ impl Observer {
     pub fn look(&mut self, pids: &[Pid], supervisors: &[Pid], logs: &[PathBuf]) -> Vec<Process> {
         let (mut ours, mut earlier) = (supervisors.to_vec(), std::mem::take(&mut self.before));
         let mut found = Vec::new();
-        let has_podman_container = pids.iter().any(|pid| processes::name(*pid) == "conmon");
+        let has_podman_container = pids.iter().any(|pid| processes::name(*pid) == podman::MONITOR);
         for (pid, stat) in pids.iter().filter_map(|pid| Some((*pid, Stat::of(*pid)?))) {
             let (now, words) = (Instant::now(), processes::command_line(pid));
             let (sleeps, written) = (processes::sleeps(pid), processes::bytes_written(pid));
@@ -130,7 +131,7 @@ fn only_holds_a_container(words: &[String], has_podman_container: bool) -> bool 
         "squashfuse_ll",
         "fuse-overlayfs",
         "fuse2fs",
-        "conmon",
+        podman::MONITOR,
         "catatonit",
         "slirp4netns",
         "pasta",

@@ -63,12 +63,9 @@ pub fn enter(words: &[String], hooks: &Path, script: &mut Script) -> Result<Hold
     let join = env::which(JOIN, Some(&search)).context(
         "Enroot's enroot-nsenter is not on PATH; add the folder that has `enroot` to PATH",
     )?;
-    let link = |pid: Pid, name: &str| std::fs::read_link(format!("/proc/{pid}/{name}")).ok();
-    let is_its_own = |kind: &&str| {
-        let name = format!("ns/{kind}");
-        link(inside, &name) != link(Pid::this(), &name)
-    };
-    let cwd = text::from_os(link(inside, "cwd").unwrap_or("/".into()));
+    let is_its_own = |kind: &&str| processes::has_other_namespace(inside, kind);
+    let cwd =
+        text::from_os(std::fs::read_link(format!("/proc/{inside}/cwd")).unwrap_or("/".into()));
     let mut joining = vec![text::from_os(join), "--target".into(), inside.to_string()];
     joining.extend(["--user".into(), "--mount".into(), "--workdir".into(), cwd]);
     joining.extend(

@@ -181,6 +181,9 @@ impl Driver {
     /// without cgroups it loses them once this process, which has adopted them, is gone.
     pub fn end_leftovers(&mut self) -> Result<()> {
         for (signal, grace) in [(Signal::SIGTERM, LEFTOVER_GRACE), (Signal::SIGKILL, PODMAN_TIME)] {
+            if !podman::is_at_work() {
+                break;
+            }
             podman::contained().into_iter().for_each(|pid| _ = kill(pid, signal));
             let deadline = Instant::now() + grace;
             while podman::is_at_work() && Instant::now() < deadline {

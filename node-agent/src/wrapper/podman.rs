@@ -6,7 +6,7 @@ use nix::unistd::Pid;
 use slurm_vllm_plan::text::base_name;
 
 /// The parent of each container.
-const MONITOR: &str = "conmon";
+pub const MONITOR: &str = "conmon";
 
 /// A `podman` with no arguments only holds the user namespace, for ever.
 fn is_podman_at_work(pid: Pid) -> bool {

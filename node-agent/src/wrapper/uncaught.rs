@@ -78,8 +78,7 @@ fn is_under_a_server(engine: Pid, tree: &Tree) -> bool {
 }
 
 fn explain(kind: Kind, pid: Pid) -> String {
-    let mounts = |pid| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
-    let is_contained = mounts(pid) != mounts(Pid::this());
+    let is_contained = processes::has_other_namespace(pid, "mnt");
     let (what, fix) = match kind {
         Kind::Offline => (
             "an offline vLLM engine is no server",

@@ -64,7 +64,7 @@ impl Request {
             Some(path) => Endpoint::Unix(path.into()),
             None => Endpoint::Tcp {
                 host: flags.value("host").filter(|host| !host.is_empty()).map(String::from),
-                port: flags.number("port")?.unwrap_or(8000),
+                port: flags.number("port")?.unwrap_or(crate::vllm::flags::DEFAULT_PORT),
             },
         };
         Ok(Self {

@@ -5,6 +5,9 @@ use crate::text::base_name;
 use crate::values::Backend;
 use crate::{Result, refuse};
 
+/// vLLM's own.
+pub const DEFAULT_PORT: u16 = 8000;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Takes {
     Nothing,
@@ -186,6 +189,11 @@ impl Flags {
 
     pub fn value(&self, name: &str) -> Option<&str> {
         self.values(name)?.first().map(String::as_str)
+    }
+
+    /// The port that the server will listen on. `None` if `--port` is no port.
+    pub fn port(&self) -> Option<u16> {
+        self.number("port").ok().map(|port| port.unwrap_or(DEFAULT_PORT))
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -243,6 +243,12 @@ pub fn task() -> Pid {
     std::iter::successors(Some(Pid::this()), parent).last().unwrap_or(Pid::this())
 }
 
+/// Whether its namespace of that kind, such as `net`, is known to differ from this process's.
+pub fn has_other_namespace(pid: Pid, kind: &str) -> bool {
+    let namespace = |pid| std::fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok();
+    namespace(pid).is_some_and(|its| Some(its) != namespace(Pid::this()))
+}
+
 pub fn variable(pid: Pid, name: &str) -> Option<String> {
     environment(pid).remove(name)
 }

@@ -45,8 +45,7 @@ impl Stub {
 
     pub fn container(&mut self, origin: Origin) -> Result<Container> {
         let (stub, hello) = (self.link.peer()?, &self.hello);
-        let network = |pid| std::fs::read_link(format!("/proc/{pid}/ns/net")).ok();
-        let is_private = network(stub).is_some_and(|own| Some(own) != network(Pid::this()));
+        let is_private = processes::has_other_namespace(stub, "net");
         let running = Running {
             stub,
             door: self.door.clone(),
