@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod ending;
+pub mod feed;
 pub mod files;
 pub mod messages;
 pub mod record;

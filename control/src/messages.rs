@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// Raised whenever a message changes, since a package can be upgraded node by node.
-pub const PROTOCOL: u32 = 4;
+pub const PROTOCOL: u32 = 5;
 
 /// How often an agent shows that it runs.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -48,6 +48,8 @@ pub struct Setup {
     /// The variables that the script has set, changed or removed, which a step must not undo.
     pub own_variables: Vec<String>,
     pub portion: Portion,
+    /// Whether the launches are offline workers.
+    pub is_offline: bool,
     /// How long an agent that cannot reach the supervisor's node keeps its engines, and keeps trying.
     pub link_timeout: Duration,
     /// See [`measuring_period`].

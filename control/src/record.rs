@@ -1,6 +1,7 @@
 //! A service's state file, which `status`, `url`, `logs` and `stop` read from any host.
 
 use crate::ending::Outcome;
+use crate::feed::Progress;
 use serde::{Deserialize, Serialize};
 use slurm_vllm_plan::values::{Backend, Layout};
 use std::time::Duration;
@@ -79,6 +80,11 @@ pub struct Record {
     pub port: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
+    /// Whether it is `run-batch` or an `LLM`, which have no URL.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub offline: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch: Option<Progress>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -21,8 +21,12 @@ pub fn may_start_a_container<'a>(words: impl Iterator<Item = &'a [u8]>) -> bool 
     }
 }
 
+pub fn is_python(first_word: &[u8]) -> bool {
+    base_name(first_word).starts_with(b"python")
+}
+
 pub fn may_start_a_server<'a>(mut words: impl Iterator<Item = &'a [u8]>) -> bool {
-    words.next().is_some_and(|program| base_name(program).starts_with(b"python"))
+    words.next().is_some_and(is_python)
         && words.any(|word| {
             base_name(word) == b"vllm"
                 || word.strip_prefix(b"-m").unwrap_or(word).starts_with(b"vllm.entrypoints.")

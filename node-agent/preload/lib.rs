@@ -3,15 +3,15 @@
 //!
 //! It replaces no function. Its one constructor looks at the command line and, for Python or a
 //! container runtime, may hand it to `slurm-vllm`, which decides. In a job that no plugin acts on,
-//! it does the same with `srun`, `sbatch` and `salloc`. Inside a container it only puts the Python
-//! hook back on a server's path.
+//! it does the same with `srun`, `sbatch` and `salloc`. Any other Python may make an `LLM`, so it
+//! gets the Python hook back on its path. Inside a container, that is all that happens.
 #![no_std]
 
 mod filter;
 
 use core::ffi::{CStr, c_char, c_int};
 use core::ptr::null;
-use filter::{is_slurm_command, may_start_a_container, may_start_a_server};
+use filter::{is_python, is_slurm_command, may_start_a_container, may_start_a_server};
 
 type Words = *const *const c_char;
 
@@ -23,6 +23,7 @@ unsafe extern "C" {
     fn getenv(name: *const c_char) -> *const c_char;
     fn getpid() -> c_int;
     fn readlink(path: *const c_char, target: *mut u8, size: usize) -> isize;
+    fn strstr(text: *const c_char, part: *const c_char) -> *const c_char;
     fn setenv(name: *const c_char, value: *const c_char, replaces: c_int) -> c_int;
 }
 
@@ -46,6 +47,25 @@ fn is_passed(mark: &[u8], pid: usize, words: usize) -> bool {
     mark.split(|byte| *byte == b':').map(number).eq([pid, words])
 }
 
+/// Puts `hooks` on `PYTHONPATH` if it is missing there. The Python hook takes it off again.
+///
+/// # Safety
+/// `hooks` is null or NUL-terminated.
+unsafe fn lend_python_hook(hooks: *const c_char) {
+    // SAFETY: `getenv` returns null or a NUL-terminated string, and each format has its strings.
+    unsafe {
+        let (own, mut path) = (getenv(c"PYTHONPATH".as_ptr()), null());
+        if hooks.is_null() || !own.is_null() && !strstr(own, hooks).is_null() {
+            return;
+        }
+        let format = if own.is_null() || *own == 0 { c"%s" } else { c"%s:%s" };
+        if asprintf(&mut path, format.as_ptr(), hooks, own) > 0 {
+            setenv(c"PYTHONPATH".as_ptr(), path, 1);
+            setenv(c"SLURM_VLLM_LENT".as_ptr(), hooks, 1);
+        }
+    }
+}
+
 unsafe extern "C" fn on_load(count: c_int, words: Words, environment: Words) {
     let count = count as usize;
     // Only glibc passes these to a constructor; the environment then follows the words.
@@ -61,13 +81,15 @@ unsafe extern "C" fn on_load(count: c_int, words: Words, environment: Words) {
         let is_for_front_end = count > 0 && is_slurm_command(word(0)) && is_in_job();
         let may_serve = may_start_a_server((0..count).map(word));
         let inside = getenv(c"SLURM_VLLM_INSIDE".as_ptr());
+        let is_python = count > 0 && is_python(word(0));
         if !inside.is_null() {
-            let (own, mut path) = (getenv(c"PYTHONPATH".as_ptr()), null());
-            let format = if own.is_null() || *own == 0 { c"%s" } else { c"%s:%s" };
-            if may_serve && asprintf(&mut path, format.as_ptr(), inside, own) > 0 {
-                setenv(c"PYTHONPATH".as_ptr(), path, 1);
+            if is_python {
+                lend_python_hook(inside);
             }
             return;
+        }
+        if is_python && !may_serve {
+            lend_python_hook(getenv(c"SLURM_VLLM_HOOKS".as_ptr()));
         }
         if !is_for_front_end && !may_serve && !may_start_a_container((0..count).map(word)) {
             return;

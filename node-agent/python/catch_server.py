@@ -1,9 +1,16 @@
-"""Hands a vLLM server to slurm-vllm before vLLM is imported.
+"""Hands a vLLM server to slurm-vllm before vLLM is imported, and waits for an import of `LLM`.
 
 Every Python of the job runs this, however old, so it keeps to Python 2.7's syntax.
 """
 
 import os
+import sys
+
+if False:  # only for the type checker: importing typing would slow every Python down
+    from typing import Any  # noqa: F401
+
+_LLM_MODULE = "vllm.entrypoints.llm"
+_PACKAGE = "slurm_vllm_offline"
 
 
 def _names_vllm(word):  # type: (bytes) -> bool
@@ -28,6 +35,54 @@ def _hand_out(folder, words):  # type: (str, list[bytes]) -> None
         exec(compile(source.read() + b"hand_over(words, folder)", path, "exec"), stub)
 
 
+def _hook_llm(module, folder):  # type: (Any, str) -> None
+    from importlib import import_module, util
+
+    source = os.path.join(folder, _PACKAGE, "__init__.py")
+    spec = util.spec_from_file_location(_PACKAGE, source)
+    if spec and os.path.exists(source):
+        sys.modules.setdefault(_PACKAGE, util.module_from_spec(spec))
+        import_module(_PACKAGE + ".llm").hook(module)
+
+
+class _LlmFinder:
+    """Finds what the other finders would, and has `LLM` hooked once its module has run."""
+
+    folder = os.path.dirname(globals().get("__file__", ""))
+
+    def find_spec(self, name, path, target=None):  # type: (str, Any, Any) -> Any
+        if name != _LLM_MODULE:
+            return None
+        finders = [
+            each for each in sys.meta_path if each is not self and hasattr(each, "find_spec")
+        ]
+        spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
+        # Other kinds of loader may serve several modules.
+        if spec and type(spec.loader).__name__ == "SourceFileLoader":
+            self.follow(spec.loader)
+        return spec
+
+    def find_module(self, name, path=None):  # type: (str, Any) -> None
+        """What Python 2 asks."""
+
+    def follow(self, loader):  # type: (Any) -> None
+        def exec_module(module):  # type: (Any) -> None
+            del loader.exec_module
+            loader.exec_module(module)
+            _hook_llm(module, self.folder)
+
+        loader.exec_module = exec_module
+
+
+def _return_lent_path():  # type: () -> None
+    """The library has put this file on PYTHONPATH, which the script had set for itself."""
+    lent = os.environ.pop("SLURM_VLLM_LENT", None)
+    first, _, own = os.environ.get("PYTHONPATH", "").partition(":")
+    if first == lent:
+        del os.environ["PYTHONPATH"]
+        os.environ.update({"PYTHONPATH": own} if own else {})
+
+
 def _catch():  # type: () -> None
     program, inside = os.environ.get("SLURM_VLLM_PROGRAM"), os.environ.get("SLURM_VLLM_INSIDE")
     with open("/proc/self/cmdline", "rb") as command_line:
@@ -41,6 +96,8 @@ def _catch():  # type: () -> None
         os.execv(program, (program, "catch", executable) + tuple(words))
 
 
+_return_lent_path()
+sys.meta_path.insert(0, _LlmFinder())
 try:  # noqa: SIM105 (importing contextlib would slow every Python down)
     _catch()
 except OSError:

@@ -30,6 +30,9 @@ SHORT_GRACE = 1.0
 # A process may fork between a look at its parent's children and the signal.
 KILL_AGAIN = 0.1
 SET_CHILD_SUBREAPER = 36
+# Only a command with one of these is worth a call outside.
+VERBS = (b"serve", b"run-batch", b"llm")
+MODULES = (b"api_server", b"api_server.py", b"run_batch")
 
 
 def text(raw: bytes) -> str:
@@ -283,9 +286,11 @@ def call_relay(relay: str) -> socket.socket:
 
 def hand_over(words: "list[bytes]", folder: str) -> None:
     """Returns only if the command is to run as it is written."""
-    if not any(word == b"serve" or b"api_server" in word for word in words):
+    if not any(word in VERBS or word.endswith(MODULES) for word in words):
         return
     relay = os.environ.get("SLURM_VLLM_RELAY")
+    # Python has already taken a closed standard input for none.
+    source = 0 if sys.stdin else os.open(os.devnull, os.O_RDONLY)
     try:
         link = Link(call_relay(relay) if relay else socket.socket(socket.AF_UNIX))
         if not relay:
@@ -302,7 +307,7 @@ def hand_over(words: "list[bytes]", folder: str) -> None:
     }
     # With a socket of the container's network, on which a published port can be served.
     with link.socket, socket.socket() as own:
-        link.send(hello, [1, 2, own.fileno()])
+        link.send(hello, [source, 1, 2, own.fileno()])
         own.close()
         answer = link.receive() or os._exit(1)
         if "Pass" in answer:
@@ -355,4 +360,8 @@ def run_copy(agent: str) -> None:
 
 
 if __name__ == "__main__":
-    run_copy(sys.argv[1])
+    if sys.argv[1] == "--call":
+        # For a script's `LLM`, which has no command of its own to be caught.
+        hand_over([os.fsencode(word) for word in sys.argv[2:]], os.path.dirname(__file__))
+    else:
+        run_copy(sys.argv[1])

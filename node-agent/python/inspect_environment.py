@@ -19,6 +19,7 @@ PACKAGES = ("vllm", "ray", "torch", "grpcio", "huggingface_hub")
 ENGINE_FLAGS = "engine/arg_utils.py"
 OTHER_SOURCES = ("entrypoints/cli/serve.py", "entrypoints/*/cli_args.py", "envs.py")
 SEEDING = "utils/torch_utils.py"
+BATCH_RUNNERS = ("entrypoints/launchers/run_batch.py", "entrypoints/openai/run_batch.py")
 
 
 def read(folder: str, name: str) -> str:
@@ -59,6 +60,14 @@ def source_of(vllm: str) -> str:
     return source
 
 
+def has_known_batch(vllm: str) -> bool:
+    """Whether `slurm_vllm_offline/batch_rows.py` finds the functions that it needs."""
+    source = "".join(read(vllm, name) for name in BATCH_RUNNERS)
+    names = set(re.findall(r"^async def (\w+)", source, re.M))
+    ways = ({"read_file", "write_file"}, {"build_endpoint_registry", "run_one_request"})
+    return "run_batch" in names and any(way <= names for way in ways)
+
+
 def vendor(torch: str) -> str:
     kinds = re.findall(r"""^(hip|xpu|cuda)\b[^=\n]*= *['"]""", read(torch, "version.py"), re.M)
     return next((kind for kind in ("hip", "xpu", "cuda") if kind in kinds), "")
@@ -82,6 +91,8 @@ def main() -> None:
     vllm = folder_of("vllm")
     if vllm and os.path.isfile(os.path.join(vllm, "__init__.py")):
         found["vllm_package"] = vllm
+        if has_known_batch(vllm):
+            found["batch"] = "known"
         source = source_of(vllm)
         if source:
             found["marks"] = " ".join(mark for mark in sys.argv[2:] if f'"{mark}"' in source)

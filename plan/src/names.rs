@@ -57,12 +57,18 @@ pub const INSIDE: &str = "SLURM_VLLM_INSIDE";
 pub const CONTAINER: &str = "SLURM_VLLM_CONTAINER";
 /// In a pyxis step, the shell code that puts the hooks there.
 pub const ENTER: &str = "SLURM_VLLM_ENTER";
+/// More of that code, for the Python package of offline work.
+pub const ENTER_OFFLINE: &str = "SLURM_VLLM_ENTER_OFFLINE";
 /// There, `TOKEN PORT ADDRESS…` of the relay beside the step's `srun`.
 pub const RELAY: &str = "SLURM_VLLM_RELAY";
 /// The process id of an `srun` that runs again with those two.
 pub const ENTERED: &str = "SLURM_VLLM_ENTERED";
 /// For a batch script's wrapper, the pyxis container to run the script in, as words in JSON.
 pub const BATCH_CONTAINER: &str = "SLURM_VLLM_BATCH_CONTAINER";
+/// Set for a `run-batch` that its supervisor has left as it is.
+pub const AS_WRITTEN: &str = "SLURM_VLLM_AS_WRITTEN";
+/// For an offline worker, how often its group has been started again.
+pub const RUN: &str = "SLURM_VLLM_RUN";
 
 /// Every variable that tasks get.
 pub const TASK_VARIABLES: [&str; 13] = [
@@ -117,6 +123,7 @@ pub fn belongs_to_one_job(name: &str) -> bool {
         INSIDE,
         CONTAINER,
         ENTER,
+        ENTER_OFFLINE,
         RELAY,
         ENTERED,
         BATCH_CONTAINER,

@@ -27,8 +27,9 @@ def test_with_both_hooks_gone_the_advice_comes_and_works(cluster):
     [
         ("env -i PATH=$PATH vllm serve m", "no `env -i`"),
         (
-            """python -c 'import signal, vllm; llm = vllm.LLM("m"); signal.pause()'""",
-            "submit with --vllm-ray",
+            "python -c 'import signal, vllm; from vllm.v1.engine.llm_engine import LLMEngine;"
+            " engine = LLMEngine(vllm.EngineArgs()); signal.pause()'",
+            "use LLM",
         ),
         (
             "(exec -a docker python -c 'import signal; signal.pause()' run vllm/vllm-openai)",

@@ -125,7 +125,6 @@ def write_tasks(cluster):
 
 
 def evaluate(cluster, name):
-    """The scores, the generations and the log-likelihoods."""
     model = (
         f"model={MODEL},base_url=http://n1:8000/v1/completions,tokenizer={snapshot()},"
         "num_concurrent=4,max_retries=1,max_length=256"
@@ -137,6 +136,11 @@ def evaluate(cluster, name):
         env={"HF_HOME": str(cluster.work / "hf"), "HF_HUB_OFFLINE": "1"},
         timeout=START_TIMEOUT,
     )
+    return results(cluster, name)
+
+
+def results(cluster, name):
+    """The scores, the generations and the log-likelihoods."""
 
     def responses(task):
         (file,) = (cluster.work / name).rglob(f"samples_{task}_*.jsonl")
@@ -144,8 +148,8 @@ def evaluate(cluster, name):
         return [each for sample in samples for each in sample["filtered_resps"]]
 
     (file,) = (cluster.work / name).rglob("results_*.json")
-    results = json.loads(file.read_text())["results"]
-    scores = results["choose"]["acc,none"], results["write"]["exact_match,none"]
+    by_task = json.loads(file.read_text())["results"]
+    scores = by_task["choose"]["acc,none"], by_task["write"]["exact_match,none"]
     return scores, responses("write"), [float(each[0]) for each in responses("choose")]
 
 

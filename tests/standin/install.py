@@ -12,6 +12,8 @@ SOURCE = Path(__file__).resolve().parent
 RAY_VERSION = "2.61.0"
 FIRST_WITHOUT_RAY = (0, 18, 0)
 FIRST_WITH_RANK_SEEDS = (0, 32, 0)
+FIRST_WITH_RUN_BATCH_FUNCTION = (0, 10, 0)
+FIRST_WITH_STREAMED_BATCH = (0, 33, 0)
 VARIABLES = {"VLLM_RAY_DP_PACK_STRATEGY": (0, 11, 1), "VLLM_ENGINE_READY_TIMEOUT_S": (0, 14, 0)}
 CONSOLE_SCRIPT = """\
 #!{python}
@@ -60,6 +62,15 @@ def write_source(venv, site, release, vendor):
     (site / "torch/version.py").write_text("".join(lines))
 
 
+def keep_own_batch_runner(entry_points, release):
+    old = entry_points / "openai/run_batch.py"
+    if release >= FIRST_WITH_STREAMED_BATCH:
+        return old.unlink()
+    shutil.rmtree(entry_points / "launchers")
+    if release < FIRST_WITH_RUN_BATCH_FUNCTION:
+        old.write_text(old.read_text().replace("run_batch(", "all_in_main("))
+
+
 def install(venv, version, with_ray, python, vendor):
     release = re.match(r"(\d+)\.(\d+)\.(\d+)", version)
     if not release:
@@ -70,12 +81,14 @@ def install(venv, version, with_ray, python, vendor):
     subprocess.run([python, "-m", "venv", "--without-pip", "--clear", venv], check=True)
     (site,) = venv.glob("lib/python*/site-packages")
     copy_package(site, "standin")
+    copy_package(site, "cloudpickle")
     requires = ["numpy"]
     numbers = tuple(map(int, release.groups()))
     if numbers < FIRST_WITHOUT_RAY:
         requires.append("ray[cgraph]>=2.43.0")
     add_distribution(venv, site, "vllm", version, "vllm.entrypoints.cli.main", requires)
     write_source(venv, site, numbers, vendor)
+    keep_own_batch_runner(site / "vllm/entrypoints", numbers)
     if with_ray:
         add_distribution(venv, site, "ray", RAY_VERSION, "ray.scripts.scripts")
     subprocess.run([venv / "bin/python3", "-m", "compileall", "-q", site], check=True)

@@ -13,7 +13,7 @@ pub enum Outcome {
     Stopped,
     /// By `idle-timeout`.
     Idle,
-    /// By a signal, which is how a script stops its own server.
+    /// As the script wanted: by a signal, which is how it stops a server, or with its work done.
     Signalled,
 }
 

@@ -5,8 +5,8 @@ use crate::ending::Outcome;
 use crate::messages::{FromAgent, ToAgent};
 use nix::sys::signal::Signal;
 use slurm_vllm_plan::ids::{GroupId, NodeId};
-use slurm_vllm_plan::service::Planner;
 use slurm_vllm_plan::service::paths::Moved;
+use slurm_vllm_plan::service::{Launch, Planner};
 use std::net::IpAddr;
 
 pub enum Event {
@@ -96,6 +96,8 @@ pub enum Finding {
     Sleeping(bool),
     /// It has loaded, but waits until it can be given what the others serve.
     Held(String),
+    /// It has loaded, and waits for the script's own engine.
+    Waiting,
     /// What the user should know of it, as the end of a sentence that starts with its name.
     Remark(String),
     Broken {
@@ -112,6 +114,8 @@ pub enum Stop {
     Signal(Signal),
     Dismissed,
     ScriptEnded,
+    /// Its offline work is done.
+    Finished,
 }
 
 impl Stop {
@@ -127,6 +131,8 @@ impl Stop {
 #[derive(Debug, PartialEq)]
 pub enum Action {
     Send(NodeId, ToAgent),
+    /// Let the script start its own `LLM`, with this launch's flags and variables.
+    StartInScript(Box<Launch>),
     /// Close the node's connection, which ends its agent and all that it runs.
     Dismiss(NodeId),
     /// Dismiss every agent, and start new ones in one Slurm step on the hosts as

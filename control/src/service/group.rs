@@ -136,6 +136,7 @@ impl GroupState {
 
     pub fn take_plan(&mut self, plan: Plan, untried: BTreeSet<NodeId>, pin_cpus: bool) {
         self.members = vec![Member::default(); plan.launches.len()];
+        self.may_restart &= plan.listener != Listener::Script;
         (self.listener, self.launches) = (Some(plan.listener), plan.launches);
         (self.phase, self.pin_cpus) = (Phase::Planned { untried }, pin_cpus);
     }
@@ -146,6 +147,16 @@ impl GroupState {
 
     pub fn head(&self) -> Option<usize> {
         self.launches.iter().position(|launch| launch.role == Role::Head)
+    }
+
+    /// Its head, if that is the script's own engine, which we neither watch nor stop.
+    fn head_in_script(&self) -> Option<usize> {
+        self.head().filter(|_| self.listener == Some(Listener::Script))
+    }
+
+    /// Whether its start is now in the script's hands, where no progress can be seen.
+    pub fn waits_for_script(&self) -> bool {
+        self.head_in_script().is_some_and(|head| self.members[head].phase == LaunchPhase::Running)
     }
 
     /// The launch whose log has the lines of a rank. Ray passes those of its actors to the head.
@@ -183,6 +194,9 @@ impl GroupState {
     pub fn start_member(&mut self, index: usize, actions: &mut Vec<Action>) {
         let launch = Box::new(self.launches[index].clone());
         self.members[index].phase = LaunchPhase::Running;
+        if Some(index) == self.head_in_script() {
+            return actions.push(Action::StartInScript(launch));
+        }
         actions.push(Action::Send(
             launch.node,
             ToAgent::Start { id: self.id(index), launch, pin_cpus: self.pin_cpus },
@@ -262,6 +276,9 @@ impl GroupState {
     ) {
         for index in (0..self.members.len()).filter(|index| which(*index)) {
             match self.members[index].phase {
+                _ if Some(index) == self.head_in_script() => {
+                    self.members[index].phase = LaunchPhase::Gone
+                }
                 LaunchPhase::Pending | LaunchPhase::Gone => {
                     self.members[index].phase = LaunchPhase::Gone
                 }
@@ -332,7 +349,8 @@ impl GroupState {
         if !self.is_live() {
             return self.stop_the_rest(actions);
         }
-        let head = self.head().filter(|_| self.phase == Phase::Serving);
+        let may_drain = self.phase == Phase::Serving && self.head_in_script().is_none();
+        let head = self.head().filter(|_| may_drain);
         let deadline = now + head_grace + GRACE + STOP_SLACK;
         self.phase = Phase::Stopping { failure: None, deadline, held_until: None };
         actions.push(Action::Unwatch(self.group.id));

@@ -227,6 +227,7 @@ impl State {
                 let name = &state.group.name;
                 self.actions.push(Action::Say(format!("{name} takes no requests yet: {reason}")));
             }
+            Finding::Waiting => state.is_held = true,
             Finding::Remark(words) => {
                 self.actions.push(Action::Say(format!("{} {words}", state.group.name)))
             }

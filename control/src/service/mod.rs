@@ -23,6 +23,7 @@ mod usage;
 
 pub use events::{Action, Copied, Event, Finding, Inspection, Route, Stop};
 pub use nodes::SILENT_AFTER;
+pub use report::bar;
 pub use usage::Counters;
 
 use crate::ending::Outcome;
@@ -64,6 +65,8 @@ pub struct Facts {
     pub shows_output: bool,
     /// Whether the request rules out replicas, so that a lost node ends the start at once.
     pub is_one_group: bool,
+    /// Whether it has work to finish, so that any other end cuts that off.
+    pub is_batch: bool,
     /// The fewest GPUs that the job has on any node.
     pub fewest_gpus: u32,
 }
@@ -253,6 +256,8 @@ impl State {
     pub fn exit_status(&self) -> i32 {
         match &self.ending {
             Some(Ending::Failed(_, status)) => *status,
+            Some(Ending::Stopped(Stop::Finished)) => 0,
+            Some(Ending::Stopped(stop)) if self.facts.is_batch => stop.status_before_ready(),
             Some(Ending::Stopped(stop @ Stop::Signal(Signal::SIGHUP))) => {
                 stop.status_before_ready()
             }
@@ -260,6 +265,16 @@ impl State {
             Some(Ending::Stopped(Stop::Signal(_))) if self.has_listened => 0,
             Some(Ending::Stopped(stop)) if !self.has_served() => stop.status_before_ready(),
             _ => 0,
+        }
+    }
+
+    /// What the script's wrapper is told.
+    pub fn outcome(&self) -> Outcome {
+        match &self.ending {
+            Some(Ending::Stopped(Stop::Dismissed | Stop::ScriptEnded)) if self.facts.is_batch => {
+                Outcome::Failed
+            }
+            ending => ending.as_ref().map_or(Outcome::Signalled, Ending::outcome),
         }
     }
 
@@ -325,6 +340,7 @@ impl State {
             let is_stuck = state.phase == Phase::Starting
                 && state.presence == Presence::Here
                 && !state.is_held
+                && !state.waits_for_script()
                 && now - state.progress_at > patience + measuring_period(patience) + HEARTBEAT;
             if is_stuck {
                 let (launch, stage) = state.slowest().unwrap_or_default();

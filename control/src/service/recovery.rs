@@ -4,7 +4,7 @@ use super::failure::{Culprit, Diagnosis, Trigger};
 use super::group::{GroupState, LaunchPhase, Phase};
 use super::nodes::NodePhase;
 use super::restarts::{PORT_TRIES, PORT_WAIT};
-use super::{Action, Ending, State};
+use super::{Action, Ending, State, Stop};
 use slurm_vllm_plan::ids::{GroupId, NodeId};
 use slurm_vllm_plan::values::show_duration;
 use std::collections::BTreeSet;
@@ -177,7 +177,8 @@ impl State {
         self.retire(id);
         // A stop that came after the failure, as from a script's closing `kill`, does not undo it.
         let have_all_failed = || self.groups.iter().all(|state| state.phase == Phase::Failed);
-        if self.remaining == 0 && (self.ending.is_none() || have_all_failed()) {
+        let is_finished = self.ending == Some(Ending::Stopped(Stop::Finished));
+        if self.remaining == 0 && (self.ending.is_none() || have_all_failed() && !is_finished) {
             let report =
                 lost.unwrap_or_else(|| self.facts.failure(&self.groups[id.index()], &diagnosis));
             self.ending = Some(Ending::Failed(format!("error: {report}"), diagnosis.status));

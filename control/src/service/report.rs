@@ -122,6 +122,11 @@ impl Facts {
     }
 }
 
+pub fn bar(fraction: f64) -> String {
+    let filled = (fraction * BAR_WIDTH as f64) as usize;
+    format!("[{}{}]", "#".repeat(filled), "-".repeat(BAR_WIDTH - filled))
+}
+
 /// "0-3, 6".
 fn ranges(numbers: &[usize]) -> String {
     let range = |run: &[usize]| match run {
@@ -167,8 +172,7 @@ impl State {
             true => format!("starting: {doing} (slowest: {})", self.facts.who(state, launch)),
             false => format!("starting: {doing}"),
         };
-        let filled = (stage.fraction() * BAR_WIDTH as f64) as usize;
-        Some((line, format!("[{}{}]", "#".repeat(filled), "-".repeat(BAR_WIDTH - filled))))
+        Some((line, bar(stage.fraction())))
     }
 
     /// What the instances have done, as far as that is known for sure.

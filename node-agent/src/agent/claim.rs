@@ -3,13 +3,14 @@
 use super::Agent;
 use super::launch::write_file;
 use crate::channel::tunnel;
+use crate::host::hooks::OFFLINE_PACKAGE;
 use crate::host::lease::Lease;
 use crate::host::os::env;
 use crate::host::os::private_dir::{self, PrivateDir};
 use crate::invocation::container::carry::STUB;
 use anyhow::{Context, Result, bail};
 use slurm_vllm_control::messages::{Claim, FromAgent};
-use slurm_vllm_plan::service::{copy_program, python_path, token_path};
+use slurm_vllm_plan::service::{WORKER_PROGRAM, copy_program, python_path, token_path};
 use std::collections::BTreeMap;
 use tokio::task::JoinSet;
 
@@ -17,6 +18,7 @@ const SITECUSTOMIZE: &str = concat!(
     include_str!("../../python/quick_imports.py"),
     include_str!("../../python/make_way.py")
 );
+const WORKER: &str = include_str!("../../python/slurm_worker.py");
 
 /// Another service took a GPU between the report and the claim.
 #[derive(Debug)]
@@ -125,11 +127,16 @@ impl Agent {
         let hook = format!("{}/sitecustomize.py", python_path(&self.setup.scratch));
         let files = [(token_path(&self.setup.scratch), token.as_str()), (hook, SITECUSTOMIZE)];
         let copy = self.setup.container.as_ref().map(|_| (copy_program(&self.setup.scratch), STUB));
+        let worker = OFFLINE_PACKAGE.iter().chain(&[(WORKER_PROGRAM, WORKER)]);
+        let worker = worker.filter(|_| self.setup.is_offline);
+        let worker = worker
+            .map(|(name, text)| (format!("{}/{name}", python_path(&self.setup.scratch)), *text));
         files
-            .iter()
-            .chain(&copy)
+            .into_iter()
+            .chain(copy)
+            .chain(worker)
             .filter(|(path, _)| !env::path(path).exists())
-            .try_for_each(|(path, text)| write_file(path, text))
+            .try_for_each(|(path, text)| write_file(&path, text))
     }
 }
 

@@ -15,7 +15,7 @@ use slurm_vllm_control::messages::{End, FromAgent, LaunchId};
 use slurm_vllm_control::record::log_name;
 use slurm_vllm_plan::ids::GroupId;
 use slurm_vllm_plan::service::{Launch, Role};
-use slurm_vllm_plan::text;
+use slurm_vllm_plan::{names, text};
 use std::sync::PoisonError;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
@@ -153,7 +153,8 @@ impl Agent {
         self.prepare_scratch()?;
         self.copies.check_twins()?;
         prepare_files(&launch)?;
-        let order = self.order(&launch, pin_cpus);
+        let mut order = self.order(&launch, pin_cpus);
+        order.env.extend(self.setup.is_offline.then(|| (names::RUN.into(), id.run.to_string())));
         let inside = launch.container.as_ref().zip(self.setup.container.as_ref());
         let door = inside.map(|(copy, container)| {
             anyhow::Ok((self.containers.open(copy, &self.setup, container)?, container.cwd.clone()))

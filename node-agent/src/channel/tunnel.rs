@@ -27,13 +27,18 @@ const PROBES: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(5))
     .with_retries(120);
 
+/// A tunnel, or a connection on this node.
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
 /// Opens tunnels to the server of `group`, through the agent that listens at `agent`.
 pub fn connector(keys: &Keys, agent: SocketAddr, group: GroupId) -> Connector {
     let keys = keys.clone();
     Connector::new(move || open(keys.clone(), agent, group))
 }
 
-pub(super) async fn open(keys: Keys, agent: SocketAddr, group: GroupId) -> io::Result<Outgoing> {
+pub async fn open(keys: Keys, agent: SocketAddr, group: GroupId) -> io::Result<Outgoing> {
     let tcp = TcpStream::connect(agent).await?;
     SockRef::from(&tcp).set_tcp_keepalive(&PROBES)?;
     let mut stream = keys.connect(Purpose::Tunnel, tcp).await?;
@@ -62,7 +67,7 @@ impl Servers {
             Listener::Unix(path) => Server::Unix(SocketFile::new(env::path(&path))),
             Listener::Loopback(port) => Server::Loopback(port),
             // These are reached without a tunnel.
-            Listener::Endpoint | Listener::Ray(_) => return,
+            Listener::Endpoint | Listener::Script | Listener::Ray(_) => return,
         };
         self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(group, server);
     }

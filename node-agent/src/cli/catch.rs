@@ -9,7 +9,7 @@ use crate::service;
 use anyhow::{Context, Result};
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::runtime::{self, Start};
-use slurm_vllm_plan::vllm::command::ServerCommand;
+use slurm_vllm_plan::vllm::command::{ServerCommand, Verb};
 use slurm_vllm_plan::vllm::flags::Flags;
 use slurm_vllm_plan::{names, tasks, text};
 use std::os::unix::process::CommandExt;
@@ -35,12 +35,16 @@ pub fn run(executable: &str, words: &[String]) -> Result<i32> {
         let started = with_hooks(&[&[program], &words[at + 1..]].concat(), &mut environment)?;
         arguments.splice(at.., started.into_iter().skip(1));
     } else {
-        match judge(executable, ServerCommand::of_process(&shown), Call::new)? {
+        let server = ServerCommand::of_process(&shown);
+        let is_llm = server.as_ref().is_some_and(|server| server.verb == Verb::Llm);
+        match judge(executable, server, Call::new)? {
             Verdict::Serve(call, options) => {
                 // So that `pkill -x vllm` and `killall vllm` find the service.
                 let _ = nix::sys::prctl::set_name(c"vllm");
                 return service::serve(*call, *options, None);
             }
+            // The script sees its link close, and makes its engine as written.
+            Verdict::Pass(_) if is_llm => return Ok(0),
             Verdict::Pass(variables) => environment.extend(variables),
             Verdict::Failed => return Ok(1),
         }
@@ -121,6 +125,9 @@ pub fn judge(
     if options.is_empty() {
         return pass("the job has no option for a server", Environment::new());
     }
+    if server.verb == Verb::Llm && !options.names_a_size() && options.backend.is_none() {
+        return pass("no option changes the shape of an LLM", Environment::new());
+    }
     let flags = Flags::parse(&server.args);
     let call = match call(server) {
         Ok(call) => call,
@@ -129,7 +136,11 @@ pub fn judge(
             return Ok(Verdict::Failed);
         }
     };
+    let is_left_out = options.only.as_deref().is_some_and(|only| !call.flags.is_named(only));
     match call.flags.reason_to_pass() {
+        None if is_left_out && call.server.verb == Verb::Llm => {
+            pass("the only option leaves it out", Environment::new())
+        }
         None => {
             log::warn_of_a_bad_level();
             let in_container = call.container.is_some();

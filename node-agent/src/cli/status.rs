@@ -115,6 +115,7 @@ fn describe(Found { folder, record, .. }: &Found) -> String {
     )];
     lines.extend(record.model.iter().map(|model| format!("model:  {model}")));
     lines.extend(record.url.iter().map(|url| format!("url:    {url}")));
+    lines.extend(record.batch.iter().map(|progress| format!("batch:  {progress}")));
     lines.push(format!("logs:   {}", folder.display()));
     lines.extend(record.failure.clone());
     if !record.ranks.is_empty() {

@@ -23,6 +23,12 @@ pub fn run(arguments: &Url) -> Result<i32> {
     loop {
         let mut found = services.look()?;
         found.retain(|found| !services.is_outdated(&found.record));
+        let offline = found.extract_if(.., |found| found.record.offline).count();
+        ensure!(
+            offline == 0 || !found.is_empty() || wait && !services.job_is_over(),
+            "job {} has only offline work, which has no URL; see `slurm-vllm status`",
+            services.job
+        );
         let live: Vec<_> = found.iter().filter(|found| !found.record.state.is_over()).collect();
         match (&live[..], found.last().map(|found| &found.record)) {
             ([one], _) if is_ready(one, arguments.all)? => {

@@ -16,8 +16,37 @@ const SITECUSTOMIZE: &str =
     concat!(include_str!("../../python/catch_server.py"), include_str!("../../python/make_way.py"));
 const PRELOAD: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/catch.so"));
 
-pub const FILES: [(&str, &[u8]); 2] =
-    [("sitecustomize.py", SITECUSTOMIZE.as_bytes()), ("catch.so", PRELOAD)];
+macro_rules! offline_package {
+    ($($name:literal),*) => {
+        &[$((
+            concat!("slurm_vllm_offline/", $name, ".py"),
+            include_str!(concat!("../../python/slurm_vllm_offline/", $name, ".py")),
+        )),*]
+    };
+}
+
+/// The Python package for offline work, which scripts and workers share.
+pub const OFFLINE_PACKAGE: &[(&str, &str)] = offline_package![
+    "__init__",
+    "adapters",
+    "arguments",
+    "batch_rows",
+    "batch_worker",
+    "engine",
+    "frames",
+    "gauges",
+    "link",
+    "llm",
+    "llm_worker",
+    "patches",
+    "session",
+    "worker"
+];
+
+pub fn files() -> impl Iterator<Item = (&'static str, &'static [u8])> {
+    let package = OFFLINE_PACKAGE.iter().map(|(name, text)| (*name, text.as_bytes()));
+    package.chain([("sitecustomize.py", SITECUSTOMIZE.as_bytes()), ("catch.so", PRELOAD)])
+}
 
 /// `salloc` has no link: a site's wrapper for it runs with the hooks, and would be sent in a circle.
 /// The library catches it, as it does a command that is called by its path.
@@ -48,10 +77,8 @@ fn write_missing(folder: &Path, links: &Links) -> std::io::Result<()> {
             std::os::unix::fs::symlink(&links.program, link)?;
         }
     }
-    let missing = FILES
-        .iter()
-        .map(|(name, bytes)| (folder.join(name), bytes))
-        .filter(|(path, _)| !path.exists());
+    let missing =
+        files().map(|(name, bytes)| (folder.join(name), bytes)).filter(|(path, _)| !path.exists());
     missing
         .into_iter()
         .try_for_each(|(path, bytes)| crate::host::os::replace_file(&path, bytes, Some(0o600)))

@@ -129,7 +129,8 @@ impl Call {
                 container.start.name()
             );
         }
-        let needs_port = !self.flags.has("uds") && !options.starts_first();
+        let needs_port =
+            !self.flags.has("uds") && !options.starts_first() && !self.server.verb.is_offline();
         ensure!(
             !(container.has_private_network() && needs_port && self.published().is_none()),
             "the server's {} container has a private network, in which nothing outside can serve; {}",
@@ -234,7 +235,7 @@ pub fn first_server(options: &Options) -> ServerCommand {
         // A site's wrapper for vllm may have any name.
         let (runner, entry) = words.split_at(words.len().saturating_sub(2));
         let (runner, entry) = (runner.to_vec(), entry[..1].to_vec());
-        ServerCommand { runner, python: Vec::new(), entry, args: Vec::new() }
+        ServerCommand { runner, entry, ..ServerCommand::plain(Vec::new()) }
     });
     server.args = options.model.iter().chain(options.args.iter().flatten()).cloned().collect();
     server

@@ -19,6 +19,8 @@ pub struct Installation {
     /// The folder of vLLM's package, on the host.
     pub package: Option<std::path::PathBuf>,
     pub has_hub_client: bool,
+    /// Whether its `run-batch` is made as our worker expects.
+    pub has_known_batch: bool,
     pub note: Option<String>,
 }
 
@@ -97,6 +99,7 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
             paths,
             package: None,
             has_hub_client: false,
+            has_known_batch: false,
             note,
         });
     }
@@ -129,6 +132,7 @@ pub async fn inspect(call: &Call, needs_vllm: bool) -> Result<Installation> {
         paths,
         package: on_host("vllm_package").map(|folder| env::path(folder)),
         has_hub_client: found.contains_key("huggingface_hub"),
+        has_known_batch: found.contains_key("batch"),
         note,
     })
 }

@@ -16,6 +16,7 @@ use crate::host::slurm::{self, Job};
 use crate::invocation::call::Call;
 use anyhow::{Context, Result, bail, ensure};
 use slurm_vllm_control::ending::{Address, Outcome};
+use slurm_vllm_control::feed::Progress;
 use slurm_vllm_control::messages::{ContainerSetup, Setup, measuring_period};
 use slurm_vllm_control::record::{Condition, Record};
 use slurm_vllm_control::service::{Facts, SILENT_AFTER};
@@ -25,11 +26,13 @@ use slurm_vllm_plan::runtime::pyxis;
 use slurm_vllm_plan::service::gpus::Portion;
 use slurm_vllm_plan::service::{Host, Territory, Workload};
 use slurm_vllm_plan::values::{Instances, Layout, NEVER};
+use slurm_vllm_plan::vllm::command::Verb;
 use slurm_vllm_plan::vllm::flags::Flags;
 use slurm_vllm_plan::vllm::version::{Build, Feature};
 use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use tokio::task::spawn_blocking;
 
@@ -63,7 +66,7 @@ pub struct Service {
     expected_in_copies: BTreeMap<String, String>,
     pub published: Option<Published>,
     /// This user's folder for what later jobs can reuse.
-    cache_dir: Option<PathBuf>,
+    pub cache_dir: Option<PathBuf>,
     pub patience: Duration,
     /// How long a silent node is waited for.
     silence_limit: Duration,
@@ -76,6 +79,8 @@ pub struct Service {
     pub owner: Owner,
     pub console: Console,
     pub events: Events,
+    /// A batch's, as its feeder last saw it.
+    progress: Mutex<Option<Progress>>,
     _name: Lease,
 }
 
@@ -103,7 +108,7 @@ impl Service {
                 call.env.retain(|name, _| !name.ends_with("VLLM_API_KEY"));
             }
             call.check_container(&options)?;
-            let published = match options.starts_first() {
+            let published = match options.starts_first() || call.server.verb.is_offline() {
                 true => None,
                 false => Published::of(&mut call, &owner, &site)?,
             };
@@ -135,6 +140,7 @@ impl Service {
                 cache_dir: cache_dir(&site, &call),
                 keys: Keys::new(&secret),
                 secret,
+                progress: Mutex::default(),
                 _name: lease,
                 call,
                 silence_limit: workload.options().silence_timeout.unwrap_or(slurms),
@@ -169,7 +175,16 @@ impl Service {
         }
     }
 
+    pub fn progress(&self) -> Option<Progress> {
+        *self.progress.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn set_progress(&self, progress: Progress) {
+        *self.progress.lock().unwrap_or_else(PoisonError::into_inner) = Some(progress);
+    }
+
     pub fn facts(&self) -> Facts {
+        let is_batch = self.workload.verb() == Some(Verb::RunBatch);
         let is_one_group = self.workload.server().is_none_or(|request| {
             request.shape.instances == Instances::Exactly(1)
                 || request.demand().settled_layout() == Some(Layout::Dp)
@@ -181,12 +196,13 @@ impl Service {
             log_dir: self.log_dir.clone(),
             patience: self.patience,
             silence_limit: self.silence_limit,
-            idle_timeout: self.workload.options().idle_timeout,
+            idle_timeout: self.workload.options().idle_timeout.filter(|_| !is_batch),
             sampling: (watch::stall_limit(self) / 4).min(Duration::from_secs(2)),
             drain: self.drain,
             shows_output: !self.workload.is_managed(),
             fewest_gpus: self.step_shape.fewest_gpus,
             is_one_group,
+            is_batch,
         }
     }
 
@@ -213,6 +229,7 @@ impl Service {
             step_env: slurm::step_environment(),
             own_variables: own_variables(&self.call),
             portion: self.workload.server().map_or(Portion::WHOLE, Portion::of),
+            is_offline: self.workload.is_offline(),
             link_timeout: self.silence_limit.max(SILENT_AFTER) + AGENT_MARGIN,
             measuring_period: measuring_period(self.patience),
             log_mode: self.log_mode(),
@@ -257,6 +274,8 @@ impl Service {
             key_file: self.managed_key.as_ref().map(|_| text::from_os(self.key_file())),
             tp: self.workload.server().map_or(1, |request| request.shape.tp),
             pp: self.workload.server().map_or(1, |request| request.pp),
+            offline: self.workload.is_offline(),
+            port: self.call.flags.port().filter(|_| !self.workload.is_offline()),
             ..new_record(self.job, self.name.clone(), &self.call.flags)
         }
     }

@@ -31,9 +31,14 @@ const HOLDER_TIME: Duration = Duration::from_secs(1);
 
 pub struct Front {
     pub gateway: Option<Gateway>,
-    pub url: String,
+    /// Offline work has none.
+    pub url: Option<String>,
     pub port: Option<u16>,
     _lease: Option<Lease>,
+}
+
+impl Front {
+    const ABSENT: Self = Self { gateway: None, url: None, port: None, _lease: None };
 }
 
 /// Takes what it needs from `state` at once, so that the opening can be a task of its own.
@@ -51,7 +56,7 @@ pub fn open(
     };
     async move {
         let Some(request) = service.workload.server() else {
-            return Ok(Front { gateway: None, url: ray_address, port: None, _lease: None });
+            return Ok(Front { url: Some(ray_address), ..Front::ABSENT });
         };
         let own_address = match own {
             Some(address) => address,
@@ -92,6 +97,7 @@ async fn listen(
     let port = if let Endpoint::Tcp { port, .. } = endpoint { Some(port) } else { None };
     let port = published.map(|it| it.port).or(port);
     let (listen, url) = match endpoint {
+        Endpoint::Absent => return Ok(Front::ABSENT),
         Endpoint::Unix(path) => {
             let path = service.call.host_path(&path);
             (Listen::Unix(path.clone()), format!("unix:{}", path.display()))
@@ -111,7 +117,7 @@ async fn listen(
         }
     };
     if !behind_gateway {
-        return Ok(Front { gateway: None, url, port, _lease: None });
+        return Ok(Front { gateway: None, url: Some(url), port, _lease: None });
     }
     for flag in ["ssl-ciphers", "enable-ssl-refresh"].into_iter().filter(|flag| flags.has(flag)) {
         service.console.say(&format!("warning: the gateway does not implement --{flag}"));
@@ -124,7 +130,7 @@ async fn listen(
     let limits = Limits { failing_time: watch::stall_limit(service) / 10, ..Limits::default() };
     let files = Arc::new(Originals { call: service.call.clone(), copies });
     let gateway = Gateway::bind_with(Config { listen, tls, keys, limits }, files).await?;
-    Ok(Front { gateway: Some(gateway), url, port, _lease: lease })
+    Ok(Front { gateway: Some(gateway), url: Some(url), port, _lease: lease })
 }
 
 fn tls(service: &Service) -> Result<Option<Tls>> {
@@ -143,9 +149,10 @@ fn tls(service: &Service) -> Result<Option<Tls>> {
     }))
 }
 
-/// How to reach a group's API server; `None` for Ray alone.
+/// How to reach a group's API server; `None` for Ray alone, and for offline work.
 pub fn target(service: &Service, state: &State, group: GroupId) -> Result<Option<Target>> {
-    let Some((request, server)) = service.workload.server().zip(state.server(group)) else {
+    let request = service.workload.server().filter(|request| request.endpoint != Endpoint::Absent);
+    let Some((request, server)) = request.zip(state.server(group)) else {
         return Ok(None);
     };
     let is_here = Some(server.group.head()) == service.script_node;
@@ -183,7 +190,7 @@ pub fn address(call: &Call, options: &Options) -> Address {
     let published = call.published().filter(|_| !options.starts_first()).map(|(_, port)| port);
     let port = call.flags.number("port").ok().map(|port| published.or(options.port).or(port));
     match (call.flags.value("uds"), port) {
-        _ if options.ray => Address::Unknown,
+        _ if options.ray || call.server.verb.is_offline() => Address::Unknown,
         (Some(path), _) => Address::Socket(text::from_os(call.host_path(path))),
         (_, Some(Some(port))) => Address::Port(port),
         (_, Some(None)) if options.model.is_none() => Address::Port(DEFAULT_PORT),

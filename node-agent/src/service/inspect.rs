@@ -1,6 +1,7 @@
 //! Finds out on the script's node, while the agents start, all that planning needs from there.
 
 use super::files::{self, Kind, Named, Source};
+use super::offline::{self, Offline};
 use super::{Service, download, own_ray};
 use crate::host::lease::{self, Lease, Owner};
 use crate::host::os::{env, mounts, private_dir};
@@ -11,7 +12,9 @@ use slurm_vllm_control::service::Inspection;
 use slurm_vllm_model::{Location, Model};
 use slurm_vllm_plan::service::{Planner, Request, Setting, Workload};
 use slurm_vllm_plan::text;
+use slurm_vllm_plan::vllm::command::Verb;
 use std::path::PathBuf;
+use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 
@@ -20,6 +23,7 @@ pub struct Inspected {
     pub files: ScriptFiles,
     /// Services of one script plan one at a time, so that each sees what the others have taken.
     pub turn: Option<Lease>,
+    pub offline: Option<Offline>,
 }
 
 /// The files that other nodes may need copies of.
@@ -55,7 +59,9 @@ struct Found {
     refuses_statistics: bool,
 }
 
-pub async fn run(service: &Service) -> Result<Inspected> {
+/// `None` if the service has nothing left to do.
+pub async fn run(service: &Arc<Service>) -> Result<Option<Inspected>> {
+    let source = offline::Source::open(service).await?;
     // It runs the script's Python, which may hang as the server would have.
     let mut found = tokio::time::timeout(service.patience, look(service)).await.ok().context(
         "the script's Python or its files did not answer in time; check their file system",
@@ -65,6 +71,14 @@ pub async fn run(service: &Service) -> Result<Inspected> {
         Some(request) => download(service, request, &mut found).await?,
         None => false,
     };
+    let mut offline = None;
+    if let Some(source) = source {
+        let (model, vllm) = (found.model.location.clone(), found.installation.software.vllm);
+        offline = Offline::start(service, source, model, vllm).await?;
+        if offline.is_none() {
+            return Ok(None);
+        }
+    }
     let folder = request.and_then(|request| plainly_loaded(request, &found.model.location));
     let is_plain = folder.is_some();
     let weights = spawn_blocking(move || {
@@ -92,6 +106,7 @@ pub async fn run(service: &Service) -> Result<Inspected> {
         own_caches: service.site.cache_dir.is_some(),
         own_ray,
         kept_from_ray_workers: found.kept_from_ray_workers,
+        worker_job: offline.as_ref().map(|it| it.worker_job.clone()).unwrap_or_default(),
         ..Setting::new(installation.software, service.scratch.clone())
     };
     let planner = Planner {
@@ -117,7 +132,7 @@ pub async fn run(service: &Service) -> Result<Inspected> {
     let waiting = Owner::new("another service that is starting");
     waiting.announce_stop();
     let turn = waiting.take(&lease::job_name(service.job, "planning")).await.ok();
-    Ok(Inspected { inspection, files, turn })
+    Ok(Some(Inspected { inspection, files, turn, offline }))
 }
 
 async fn look(service: &Service) -> Result<Found> {
@@ -164,9 +179,11 @@ async fn look(service: &Service) -> Result<Found> {
 /// On any other fault than a sure one, the ranks read it as they always would.
 async fn download(service: &Service, request: &Request, found: &mut Found) -> Result<bool> {
     let several_readers = service.hosts.len() > 1 || request.shape.least() > 1;
+    // A batch has to know its model before it can tell which earlier answers hold.
+    let is_needed = several_readers || request.server.verb == Verb::RunBatch;
     let mut offline = false;
     if found.installation.has_hub_client
-        && several_readers
+        && is_needed
         && matches!(found.model.location, Location::Download)
     {
         let (python, call) = (&found.installation.software.python, service.call.clone());

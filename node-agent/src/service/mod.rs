@@ -3,6 +3,7 @@
 //! `slurm_vllm_control::service` decides. This layer brings it events and carries out its actions.
 
 mod agents;
+mod as_written;
 mod console;
 mod context;
 mod copies;
@@ -12,6 +13,7 @@ mod files;
 mod holders;
 mod inspect;
 mod listing;
+mod offline;
 mod own_ray;
 mod published;
 mod reporter;
@@ -39,6 +41,7 @@ use slurm_vllm_control::ending::{Address, Outcome};
 use slurm_vllm_control::service::Event;
 use slurm_vllm_plan::ids::NodeId;
 use slurm_vllm_plan::options::Options;
+use slurm_vllm_plan::vllm::command::Verb;
 use std::sync::Arc;
 use tokio::sync::mpsc;
 
@@ -80,6 +83,9 @@ type Inbox = mpsc::UnboundedReceiver<Input>;
 
 /// Runs a service to its end, and returns the status to exit with.
 pub fn serve(call: Call, options: Options, name: Option<String>) -> Result<i32> {
+    if let Some(status) = as_written::run_unknown_batch(&call)? {
+        return Ok(status);
+    }
     // The job's warnings are for its script.
     raw::ignore(&[Signal::SIGUSR1, Signal::SIGUSR2]);
     os::raise_limits();
@@ -104,6 +110,11 @@ pub fn serve(call: Call, options: Options, name: Option<String>) -> Result<i32> 
     status
 }
 
+/// A script outlives the service of its `LLM`, and its own status says how the work went.
+fn outcome_of(verb: Verb, outcome: Outcome) -> Outcome {
+    if verb == Verb::Llm { Outcome::Signalled } else { outcome }
+}
+
 async fn begin(
     call: Call,
     options: Options,
@@ -113,7 +124,9 @@ async fn begin(
     (events, mut inbox): (Events, Inbox),
 ) -> i32 {
     let (flags, secrets, given_name) = (call.flags.clone(), call.secrets(), name.clone());
+    let verb = call.server.verb;
     let fail = |error: anyhow::Error, outcome| {
+        let outcome = outcome_of(verb, outcome);
         let report = Redactor::new(&secrets).text(format!("error: {error:#}"));
         console.fail(&report);
         console.ended(outcome, None);
@@ -133,7 +146,7 @@ async fn begin(
             Err(error) => fail(error, Outcome::Failed),
         },
         Some(Input::Event(Event::Stop(stop))) = inbox.recv() => {
-            console.ended(stop.outcome(), None);
+            console.ended(outcome_of(verb, stop.outcome()), None);
             stop.status_before_ready()
         }
     }

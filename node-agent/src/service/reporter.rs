@@ -5,16 +5,20 @@ use super::endpoint::Front;
 use crate::channel::notes::Note;
 use crate::host::Redactor;
 use slurm_vllm_control::ending::Outcome;
-use slurm_vllm_control::record::{REFRESH, Record};
-use slurm_vllm_control::service::{Ending, State};
+use slurm_vllm_control::feed::Progress;
+use slurm_vllm_control::record::{Condition, REFRESH, Record};
+use slurm_vllm_control::service::{Ending, State, Stop, bar};
 use slurm_vllm_plan::names;
 use slurm_vllm_plan::service::{Workload, token_path};
+use slurm_vllm_plan::text::count;
 use slurm_vllm_plan::values::show_duration;
+use slurm_vllm_plan::vllm::command::Verb;
 use std::sync::Arc;
 use std::time::Duration;
 
 /// Progress lines in a log come ever more rarely, between these bounds.
 const PROGRESS_EVERY: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(300));
+const BATCH_LINE_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Reporter {
     service: Arc<Service>,
@@ -47,7 +51,7 @@ impl Reporter {
     }
 
     pub fn starting(&mut self, state: &State, front: &Front) {
-        (self.record.url, self.record.port) = (Some(front.url.clone()), front.port);
+        (self.record.url, self.record.port) = (front.url.clone(), front.port);
         let Service { name, log_dir, console, .. } = &*self.service;
         let (summary, logs) = (summary(state), log_dir.display());
         console.say_unmarked(&format!("starting {name}: {summary}; logs are in {logs}"));
@@ -62,8 +66,8 @@ impl Reporter {
         let console = &self.service.console;
         console.bar(String::new());
         console.say_unmarked(&format!(
-            "ready at {} after {}: {}, {}{}",
-            front.url,
+            "ready{} after {}: {}, {}{}",
+            front.url.as_ref().map_or(String::new(), |url| format!(" at {url}")),
             show_duration(took),
             self.service.name,
             if state.groups().len() > 1 { "with 1 of " } else { "" },
@@ -72,8 +76,9 @@ impl Reporter {
         if state.facts().idle_timeout.is_some() && !state.sees_traffic() {
             console.say("warning: idle-timeout is off, as vLLM publishes no request counts; drop --disable-log-stats");
         }
-        console
-            .note(Note::Ready { variables: self.variables(state, &front.url), port: front.port });
+        let variables = self.variables(state, front.url.as_deref().unwrap_or_default());
+        console.note(Note::Ready { variables, port: front.port });
+        self.progress.2 = PROGRESS_EVERY.0;
     }
 
     /// The variables for a script that waits for this service.
@@ -105,13 +110,19 @@ impl Reporter {
     pub fn tick(&mut self, state: &State) {
         let (console, now) = (&self.service.console, state.clock());
         let (last_line, said_at, every) = &mut self.progress;
-        match state.progress() {
-            progress if console.is_terminal => {
+        let is_at_work = self.record.state == Condition::Serving;
+        let batch = self.service.progress().filter(|it| is_at_work && it.seconds_left.is_some());
+        let bar = |it: Progress| (it.to_string(), bar(it.done as f64 / it.rows as f64));
+        // A batch may run for days, and a time limit is planned by its last line.
+        let longest = if batch.is_some() { BATCH_LINE_EVERY } else { PROGRESS_EVERY.1 };
+        match batch.map(bar).or_else(|| state.progress()) {
+            // vLLM draws its own bar for the script.
+            progress if console.is_terminal && self.service.workload.verb() != Some(Verb::Llm) => {
                 console.bar(progress.map_or(String::new(), |(line, bar)| format!("{bar} {line}")))
             }
             Some((line, _)) if line != *last_line && now - *said_at >= *every => {
                 console.say(&line);
-                (*last_line, *said_at, *every) = (line, now, (*every * 2).min(PROGRESS_EVERY.1));
+                (*last_line, *said_at, *every) = (line, now, (*every * 2).min(longest));
             }
             _ => {}
         }
@@ -124,6 +135,7 @@ impl Reporter {
 
     fn describe(&mut self, state: &State) {
         state.describe(&mut self.record);
+        self.record.batch = self.service.progress();
         self.record.failure = self.record.failure.take().map(|report| self.redactor.text(report));
     }
 
@@ -148,6 +160,16 @@ impl Reporter {
             let up = show_duration(began.elapsed().saturating_sub(ready));
             let first = format!("{name} was ready after {} and up for {up}", show_duration(ready));
             console.say_unmarked(&[vec![first], state.summary()].concat().join("\n"));
+        }
+        if let Some(progress) = self.record.batch {
+            let Progress { rows, done, failed, .. } = progress;
+            console.say(&match state.ending() {
+                Some(Ending::Stopped(Stop::Finished)) => {
+                    format!("{} answered and {failed} failed", count(rows - failed, "row"))
+                }
+                _ if done == 0 => "no row was done".into(),
+                _ => format!("cut short with {done} of {} done, of which {failed} failed; the same command does the rest", count(rows, "row")),
+            });
         }
         if let (Some(Ending::Failed(..)), Some(report)) = (state.ending(), &self.record.failure) {
             console.fail(report);

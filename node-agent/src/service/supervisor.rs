@@ -5,9 +5,10 @@ use super::copies::Copies;
 use super::endpoint::{self, Front};
 use super::holders::Holder;
 use super::inspect::{self, Inspected, ScriptFiles};
+use super::offline::Offline;
 use super::reporter::Reporter;
 use super::watch::{self, Beginning, Watch};
-use super::{Inbox, Input, Service, stop};
+use super::{Inbox, Input, Service, outcome_of, stop};
 use crate::host::lease::Lease;
 use slurm_vllm_control::ending::Outcome;
 use slurm_vllm_control::messages::{FromAgent, ToAgent};
@@ -35,6 +36,7 @@ struct Supervisor {
     /// `None` until the first nodes are given their files.
     copies: Option<Copies>,
     front: Option<Front>,
+    offline: Option<Offline>,
     watches: HashMap<GroupId, (JoinHandle<()>, Arc<Notify>)>,
     /// Stops the service just before Slurm kills the job.
     last_moment: Option<JoinHandle<()>>,
@@ -51,6 +53,7 @@ pub async fn run(service: Arc<Service>, mut inbox: Inbox) -> i32 {
         files: ScriptFiles::default(),
         copies: None,
         front: None,
+        offline: None,
         watches: HashMap::new(),
         last_moment: None,
         service,
@@ -74,7 +77,10 @@ impl Supervisor {
         let service = self.service.clone();
         self.tasks.spawn(async move {
             let inspected = inspect::run(&service).await;
-            service.events.bring_or_fail(inspected.map(|it| Input::Inspected(Box::new(it))));
+            service.events.bring_or_fail(inspected.map(|it| match it {
+                Some(inspected) => Input::Inspected(Box::new(inspected)),
+                None => Input::Event(Event::Stop(Stop::Finished)),
+            }));
         });
     }
 
@@ -95,10 +101,10 @@ impl Supervisor {
                 self.agents.add(node, link)
             }
             Input::Inspected(inspected) => {
-                let Inspected { inspection, files, turn } = *inspected;
+                let Inspected { inspection, files, turn, offline } = *inspected;
                 let vllm = inspection.planner.setting.software.vllm;
                 tracing::debug!(%vllm, "the script's Python and files have been inspected");
-                (self.files, self.turn) = (files, turn);
+                (self.files, self.turn, self.offline) = (files, turn, offline);
                 Event::Inspected(Box::new(inspection))
             }
             Input::EndpointOpened(front) => {
@@ -192,11 +198,15 @@ impl Supervisor {
     fn carry_out(&mut self, action: Action) {
         match &action {
             // These hold the user's text, and the agents log their orders themselves.
+            Action::StartInScript(_) => {}
             Action::Send(..) | Action::Say(_) | Action::Output { .. } | Action::Wake(_) => {}
             action => tracing::debug!(?action, "decided"),
         }
         match action {
             Action::Send(node, order) => self.agents.send(node, order),
+            Action::StartInScript(launch) => {
+                self.offline.iter().for_each(|it| it.start_in_script(launch.clone(), &self.state))
+            }
             Action::Dismiss(node) => {
                 self.agents.dismiss(node);
                 self.copies.iter().for_each(|copies| copies.forget(node));
@@ -216,6 +226,7 @@ impl Supervisor {
             Action::LeaveBehind(node) => self.copies.iter().for_each(|it| it.leave_behind(node)),
             Action::OpenEndpoint => {
                 let copies = self.copies.clone().unwrap_or_default();
+                self.offline.iter().for_each(|it| it.open(&self.state, copies.clone()));
                 let opening = endpoint::open(self.service.clone(), &self.state, copies);
                 let events = self.service.events.clone();
                 self.tasks.spawn(async move {
@@ -231,13 +242,16 @@ impl Supervisor {
             Action::Suspend(group) => {
                 self.unwatch(group);
                 self.gateway().into_iter().for_each(|gateway| gateway.suspend(group.index()));
+                self.offline.iter().for_each(|offline| offline.withdraw(group, false));
             }
             Action::Withdraw(group) => {
                 self.unwatch(group);
                 self.gateway().into_iter().for_each(|gateway| gateway.remove(group.index()));
+                self.offline.iter().for_each(|offline| offline.withdraw(group, true));
             }
             Action::Retire(group) => {
-                self.gateway().into_iter().for_each(|gateway| gateway.retire(group.index()))
+                self.gateway().into_iter().for_each(|gateway| gateway.retire(group.index()));
+                self.offline.iter().for_each(|offline| offline.retire(group));
             }
             Action::Say(lines) => self.reporter.say(lines),
             Action::Output { is_stderr, text } => self.service.console.forward(is_stderr, &text),
@@ -272,6 +286,12 @@ impl Supervisor {
 
     fn watch(&mut self, group: GroupId, run: u32, beginning: Beginning) {
         self.unwatch(group);
+        if let Some((offline, server)) = self.offline.as_ref().zip(self.state.server(group)) {
+            return match offline.connect(&self.service, &server, run) {
+                Ok(link) => self.watches.extend(link.map(|link| (group, link))),
+                Err(error) => self.service.events.send(Event::Failed(format!("{error:#}"))),
+            };
+        }
         let target = match endpoint::target(&self.service, &self.state, group) {
             Ok(Some(target)) => target,
             Ok(None) => return,
@@ -296,8 +316,11 @@ impl Supervisor {
             gateway.close(CLOSING_TIME).await;
         }
         self.front = None;
+        if let Some(offline) = self.offline.take() {
+            offline.close().await;
+        }
         let service = self.service.clone();
-        let mut outcome = self.state.ending().map_or(Outcome::Signalled, |ending| ending.outcome());
+        let mut outcome = outcome_of(service.call.server.verb, self.state.outcome());
         // Another server that was still loading at the first look may have taken the port since.
         if let Some(port) = self.reporter.port_never_served()
             && outcome == Outcome::Failed

@@ -34,6 +34,12 @@ pub fn stall_limit(service: &Service) -> Duration {
     Limits::of(service).later
 }
 
+/// The same for its first token, and for later ones.
+pub fn limits(service: &Service) -> (Duration, Duration) {
+    let Limits { first, later } = Limits::of(service);
+    (first, later)
+}
+
 struct Limits {
     /// The first request may compile kernels, and is a part of the start.
     first: Duration,

@@ -42,8 +42,10 @@ pub fn words(
         "SLURM_JOB_NAME" => !line.has("job-name"),
         name => exports_all && !container::is_plain_name(name),
     });
-    environment
-        .insert(names::ENTER.into(), container::step_code(tasks, &carry::files(), &restored));
+    let (offline, files): (Vec<_>, Vec<_>) =
+        carry::files().into_iter().partition(|(name, _)| name.contains('/'));
+    environment.insert(names::ENTER.into(), container::step_code(tasks, &files, &restored));
+    environment.insert(names::ENTER_OFFLINE.into(), container::offline_code(&offline));
     environment.insert(names::RELAY.into(), address);
 
     // Slurm would name the step after `sh`, and end the first task when the others have ended.

@@ -157,7 +157,7 @@ fn name_idle<'a>(
     let why = match has_service {
         true => "no service uses them; check the options' sizes, and that `only` names the server",
         false => {
-            "no server has been taken over yet; one that places its own ranks, or starts in a step of several tasks, is not"
+            "no server, run-batch or LLM() has been taken over yet; one that places its own ranks, or starts in a step of several tasks, is not"
         }
     };
     let more = if idle.len() > places.len() { ", …" } else { "" };

@@ -5,9 +5,12 @@ use crate::host::os::processes::{self, Tree};
 use crate::invocation::container::stub;
 use nix::unistd::Pid;
 use slurm_vllm_plan::names;
-use slurm_vllm_plan::vllm::command::{self, ServerCommand};
+use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::vllm::flags::Flags;
 use std::collections::HashSet;
+
+/// A script keeps this file open once it has made an `LLM`.
+const LLM_HOOK: &str = "slurm_vllm_offline/llm.py";
 
 #[derive(Default)]
 pub struct UncaughtServers {
@@ -25,10 +28,12 @@ impl UncaughtServers {
         for pid in tree.descendants(Pid::this()) {
             let words = processes::command_line(pid);
             let kind = uncaught(&words, has_our_ray);
-            let Some(kind) = kind.filter(|_| !stub::is_stub(pid)) else { continue };
+            let Some(kind) = kind.filter(|_| !stub::is_stub(pid) && !is_run_by_us(pid)) else {
+                continue;
+            };
             suspects.insert(pid);
             let explained = kind == Kind::Offline
-                && (!self.warned.is_empty() || has_our_ray || is_under_a_server(pid, &tree));
+                && (!self.warned.is_empty() || has_our_ray || is_accounted_for(pid, &tree));
             if self.seen_once.contains(&pid) && !explained && self.warned.insert(kind) {
                 warning = Some(explain(kind, pid));
             }
@@ -43,15 +48,13 @@ enum Kind {
     Server,
     /// A server in a container runtime that the hooks do not reach.
     Docker,
-    /// An engine inside some program, with no server.
+    /// An engine inside some program, such as an `AsyncLLM`.
     Offline,
 }
 
 fn uncaught(words: &[String], has_our_ray: bool) -> Option<Kind> {
     let program = slurm_vllm_plan::text::base_name(words.first()?);
-    if program.starts_with("VLLM::EngineCore")
-        || command::is_offline_engine(words) && program.starts_with("python")
-    {
+    if program.starts_with("VLLM::EngineCore") {
         return Some(Kind::Offline);
     }
     let has = |wanted: &str| words.iter().any(|word| word == wanted);
@@ -65,11 +68,13 @@ fn uncaught(words: &[String], has_our_ray: bool) -> Option<Kind> {
     (!has_our_ray && Flags::parse(&server.args).reason_to_pass().is_none()).then_some(Kind::Server)
 }
 
-/// Whether an engine belongs to a server that was left alone.
-fn is_under_a_server(engine: Pid, tree: &Tree) -> bool {
+/// Whether an engine belongs to a server that was left alone, or to an `LLM` that the hook has
+/// seen, which says itself what it does.
+fn is_accounted_for(engine: Pid, tree: &Tree) -> bool {
     let serves = |pid: &Pid| {
         ServerCommand::recognise(&processes::command_line(*pid))
             .is_some_and(|server| server.runner.is_empty())
+            || processes::open_files(*pid).iter().any(|file| file.target.ends_with(LLM_HOOK))
     };
     tree.descendants(Pid::this())
         .into_iter()
@@ -77,12 +82,17 @@ fn is_under_a_server(engine: Pid, tree: &Tree) -> bool {
         .any(|server| tree.descendants(server).contains(&engine))
 }
 
+/// A supervisor runs a `run-batch` that it does not know as written, and has said so.
+fn is_run_by_us(pid: Pid) -> bool {
+    processes::variable(pid, names::AS_WRITTEN).is_some()
+}
+
 fn explain(kind: Kind, pid: Pid) -> String {
     let is_contained = processes::has_other_namespace(pid, "mnt");
     let (what, fix) = match kind {
         Kind::Offline => (
-            "an offline vLLM engine is no server",
-            "submit with --vllm-ray, and give it distributed_executor_backend=\"ray\"",
+            "the script has made a vLLM engine in a way that cannot be scaled",
+            "use LLM(…), `vllm run-batch` or `vllm serve`, and keep PYTHONPATH or LD_PRELOAD for it",
         ),
         Kind::Docker => (
             "Docker's daemon starts its containers outside the job, so a server there is not scaled",

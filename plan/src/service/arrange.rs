@@ -9,6 +9,7 @@ use crate::placement::{self, Instance};
 use crate::shape::Shape;
 use crate::text::count;
 use crate::values::{Backend, Instances, Layout};
+use crate::vllm::command::Verb;
 use crate::vllm::version::Feature;
 use crate::{Result, refuse};
 
@@ -69,10 +70,15 @@ impl Planner {
         let model = self.model.as_deref();
         let with_experts = model.filter(|model| model.has_experts());
         let experts = if with_experts.is_some() { Experts::Whole } else { Experts::None };
-        let (mut arrangement, mut groups) = self.arrange_server(request, pool, experts)?;
+        let (mut arrangement, mut groups) = self.arrange_fitting(request, pool, experts)?;
         let memory = checks::gpu_memory_bytes(&groups, pool);
         if with_experts.is_some_and(|model| model.must_be_cut(groups.len() as u32, memory)) {
-            (arrangement, groups) = self.arrange_server(request, pool, Experts::TooLarge)?;
+            (arrangement, groups) = self.arrange_fitting(request, pool, Experts::TooLarge)?;
+        }
+        if request.server.verb == Verb::Llm && self.setting.script_node != Some(groups[0].head()) {
+            refuse!(
+                "the first instance of LLM() is the script's own, and this node has no free GPU for it; run the script on a node of the job, as with srun"
+            );
         }
         if let Some(model) = model {
             let memory = checks::gpu_memory_bytes(&groups, pool);
@@ -171,6 +177,33 @@ impl Planner {
         offer::offers(request, pool, own, choices, is_at_home, own_ray)
     }
 
+    /// Offline work gets done on fewer instances too, only later.
+    fn arrange_fitting(
+        &self,
+        request: &Request,
+        pool: &Pool,
+        experts: Experts,
+    ) -> Result<(Arrangement, Vec<Group>)> {
+        self.arrange_server(request, pool, experts).or_else(|refusal| {
+            if !request.server.verb.is_offline() || request.shape.least() == 1 {
+                return Err(refusal);
+            }
+            let shape = Shape { instances: Instances::Auto, ..request.shape };
+            let fewer = self.arrange_server(&Request { shape, ..request.clone() }, pool, experts);
+            let is_fewer = |groups: &[Group]| {
+                groups.iter().flat_map(|it| &it.instances).count() < request.shape.least() as usize
+            };
+            let Some(mut fewer) = fewer.ok().filter(|(_, groups)| is_fewer(groups)) else {
+                return Err(refusal);
+            };
+            fewer
+                .0
+                .notes
+                .insert(0, format!("warning: going on with fewer instances, as {refusal}"));
+            Ok(fewer)
+        })
+    }
+
     fn arrange_server(
         &self,
         request: &Request,
@@ -183,7 +216,11 @@ impl Planner {
         let conditions = Conditions {
             vllm: self.setting.software.vllm,
             has_ray: self.setting.software.ray.is_some(),
-            site_layout: self.setting.site_layout,
+            // A slow or dead replica holds up no other's rows.
+            site_layout: match request.server.verb {
+                Verb::Serve => self.setting.site_layout,
+                Verb::RunBatch | Verb::Llm => Some(Layout::Replicas),
+            },
             all2all_backend: self.setting.env.get("VLLM_ALL2ALL_BACKEND").map(String::as_str),
             own_ray,
             experts,
@@ -248,11 +285,16 @@ impl Planner {
         // Only a gateway sees the calls before which the other nodes' files have to be refreshed.
         let may_refresh = self.weights_can_change() && groups[0].nodes().len() > 1;
         let is_remote = self.setting.script_node != Some(groups[0].head());
-        let by_default = if layout == Layout::Replicas { REPLICA_RESTARTS } else { 0 };
+        let is_offline = request.server.verb.is_offline();
+        if are_replicas && request.flags.has("enable-metrics") {
+            notes.push("--enable-metrics shows the first instance alone".into());
+        }
+        let restarts_freely = layout == Layout::Replicas || is_offline;
+        let by_default = if restarts_freely { REPLICA_RESTARTS } else { 0 };
         let arrangement = Arrangement {
             layout: Some(layout),
             backend,
-            has_gateway: are_replicas || is_remote || is_managed || may_refresh,
+            has_gateway: !is_offline && (are_replicas || is_remote || is_managed || may_refresh),
             restarts: request.options.restarts.unwrap_or(by_default),
             summary: summary(request, layout, backend, &instances),
             notes,

@@ -4,8 +4,9 @@ use super::builder::Builder;
 use super::environment::Env;
 use super::paths::replace_in_server;
 use super::{Arrangement, Launch, Listener, Part, Plan, Request, Role};
-use crate::ids::NodeId;
+use crate::ids::{GroupId, NodeId};
 use crate::values::Backend;
+use crate::vllm::command::Verb;
 use crate::vllm::version::Feature;
 use std::collections::BTreeMap;
 
@@ -14,7 +15,7 @@ use std::collections::BTreeMap;
 pub const PATIENCE_SECONDS: &str = "86400";
 
 /// The flags that say where a server runs; the plan decides these.
-const PLACEMENT: &[&str] = &[
+pub const PLACEMENT: &[&str] = &[
     "tensor-parallel-size",
     "pipeline-parallel-size",
     "data-parallel-size",
@@ -75,9 +76,12 @@ impl Builder<'_> {
             Backend::Mp if self.group.instances[0].len() > 1 => (Vec::new(), self.spanning()),
             Backend::Mp => (Vec::new(), self.data_parallel(request)),
         };
-        let listener = if !arrangement.has_gateway {
+        let verb = request.server.verb;
+        let listener = if verb == Verb::Llm && self.group.id == GroupId::FIRST {
+            Listener::Script
+        } else if !arrangement.has_gateway && verb == Verb::Serve {
             Listener::Endpoint
-        } else if self.setting.software.vllm.has(Feature::UnixSocket) {
+        } else if verb.is_offline() || self.setting.software.vllm.has(Feature::UnixSocket) {
             Listener::Unix(format!("{}/{}.sock", self.setting.scratch, self.group.id))
         } else {
             Listener::Loopback(self.ports.take(self.group.head()))
@@ -204,7 +208,10 @@ impl Builder<'_> {
         let Server { label, node, gpus, mut added, mut env } = server;
         let mut dropped = PLACEMENT.to_vec();
         let mut stale = Vec::new();
-        if *listener != Listener::Endpoint {
+        let is_offline = request.server.verb.is_offline();
+        if is_offline {
+            dropped.extend(self.withheld_from_worker(role));
+        } else if *listener != Listener::Endpoint {
             dropped.extend(ENDPOINT);
         }
         match (role, listener) {
@@ -222,7 +229,8 @@ impl Builder<'_> {
             _ => {}
         }
         let ranks = added.iter().find(|(name, _)| *name == "data-parallel-size");
-        let ranks = ranks.and_then(|(_, size)| size.parse().ok()).filter(|_| role == Role::Head);
+        let has_api = role == Role::Head && !is_offline;
+        let ranks = ranks.and_then(|(_, size)| size.parse().ok()).filter(|_| has_api);
         if let Some(count) = ranks.and_then(|ranks| self.api_servers(request, node, ranks)) {
             added.push(("api-server-count", count.to_string()));
         }
@@ -230,7 +238,10 @@ impl Builder<'_> {
 
         let copy = format!("{}/{label}.yaml", self.setting.scratch);
         let (args, config) = request.flags.without(&dropped, &copy);
-        let moved = &self.setting.moved.paths;
+        let is_in_script = role == Role::Head && *listener == Listener::Script;
+        // The script's engine reads the originals, unless Ray passes its paths to other nodes.
+        let moved =
+            if is_in_script && stage == 0 { &BTreeMap::new() } else { &self.setting.moved.paths };
         let args = replace_in_server(args, &request.flags, &dropped, &mut |mention| {
             moved.get(&mention.path).cloned()
         });
@@ -243,11 +254,20 @@ impl Builder<'_> {
         if stage > 0 && !self.own_ray {
             files.extend([self.keep_node_variables_from_workers(&mut env)]);
         }
-        let mut command =
-            [&request.server.python[..], &request.server.entry, &["serve".into()], &args].concat();
+        let mut command = match is_offline {
+            _ if is_in_script => Vec::new(),
+            true => self.worker_command(request, &mut files),
+            false => {
+                [&request.server.python[..], &request.server.entry, &["serve".into()]].concat()
+            }
+        };
+        command.extend(args);
         for (name, value) in added {
             command.push(format!("--{name}"));
             command.extend(Some(value).filter(|value| !value.is_empty()));
+        }
+        if is_in_script {
+            self.fit_to_script(&mut env, &gpus);
         }
         Launch {
             label,
@@ -255,7 +275,7 @@ impl Builder<'_> {
             role,
             stage,
             argv: self.through_runner(node, command, &mut env),
-            container: self.container_copy(node),
+            container: self.container_copy(node).filter(|_| !is_in_script),
             env,
             gpus,
             files,

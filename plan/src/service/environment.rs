@@ -6,6 +6,7 @@ use super::{Cache, Launch, Node, Planner, Request, Setting, Vendor, Workload};
 use crate::ids::NodeId;
 use crate::network::{self, NcclView, bypass_proxy};
 use crate::values::Backend;
+use crate::vllm::command::Verb;
 use crate::vllm::version::Feature;
 use std::collections::BTreeMap;
 
@@ -26,11 +27,11 @@ const HIP: &str = "HIP_VISIBLE_DEVICES";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 const LEVEL_ZERO: &str = "ZE_AFFINITY_MASK";
 /// Slurm sets several of these. One that stayed would filter the GPUs again, on top of ours.
-const GPU_LISTS: [&str; 5] = [CUDA, HIP, ROCR, LEVEL_ZERO, "GPU_DEVICE_ORDINAL"];
+pub(super) const GPU_LISTS: [&str; 5] = [CUDA, HIP, ROCR, LEVEL_ZERO, "GPU_DEVICE_ORDINAL"];
 const GLOO: &str = "GLOO_SOCKET_IFNAME";
 const NCCL: &str = "NCCL_SOCKET_IFNAME";
 const HOST_IP: &str = "VLLM_HOST_IP";
-const CACHE_ROOT: &str = "VLLM_CACHE_ROOT";
+pub(super) const CACHE_ROOT: &str = "VLLM_CACHE_ROOT";
 /// A Unix socket's path has 107 bytes, of which vLLM's name for it takes 37.
 const LONGEST_SOCKET_FOLDER: usize = 70;
 
@@ -68,9 +69,15 @@ fn is_on(value: Option<&str>) -> bool {
 impl Planner {
     /// Whether the server takes calls that load weights or adapters while it runs.
     pub fn weights_can_change(&self) -> bool {
-        ["VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
-            .into_iter()
-            .any(|name| is_on(chosen(&self.workload, &self.setting, name)))
+        match self.workload.server() {
+            Some(request) if request.server.verb == Verb::Llm => {
+                request.flags.all().iter().any(|(name, _)| name == "enable-lora")
+            }
+            Some(request) if request.server.verb == Verb::RunBatch => false,
+            _ => ["VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+                .into_iter()
+                .any(|name| is_on(chosen(&self.workload, &self.setting, name))),
+        }
     }
 }
 
@@ -90,7 +97,7 @@ impl GroupNetwork {
 }
 
 impl Builder<'_> {
-    fn script_variable(&self, name: &str) -> Option<&str> {
+    pub(super) fn script_variable(&self, name: &str) -> Option<&str> {
         script_variable(self.workload, self.setting, name)
     }
 

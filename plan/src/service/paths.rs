@@ -9,7 +9,7 @@ use yaml_rust2::{Yaml, YamlLoader};
 const NAMES: [&str; 5] = ["served-model-name", "name", "base-model-name", "api-key", "hf-token"];
 /// What flags that start or end so name is not for copying: the server writes there, or looks there
 /// for what requests name, or only the script's node reads it.
-const LEFT: [&str; 4] = ["ssl-", "uds", "-dir", "-media-path"];
+const LEFT: [&str; 6] = ["ssl-", "uds", "-dir", "-media-path", "input-file", "output-file"];
 /// The flags whose folder the server reads.
 const FOLDERS: [&str; 6] =
     ["model", "tokenizer", "generation-config", "hf-config-path", "lora-modules", "spec-model"];
@@ -108,6 +108,7 @@ pub(super) fn replace_in_server(
 fn plain(flag: &str) -> String {
     let name = flag.trim_start_matches('-').replace('_', "-");
     match name.rsplit_once('.') {
+        None if name == "o" => "output-file".into(),
         Some((_, key)) => key.into(),
         None => crate::vllm::flags::long_name(&name).map_or(name, String::from),
     }

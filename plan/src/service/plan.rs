@@ -58,6 +58,8 @@ pub enum Listener {
     Endpoint,
     Unix(String),
     Loopback(u16),
+    /// The head is the script's own `LLM`, which no agent starts.
+    Script,
     /// A Ray cluster has no API server; this is its address.
     Ray(String),
 }

@@ -4,7 +4,8 @@ use crate::Result;
 use crate::layout::Demand;
 use crate::options::Options;
 use crate::shape::{Shape, Sizes};
-use crate::vllm::command::ServerCommand;
+use crate::values::Layout;
+use crate::vllm::command::{ServerCommand, Verb};
 use crate::vllm::flags::Flags;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -35,15 +36,20 @@ pub enum Origin {
 /// Where the script expects the server.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Endpoint {
-    Tcp { host: Option<String>, port: u16 },
+    Tcp {
+        host: Option<String>,
+        port: u16,
+    },
     Unix(String),
+    /// Offline work takes no requests.
+    Absent,
 }
 
 impl Request {
     /// `flags` are those of `server`, with their configuration file read.
     pub fn new(server: ServerCommand, flags: Flags, options: &Options) -> Result<Self> {
         let missed = options.only.as_deref().filter(|only| !flags.is_named(only));
-        let options =
+        let mut options =
             if missed.is_some() { options.for_another_server()? } else { options.clone() };
         let Sizes { shape, pp, mut notes } = Sizes::of(&flags, &options)?;
         if let Some(only) = missed {
@@ -60,7 +66,13 @@ impl Request {
                 options.flag("ep")
             ));
         }
+        let ep = options.ep || flags.expert_parallel();
+        if server.verb == Verb::Llm && options.layout.replace(Layout::Replicas) == Some(Layout::Dp)
+        {
+            notes.push("vLLM has no data parallel in LLM(), so the instances are replicas".into());
+        }
         let endpoint = match flags.value("uds") {
+            _ if server.verb.is_offline() => Endpoint::Absent,
             Some(path) => Endpoint::Unix(path.into()),
             None => Endpoint::Tcp {
                 host: flags.value("host").filter(|host| !host.is_empty()).map(String::from),
@@ -70,7 +82,7 @@ impl Request {
         Ok(Self {
             shape,
             pp,
-            ep: options.ep || flags.expert_parallel(),
+            ep,
             seed: flags.value("seed").and_then(|seed| seed.parse().ok()).unwrap_or(0),
             endpoint,
             origin: match (missed, &options.model) {

@@ -30,6 +30,8 @@ pub struct Setting {
     pub own_ray: bool,
     /// What the user's `ray_non_carry_over_env_vars.json` lists.
     pub kept_from_ray_workers: Vec<String>,
+    /// What offline workers need beyond their flags, as JSON.
+    pub worker_job: String,
 }
 
 impl Setting {
@@ -48,6 +50,7 @@ impl Setting {
             own_caches: false,
             own_ray: false,
             kept_from_ray_workers: Vec::new(),
+            worker_job: String::new(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use super::{Origin, Request};
 use crate::options::Options;
+use crate::vllm::command::Verb;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum Workload {
@@ -37,6 +38,15 @@ impl Workload {
             Self::Server(request) => &request.server.runner,
             Self::Ray(cluster) => &cluster.runner,
         }
+    }
+
+    /// A Ray cluster has none.
+    pub fn verb(&self) -> Option<Verb> {
+        self.server().map(|request| request.server.verb)
+    }
+
+    pub fn is_offline(&self) -> bool {
+        self.verb().is_some_and(Verb::is_offline)
     }
 
     pub fn is_managed(&self) -> bool {

@@ -4,7 +4,7 @@ use super::hints::{Hints, Server};
 use super::script::is_known;
 use crate::runtime;
 use crate::text::base_name;
-use crate::vllm::command::ServerCommand;
+use crate::vllm::command::{ServerCommand, Verb};
 use crate::vllm::config::Config;
 
 /// Stands for a model whose name the script computes.
@@ -35,12 +35,8 @@ impl Hints {
             let (mut args, computed) = known_words(&server.args);
             args.extend(server.assumed_sizes(script_gpus));
             let found = server.command.clone().and_then(runnable);
-            let plain = || ServerCommand {
-                runner: Vec::new(),
-                python: Vec::new(),
-                entry: vec!["vllm".into()],
-                args: Vec::new(),
-            };
+            let verb = server.command.as_ref().map_or(Verb::Serve, |command| command.verb);
+            let plain = || ServerCommand { verb, ..ServerCommand::plain(Vec::new()) };
             Foreseen {
                 is_exact: found.is_some(),
                 command: ServerCommand { args, ..found.unwrap_or_else(plain) },

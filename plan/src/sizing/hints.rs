@@ -99,6 +99,10 @@ impl Hints {
         if options.model.is_some() {
             hints.servers.truncate(1);
         }
+        // Beside a server, or on the job's Ray, an `LLM` is one of the script's other programs.
+        if hints.servers.is_empty() && !options.ray {
+            hints.servers = reader.llms;
+        }
         // With no server in sight, any of those programs may be the one that starts it.
         if hints.servers.is_empty() {
             hints.claimed.clear();

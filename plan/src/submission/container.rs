@@ -101,16 +101,6 @@ pub fn step_code(tasks: Hooked, files: &[(&str, &[u8])], restored: &Environment)
         Hooked::First => "[ \"$SLURM_PROCID\" = 0 ]",
         Hooked::FirstOnly => "{ [ \"$SLURM_PROCID\" = 0 ] || exit 0; }",
     };
-    let escape = |byte: &u8| match byte {
-        b'\'' | b'\\' | b'%' | b'-' | 0..32 | 127.. => format!("\\{byte:03o}"),
-        _ => char::from(*byte).into(),
-    };
-    // Steps that share a container share the files, so none is written twice.
-    let write = files.iter().map(|(name, bytes)| {
-        let (path, bytes) =
-            (format!("{STEP_FOLDER}/{name}"), String::from_iter(bytes.iter().map(escape)));
-        format!(" && {{ (set -C; printf '{bytes}' >{path}) 2>/dev/null; [ -O {path} ]; }}")
-    });
     let hook = |has_library| Hook { has_library, ..Hook::default() };
     let (with, without) = (hook(true).exports(STEP_FOLDER), hook(false).exports(STEP_FOLDER));
     let complaints = format!("$(LD_PRELOAD={STEP_FOLDER}/catch.so sh -c : 2>&1)");
@@ -121,14 +111,36 @@ pub fn step_code(tasks: Hooked, files: &[(&str, &[u8])], restored: &Environment)
         true => String::new(),
         false => format!("{verb} {}", shell_words::join(words.iter().map(|(_, word)| word))),
     };
-    let (export, env, write) =
-        (after("export", plain), after("env", odd), String::from_iter(write));
+    let (export, env, write) = (after("export", plain), after("env", odd), writing(files));
     format!(
-        "unset {}\n{export}\n\
-         if {test}{write}; then\nif [ -z \"{complaints}\" ]; then\n{with}else\n{without}fi\nfi\n\
-         exec {env} \"$@\"",
+        "{export}\n\
+         if {test}{write}; then\neval \"${offline}\"\nif [ -z \"{complaints}\" ]; then\n{with}else\n{without}fi\nfi\n\
+         unset {} {offline}\nexec {env} \"$@\"",
         names::ENTER,
+        offline = names::ENTER_OFFLINE,
     )
+}
+
+/// What that code runs for the files of offline work, which lie in one folder. Linux limits the
+/// size of a variable, so they have their own.
+pub fn offline_code(files: &[(&str, &[u8])]) -> String {
+    let folder = files.first().and_then(|(name, _)| name.split('/').next()).unwrap_or_default();
+    format!("mkdir -p {STEP_FOLDER}/{folder} 2>/dev/null{}", writing(files))
+}
+
+/// Commands that each start with `&&`. Steps that share a container share the files, so none is
+/// written twice.
+fn writing(files: &[(&str, &[u8])]) -> String {
+    let escape = |byte: &u8| match byte {
+        b'\'' | b'\\' | b'%' | b'-' | 0..32 | 127.. => format!("\\{byte:03o}"),
+        _ => char::from(*byte).into(),
+    };
+    let write = |(name, bytes): &(&str, &[u8])| {
+        let (path, bytes) =
+            (format!("{STEP_FOLDER}/{name}"), String::from_iter(bytes.iter().map(escape)));
+        format!(" && {{ (set -C; printf '{bytes}' >{path}) 2>/dev/null; [ -O {path} ]; }}")
+    };
+    files.iter().map(write).collect()
 }
 
 /// Whether `sh` can have a variable of that name.

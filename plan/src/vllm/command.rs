@@ -1,4 +1,5 @@
 //! The one rule for what is a vLLM server: recognises its command line, and takes it apart.
+//! Offline work counts as one, with another [`Verb`].
 //!
 //! [`ServerCommand::recognise`] finds a server anywhere in a command. The hooks' catcher narrows
 //! that with [`ServerCommand::of_process`], and the plugin with [`ServerCommand::of_task`].
@@ -9,6 +10,31 @@ use crate::text::base_name;
 
 const CLI_MODULE: &str = "vllm.entrypoints.cli.main";
 const API_SERVER_MODULE: &str = "vllm.entrypoints.openai.api_server";
+const RUN_BATCH_MODULES: [&str; 2] =
+    ["vllm.entrypoints.openai.run_batch", "vllm.entrypoints.launchers.run_batch"];
+/// Our own. The hook in a script's `LLM(…)` makes a command of its arguments.
+pub const LLM_MODULE: &str = "slurm_vllm_offline";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verb {
+    Serve,
+    RunBatch,
+    Llm,
+}
+
+impl Verb {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Serve => "serve",
+            Self::RunBatch => "run-batch",
+            Self::Llm => "llm",
+        }
+    }
+
+    pub fn is_offline(self) -> bool {
+        self != Self::Serve
+    }
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ServerCommand {
@@ -16,8 +42,9 @@ pub struct ServerCommand {
     pub runner: Vec<String>,
     /// Python and its own flags, where the command names them.
     pub python: Vec<String>,
-    /// The `vllm` program, or `-m` and its module. `serve` follows.
+    /// The `vllm` program, or `-m` and its module.
     pub entry: Vec<String>,
+    pub verb: Verb,
     pub args: Vec<String>,
 }
 
@@ -31,12 +58,18 @@ fn is_vllm_program(word: &str) -> bool {
 }
 
 impl ServerCommand {
+    /// `vllm serve`, as found on `PATH`.
+    pub fn plain(args: Vec<String>) -> Self {
+        let entry = vec!["vllm".into()];
+        Self { runner: Vec::new(), python: Vec::new(), entry, verb: Verb::Serve, args }
+    }
+
     /// The server that `words` name, whatever stands before it.
     ///
     /// `api_server` ignores `--headless`, so it is rewritten to the `serve` that it equals.
     pub fn recognise(words: &[String]) -> Option<Self> {
         (0..words.len()).find_map(|at| {
-            let (entry, args) = entry_at(&words[at..])?;
+            let (entry, verb, args) = entry_at(&words[at..])?;
             let python = python_before(&words[..at]);
             if entry.len() > 1 && python.is_none() {
                 return None;
@@ -46,6 +79,7 @@ impl ServerCommand {
                 runner: words[..runner].to_vec(),
                 python: words[runner..at].to_vec(),
                 entry,
+                verb,
                 args: args.to_vec(),
             })
         })
@@ -68,9 +102,7 @@ impl ServerCommand {
             && (args.first()?.starts_with('-') || start.image()?.contains("vllm"));
         is_server.then(|| Self {
             runner: words[..at + start.command].to_vec(),
-            python: Vec::new(),
-            entry: vec!["vllm".into()],
-            args: args.to_vec(),
+            ..Self::plain(args.to_vec())
         })
     }
 
@@ -120,7 +152,8 @@ impl ServerCommand {
     }
 
     pub fn words(&self) -> Vec<String> {
-        [&self.runner[..], &self.python, &self.entry, &["serve".into()], &self.args].concat()
+        let verb = [self.verb.word().into()];
+        [&self.runner[..], &self.python, &self.entry, &verb, &self.args].concat()
     }
 
     /// The same server, started through its Python.
@@ -138,17 +171,7 @@ impl ServerCommand {
     }
 }
 
-/// Whether `words` run vLLM in a way that builds its own engine, which cannot span nodes.
-pub fn is_offline_engine(words: &[String]) -> bool {
-    words.windows(3).any(|run| {
-        let program = is_vllm_program(&run[0]) || run[0] == CLI_MODULE;
-        program
-            && (run[1] == "run-batch"
-                || (run[1] == "bench" && ["latency", "throughput"].contains(&run[2].as_str())))
-    })
-}
-
-fn entry_at(words: &[String]) -> Option<(Vec<String>, &[String])> {
+fn entry_at(words: &[String]) -> Option<(Vec<String>, Verb, &[String])> {
     let as_module = || vec!["-m".to_owned(), CLI_MODULE.to_owned()];
     let (first, rest) = words.split_first()?;
     let (module, rest) = match first.strip_prefix("-m") {
@@ -159,11 +182,20 @@ fn entry_at(words: &[String]) -> Option<(Vec<String>, &[String])> {
         }
         None => ("", rest),
     };
-    match (module, rest.split_first()) {
-        (API_SERVER_MODULE, _) => Some((as_module(), rest)),
-        (CLI_MODULE, Some((verb, args))) if verb == "serve" => Some((as_module(), args)),
-        ("", Some((verb, args))) if verb == "serve" && is_vllm_program(first) => {
-            Some((vec![first.clone()], args))
+    let typed = rest.split_first().and_then(|(word, args)| {
+        let verbs = [Verb::Serve, Verb::RunBatch, Verb::Llm];
+        Some((verbs.into_iter().find(|verb| verb.word() == word)?, args))
+    });
+    match (module, typed) {
+        (API_SERVER_MODULE, _) => Some((as_module(), Verb::Serve, rest)),
+        _ if RUN_BATCH_MODULES.contains(&module) => Some((as_module(), Verb::RunBatch, rest)),
+        (LLM_MODULE, Some((Verb::Llm, args))) => {
+            Some((vec!["-m".into(), LLM_MODULE.into()], Verb::Llm, args))
+        }
+        (_, Some((Verb::Llm, _))) => None,
+        (CLI_MODULE, Some((verb, args))) => Some((as_module(), verb, args)),
+        ("", Some((verb, args))) if is_vllm_program(first) => {
+            Some((vec![first.clone()], verb, args))
         }
         _ => None,
     }

@@ -77,6 +77,10 @@ const KNOWN: &[(&str, Option<&str>, Takes)] = &[
     ("enable-sleep-mode", None, Takes::Nothing),
     ("device-ids", None, Takes::One),
     ("device-memory-utilization", None, Takes::One),
+    ("input-file", Some("-i"), Takes::One),
+    ("output-file", Some("-o"), Takes::One),
+    ("output-tmp-dir", None, Takes::One),
+    ("enable-metrics", None, Takes::Nothing),
     ("grpc", None, Takes::Nothing),
     ("omni", None, Takes::Nothing),
     ("help", Some("-h"), Takes::Nothing),
@@ -114,7 +118,9 @@ fn name_and_value(word: &str) -> (&str, Option<&str>) {
         return (name, Some(value));
     }
     match word.split_at_checked(2) {
-        Some((name @ ("-n" | "-r" | "-q"), value)) if !value.is_empty() => (name, Some(value)),
+        Some((name @ ("-n" | "-r" | "-q" | "-i" | "-o"), value)) if !value.is_empty() => {
+            (name, Some(value))
+        }
         _ => (word, None),
     }
 }

@@ -151,6 +151,7 @@ const LISTENING: &[&str] = &[
     "Started server process",
     "Route: /",
     "Waiting for application startup",
+    "slurm-vllm: this instance takes work",
 ];
 const STAGES: &[(&str, Stage)] = &[
     ("slurm-vllm: downloading", Stage::Downloading),

@@ -9,6 +9,7 @@ from standin.process import hang, kill_and_reap
 from vllm import arguments, http, logger
 from vllm.api import Api, enabled
 from vllm.engine import on_stop_signals
+from vllm.engine_args import EngineArgs
 from vllm.group import Group, fork_engine
 from vllm.layout import Layout, require
 from vllm.logger import Failure, info
@@ -84,7 +85,8 @@ def log_arguments(args):
 
 
 def run_headless(args, record):
-    layout = Layout(args, headless=True)
+    layout = EngineArgs(**vars(args)).create_engine_config(headless=True)
+    args = layout.args
     if layout.part:
         info(
             f"Launching vLLM (v{__version__}) headless multiproc executor, with head node address "

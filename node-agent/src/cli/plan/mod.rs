@@ -82,7 +82,7 @@ fn checked_software(subject: &Subject, arguments: &arguments::Plan) -> Result<So
     let found = installed.flatten().map(|found| found.software);
     let software = found.unwrap_or_else(|| Software::assumed(None, call.server.interpreter()));
     let check = match software.vllm.is_known() {
-        _ if subject.options.ray => return Ok(software),
+        _ if subject.options.ray || call.server.verb.is_offline() => return Ok(software),
         true => runtime.block_on(flag_check::run(call, &software.python)),
         false if subject.is_in_script => {
             FlagCheck::Unchecked("its vLLM is not at hand here".into())

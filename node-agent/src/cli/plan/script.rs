@@ -89,7 +89,7 @@ pub fn run(
     }
     if subjects.is_empty() {
         say(
-            "warning: the script's text shows no `vllm serve`; one that it starts in another way is still taken over",
+            "warning: the script's text shows no `vllm serve`, `vllm run-batch` or `LLM(…)`; one that it starts in another way is still taken over",
         );
     }
     let mut services = Vec::new();

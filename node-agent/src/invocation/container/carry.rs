@@ -19,7 +19,7 @@ pub const STUB: &str = include_str!("../../../python/inside.py");
 const MAX_ORIGIN: u64 = 16 << 20;
 
 pub fn files() -> Vec<(&'static str, &'static [u8])> {
-    hooks::FILES.into_iter().chain([(STUB_FILE, STUB.as_bytes())]).collect()
+    hooks::files().chain([(STUB_FILE, STUB.as_bytes())]).collect()
 }
 
 /// All that a container sees of a private folder of ours, and that only to read. What it is not

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-/// The stub's first message. Its output, its errors and a socket of its network come with it.
+/// The stub's first message. Its three standard files and a socket of its network come with it.
 #[derive(Deserialize)]
 pub struct Hello {
     pub container: String,
@@ -32,12 +32,12 @@ pub struct Stub {
 }
 
 impl Stub {
-    /// From here on, this process writes where the stub would. `None` if the stub is gone.
+    /// From here on, this process reads and writes where the stub would. `None` if the stub is gone.
     pub fn greet(mut link: Link) -> Result<Option<Self>> {
-        let Some(hello) = link.receive().filter(|_| link.descriptors.len() == 3) else {
+        let Some(hello) = link.receive().filter(|_| link.descriptors.len() == 4) else {
             return Ok(None);
         };
-        for (own, given) in (1..).zip(link.descriptors.drain(..2)) {
+        for (own, given) in (0..).zip(link.descriptors.drain(..3)) {
             raw::replace_descriptor(own, given.as_fd())?;
         }
         Ok(Some(Self { link, door: Door::new(), hello }))

@@ -8,7 +8,7 @@ pub use variables::{GPU_COUNT, is_known};
 
 use super::hints::{Hints, Server, SrunStep, Surroundings};
 use crate::tasks::GPU_VARIABLES;
-use crate::vllm::command::ServerCommand;
+use crate::vllm::command::{ServerCommand, Verb};
 use crate::vllm::config::Config;
 use crate::vllm::flags::Flags;
 use program::Program;
@@ -23,6 +23,8 @@ const MAX_COMMANDS: usize = 20_000;
 
 pub struct Reader<'a> {
     pub found: Hints,
+    /// The Python programs that make an `LLM`.
+    pub llms: Vec<Server>,
     surroundings: &'a Surroundings<'a>,
     variables: Variables,
     functions: BTreeMap<String, Rc<[Command]>>,
@@ -60,6 +62,7 @@ impl<'a> Reader<'a> {
         variables.set_arguments(&surroundings.arguments);
         Self {
             found: Hints::default(),
+            llms: Vec::new(),
             surroundings,
             variables,
             functions: BTreeMap::new(),
@@ -240,26 +243,43 @@ impl<'a> Reader<'a> {
             self.variables.set(name, value);
         }
         match program {
-            Program::Servers(servers) => servers
-                .into_iter()
-                .for_each(|args| self.server(args, ServerCommand::recognise(words))),
+            Program::Servers(servers) => {
+                let command = ServerCommand::recognise(words);
+                servers.into_iter().for_each(|args| self.server(args, command.clone()));
+                // It ends by itself.
+                self.stopped = command.is_some_and(|command| command.verb.is_offline());
+            }
+            Program::Llm(args) => {
+                self.other_program(words);
+                let (python, verb) = (vec![UNKNOWN.into()], Verb::Llm);
+                let command = ServerCommand { python, verb, ..ServerCommand::plain(Vec::new()) };
+                let llm = Server { follows_a_stop: true, ..self.describe(args, Some(command)) };
+                self.llms.push(llm);
+            }
             Program::Script(text, arguments) => {
                 self.variables.set_arguments(arguments);
                 self.read(&text);
             }
             Program::Stop => self.stopped = true,
             Program::Utility => {}
-            Program::Other => {
-                self.found.counts_gpus |= words.iter().any(|word| program::is_count(word));
-                if !self.step.is_some_and(|step| step.is_placed) {
-                    self.found.claimed.extend(self.pin().into_iter().flatten());
-                }
-            }
+            Program::Other => self.other_program(words),
+        }
+    }
+
+    fn other_program(&mut self, words: &[String]) {
+        self.found.counts_gpus |= words.iter().any(|word| program::is_count(word));
+        if !self.step.is_some_and(|step| step.is_placed) {
+            self.found.claimed.extend(self.pin().into_iter().flatten());
         }
     }
 
     /// Notes a server that starts here, with these words after `serve`.
     pub fn server(&mut self, args: Vec<String>, command: Option<ServerCommand>) {
+        let follows_a_stop = std::mem::take(&mut self.stopped);
+        self.found.servers.push(Server { follows_a_stop, ..self.describe(args, command) });
+    }
+
+    fn describe(&self, args: Vec<String>, command: Option<ServerCommand>) -> Server {
         let mut flags = Flags::parse(&args);
         let config =
             flags.config_path().and_then(|path| Config::parse(path, &self.file(path)?).ok());
@@ -271,15 +291,12 @@ impl<'a> Reader<'a> {
             }
             (seen, ids) => seen.or(ids),
         };
-        let follows_a_stop = std::mem::take(&mut self.stopped);
         let known = |name| {
             let entries = self.variables.get(name)?.split(':').filter(|entry| is_known(entry));
             Some(Vec::from_iter(entries).join(":")).filter(|rest| !rest.is_empty())
         };
         let (folder, search_path, step) = (known("PWD"), known("PATH"), self.step);
-        let server =
-            Server { args, config, pin, step, follows_a_stop, command, folder, search_path };
-        self.found.servers.push(server);
+        Server { args, config, pin, step, follows_a_stop: false, command, folder, search_path }
     }
 
     fn pin(&self) -> Option<Vec<u32>> {

@@ -12,6 +12,8 @@ use crate::vllm::command::ServerCommand;
 pub enum Program<'a> {
     /// Each one's words after `serve`.
     Servers(Vec<Vec<String>>),
+    /// Python that makes an `LLM`, with the sizes that it names as flags.
+    Llm(Vec<String>),
     /// A shell script's text, and its arguments.
     Script(String, &'a [String]),
     /// It ends a server, or waits for its end.
@@ -77,14 +79,36 @@ pub fn identify<'a>(
     let code = words.iter().map(String::as_str).chain(document);
     let servers: Vec<_> = code.flat_map(servers_in_python).collect();
     let runner = if has_runner { words } else { &[] };
-    (runner, if servers.is_empty() { Program::Other } else { Program::Servers(servers) })
+    if !servers.is_empty() {
+        return (runner, Program::Servers(servers));
+    }
+    let files = words.iter().filter(|word| word.ends_with(".py")).filter_map(|file| read(file));
+    let code = Vec::from_iter(words.iter().cloned().chain(document.map(String::from)).chain(files));
+    (runner, llm_in_python(&code.join("\n")).map_or(Program::Other, Program::Llm))
+}
+
+/// `LLM(model, tensor_parallel_size=2)`, or lm-evaluation-harness's `--model vllm` with the same
+/// words in its `--model_args`.
+fn llm_in_python(code: &str) -> Option<Vec<String>> {
+    let is_call = |(at, _): (usize, &str)| !code[..at].ends_with(char::is_alphanumeric);
+    let is_harness = ["--model\nvllm", "--model=vllm"].iter().any(|words| code.contains(words));
+    let size = |name: &str| {
+        let mut uses = code.split(name).skip(1);
+        let value = uses.find_map(|rest| rest.trim_start().strip_prefix('='))?.trim_start();
+        let value = value.split([',', ')', '\n']).next()?.trim();
+        let value = if value.parse::<u32>().is_ok() { value.into() } else { UNKNOWN.to_string() };
+        Some(format!("--{}={value}", name.replace('_', "-")))
+    };
+    let sizes = ["tensor_parallel_size", "pipeline_parallel_size"].into_iter().filter_map(size);
+    (is_harness || code.contains("vllm") && code.match_indices("LLM(").any(is_call))
+        .then(|| [UNKNOWN.to_string()].into_iter().chain(sizes).collect())
 }
 
 /// How many words stand before a server, and its arguments.
 fn server(words: &[String]) -> Option<(usize, Vec<String>)> {
     // A program in a variable is told by what follows it.
     let named = |(at, word): (usize, &String)| match words.get(at + 1).map(String::as_str) {
-        Some("serve") if !is_known(base_name(word)) => "vllm".into(),
+        Some("serve" | "run-batch") if !is_known(base_name(word)) => "vllm".into(),
         Some("-m" | "-u") if !is_known(base_name(word)) => "python".into(),
         _ => word.clone(),
     };

@@ -9,9 +9,20 @@ def main():
         from vllm.serve import run
 
         return run(words, subcommand=True)
+    if command == "run-batch":
+        import asyncio
+        import importlib
+
+        from vllm.batch_runner import parse
+        from vllm.release import since
+
+        place = "launchers" if since("0.33") else "openai"
+        return asyncio.run(
+            importlib.import_module(f"vllm.entrypoints.{place}.run_batch").main(parse(words))
+        )
     if command in ("-v", "--version"):
         print(__version__)
-    elif command in ("bench", "run-batch"):
+    elif command == "bench":
         print("stand-in vllm", command, *words)
     elif command in ("", "-h", "--help"):
         print("usage: vllm [-h] [-v] {serve,bench,run-batch} ...")

@@ -1,0 +1,148 @@
+//! Which instance gets which task of offline work: a prompt of `LLM`, or a row of `run-batch`.
+//!
+//! Tasks wait here until an instance has room, so a slow or late one takes less. A task runs on one
+//! instance at a time: racing two copies would favour the shorter sample.
+
+mod progress;
+mod room;
+
+pub use progress::{Pace, Progress};
+pub use room::Gauges;
+
+use room::Room;
+use slurm_vllm_plan::ids::GroupId;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+/// Lower ones go first.
+pub type TaskId = u64;
+
+/// One death may be chance. After this many, a task runs with no other such task beside it.
+const SUSPECT_AFTER: u8 = 2;
+
+struct Instance {
+    held: BTreeSet<TaskId>,
+    suspect: Option<TaskId>,
+    room: Room,
+    /// For how long it has had work and shown no progress.
+    quiet: Duration,
+    has_worked: bool,
+}
+
+#[derive(Default)]
+pub struct Feed {
+    waiting: BTreeSet<TaskId>,
+    suspects: BTreeSet<TaskId>,
+    /// How many instances have died under each task.
+    deaths: BTreeMap<TaskId, u8>,
+    instances: BTreeMap<GroupId, Instance>,
+}
+
+impl Feed {
+    pub fn add(&mut self, task: TaskId) {
+        match self.deaths.get(&task) >= Some(&SUSPECT_AFTER) {
+            true => self.suspects.insert(task),
+            false => self.waiting.insert(task),
+        };
+    }
+
+    /// Returns the instance that has to drop it.
+    pub fn cancel(&mut self, task: TaskId) -> Option<GroupId> {
+        self.waiting.remove(&task);
+        self.suspects.remove(&task);
+        self.deaths.remove(&task);
+        let (group, instance) = self.instances.iter_mut().find(|it| it.1.held.contains(&task))?;
+        instance.release(task);
+        Some(*group)
+    }
+
+    /// `batch` is the most sequences that it runs at once.
+    pub fn join(&mut self, group: GroupId, batch: u64) {
+        self.leave(group, false);
+        let (held, room) = (BTreeSet::new(), Room::new(batch));
+        let instance =
+            Instance { held, suspect: None, room, quiet: Duration::ZERO, has_worked: false };
+        self.instances.insert(group, instance);
+    }
+
+    /// Its tasks go to the others. Returns the one that has been proven to kill engines, if any.
+    pub fn leave(&mut self, group: GroupId, has_died: bool) -> Option<TaskId> {
+        let mut instance = self.instances.remove(&group)?;
+        let guilty = instance.suspect.filter(|_| has_died);
+        if let Some(task) = guilty {
+            instance.held.remove(&task);
+            self.deaths.remove(&task);
+        }
+        for task in instance.held {
+            // A death that a suspect explains says nothing of the others.
+            if has_died && guilty.is_none() {
+                *self.deaths.entry(task).or_default() += 1;
+            }
+            self.add(task);
+        }
+        guilty
+    }
+
+    /// False if the task is no longer this instance's, so that its answer does not count.
+    pub fn finish(&mut self, group: GroupId, task: TaskId) -> bool {
+        let instance = self.instances.get_mut(&group).filter(|it| it.held.contains(&task));
+        let Some(instance) = instance else { return false };
+        instance.release(task);
+        instance.room.count_answer();
+        (instance.quiet, instance.has_worked) = (Duration::ZERO, true);
+        self.deaths.remove(&task);
+        true
+    }
+
+    /// The instance's engine has made a step.
+    pub fn measure(&mut self, group: GroupId, gauges: Gauges) {
+        if let Some(instance) = self.instances.get_mut(&group) {
+            instance.room.measure(gauges, instance.held.len() as u64);
+            (instance.quiet, instance.has_worked) = (Duration::ZERO, true);
+        }
+    }
+
+    /// The next task that can start, with the least busy instance that has room for it.
+    pub fn deal(&mut self) -> Option<(GroupId, TaskId)> {
+        [true, false].into_iter().find_map(|is_suspect| {
+            let queue = if is_suspect { &mut self.suspects } else { &mut self.waiting };
+            let task = *queue.first()?;
+            let open = self.instances.iter_mut().filter(|(_, it)| {
+                (it.held.len() as u64) < it.room.size && !(is_suspect && it.suspect.is_some())
+            });
+            let (group, instance) = open.min_by_key(|(_, it)| it.held.len())?;
+            queue.remove(&task);
+            instance.held.insert(task);
+            instance.suspect = instance.suspect.or(is_suspect.then_some(task));
+            Some((*group, task))
+        })
+    }
+
+    /// Lets time pass, and returns the instances that have hung, each with its limit. The `first`
+    /// task may compile kernels. `is_called` says who has other work than tasks.
+    pub fn tick(
+        &mut self,
+        time: Duration,
+        (first, later): (Duration, Duration),
+        is_called: impl Fn(GroupId) -> bool,
+    ) -> Vec<(GroupId, Duration)> {
+        let has_hung = |(group, instance): (&GroupId, &mut Instance)| {
+            let has_work = !instance.held.is_empty() || is_called(*group);
+            instance.quiet = if has_work { instance.quiet + time } else { Duration::ZERO };
+            let limit = if instance.has_worked { later } else { first };
+            (instance.quiet > limit).then_some((*group, limit))
+        };
+        self.instances.iter_mut().filter_map(has_hung).collect()
+    }
+
+    pub fn held_by(&self, group: GroupId) -> u64 {
+        self.instances.get(&group).map_or(0, |instance| instance.held.len() as u64)
+    }
+}
+
+impl Instance {
+    fn release(&mut self, task: TaskId) {
+        self.held.remove(&task);
+        self.suspect.take_if(|suspect| *suspect == task);
+    }
+}

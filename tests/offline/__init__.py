@@ -1,0 +1,1 @@
+"""`LLM()` and `vllm run-batch`, with the stand-in."""
