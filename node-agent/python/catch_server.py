@@ -51,6 +51,8 @@ class _LlmFinder:
     folder = os.path.dirname(globals().get("__file__", ""))
 
     def find_spec(self, name, path, target=None):  # type: (str, Any, Any) -> Any
+        if name == "vllm":
+            self.mark()
         if name != _LLM_MODULE:
             return None
         finders = [
@@ -64,6 +66,12 @@ class _LlmFinder:
 
     def find_module(self, name, path=None):  # type: (str, Any) -> None
         """What Python 2 asks."""
+
+    def mark(self):  # type: () -> None
+        """An open copy of this file tells the wrapper that an `LLM` may be on its way."""
+        path = os.path.join(self.folder, _PACKAGE, "__init__.py")
+        if os.access(path, os.R_OK):
+            os.open(path, os.O_RDONLY)
 
     def follow(self, loader):  # type: (Any) -> None
         def exec_module(module):  # type: (Any) -> None

@@ -10,7 +10,10 @@ use std::process::Command;
 
 const PYTHONS: [&str; 4] =
     ["python", "python3 -u", "/env/bin/python3.13t -X utf8 -W ignore", "./python3.12 -sE"];
-const ENTRIES: [&str; 9] = [
+const ENTRIES: [&str; 12] = [
+    "vllm run-batch",
+    "-m vllm.entrypoints.openai.run_batch",
+    "-m vllm.entrypoints.launchers.run_batch",
     "vllm serve",
     "/env/bin/vllm serve",
     "./vllm serve",

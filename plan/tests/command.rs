@@ -4,7 +4,7 @@ mod seeded;
 
 use proptest::prelude::*;
 use proptest::sample::select;
-use slurm_vllm_plan::vllm::command::{ServerCommand, is_offline_engine};
+use slurm_vllm_plan::vllm::command::ServerCommand;
 
 fn words(line: &str) -> Vec<String> {
     shell_words::split(line).unwrap()
@@ -21,12 +21,10 @@ fn other_commands_are_no_servers() {
         "python -m pip install vllm",
         "python eval.py -m vllm.entrypoints.openai.api_server",
         "python -c pass -m vllm.entrypoints.cli.main serve",
-        "python -m vllm.entrypoints.openai.run_batch",
+        "vllm llm",
     ] {
         assert_eq!(ServerCommand::recognise(&words(line)), None, "{line}");
     }
-    assert!(is_offline_engine(&words("python /e/bin/vllm bench throughput")));
-    assert!(!is_offline_engine(&words("python /e/bin/vllm bench serve")));
 }
 
 #[test]

@@ -18,6 +18,7 @@ import backlog
 import downloads
 import front_end
 import in_containers
+import offline_work
 import overhead
 import proxies
 import real_vllm
@@ -57,6 +58,10 @@ PARTS: dict[str, Callable[[Settings], None]] = {
     "uneven": backlog.uneven,
     "sick": backlog.sick,
     "limits": crate_bench("slurm-vllm-gateway", "figures"),
+    "offline": offline_work.uneven,
+    "resume": offline_work.killed,
+    "rows": offline_work.million,
+    "prompt": offline_work.cost,
     "hub": downloads.bytes_fetched,
     "storage": crate_bench("slurm-vllm-warmup", "slowfs"),
     "reactions": reactions,

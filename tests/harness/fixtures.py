@@ -153,11 +153,16 @@ def cluster(make_cluster: Callable[..., Cluster]) -> Cluster:
 
 
 @pytest.fixture
-def real_cluster(make_cluster: Callable[..., Cluster]) -> Cluster:
-    """Two nodes of one GPU, with the plugin, and real vLLM and Ray on PATH."""
-    cluster = make_cluster(Nodes(2, gpus=1, cpus=2), engine=False, conf=["SlurmdTimeout=300"])
+def real_cluster(request: pytest.FixtureRequest, make_cluster: Callable[..., Cluster]) -> Cluster:
+    """Two nodes of one GPU, or as many as its parameter says, with real vLLM and Ray on PATH."""
+    nodes = Nodes(getattr(request, "param", 2), gpus=1, cpus=2)
+    cluster = make_cluster(nodes, engine=False, conf=["SlurmdTimeout=300"])
     cluster.activate(engines.REAL_VLLM)
     cluster.env.update(engines.real_vllm_environment())
+    facts = CACHE / "model-facts"
+    facts.mkdir(exist_ok=True)
+    facts.chmod(0o1777)
+    cluster.env["TEST_MODEL_FACTS"] = str(facts)
     # vLLM's own litter: a compile cache, rendezvous files, and ZeroMQ sockets named by UUID.
     cluster.allow_in_tmp("torchinductor_*", "vllm_dist_*", "????????-????-????-????-????????????")
     return cluster

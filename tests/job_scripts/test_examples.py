@@ -1,6 +1,5 @@
 """Runs each script of examples/ as its comment says, on the stand-in. `make demo` runs demo.sh."""
 
-import json
 import re
 import shlex
 import shutil
@@ -10,6 +9,7 @@ import pytest
 from containers import runtimes
 from harness import Nodes, wait_until
 from harness.paths import EXAMPLES
+from offline.helpers import request, rows, write_input
 
 
 def command_of(cluster, name):
@@ -40,8 +40,8 @@ def test_evaluate(cluster):
     cluster.write("questions.txt", "\n".join(questions))
     job = cluster.sbatch(*command_of(cluster, "evaluate.sh")[1:])
     assert job.wait() == 0
-    rows = [json.loads(row) for row in (cluster.work / "answers.jsonl").read_text().splitlines()]
-    assert [row["question"] for row in rows if row["answer"]] == questions
+    answers = rows(cluster, "answers.jsonl")
+    assert [row["question"] for row in answers if row["answer"]] == questions
     assert [each["args"]["data_parallel_size_local"] for each in cluster.records()] == [4, 4]
 
 
@@ -68,6 +68,21 @@ def test_offline_ray(cluster):
     assert job.wait() == 0
     assert re.search(r"^'2 \+ 2 =' -> '.+'$", job.output(), re.M)
     assert [each["host"] for each in cluster.records("ray")] == job.nodes
+
+
+def test_generate(cluster):
+    prompts = [f"prompt {number}" for number in range(20)]
+    cluster.write("prompts.txt", "\n".join(prompts))
+    job = cluster.sbatch(*command_of(cluster, "generate.sh")[1:])
+    assert job.wait() == 0
+    assert [row["prompt"] for row in rows(cluster, "texts.jsonl")] == prompts
+    assert "starting Qwen3-8B: 8 instances" in job.output()
+
+
+def test_run_batch(cluster):
+    write_input(cluster, map(request, range(20)), "requests.jsonl")
+    job = cluster.sbatch(*command_of(cluster, "run-batch.sh")[1:])
+    assert (job.wait(), len(job.nodes), len(rows(cluster, "answers.jsonl"))) == (0, 2, 20)
 
 
 def test_variables(cluster):

@@ -118,6 +118,16 @@ def test_a_dead_replicas_rows_go_to_others_and_a_row_that_kills_costs_only_itsel
     assert "line 31 of the input: three engines have died" in job.output()
 
 
+def test_an_engine_that_is_shut_down_leaves_no_half_answer(cluster):
+    write_input(cluster, (request(number, max_tokens=5) for number in range(100)))
+    cluster.set_faults(SLOW, "abort@n2")
+    job = cluster.submit(BATCH, *TWO, "-w", "n1,n2")
+    job.wait_for_output("the engine has cut its requests short")
+    cluster.set_faults()
+    assert job.wait() == 0
+    assert {len(row[2][0]["message"]["content"].split()) for row in gist(rows(cluster))} == {5}
+
+
 def test_rows_leave_a_node_that_is_cut_off(cluster):
     write_input(cluster, map(request, range(200)))
     cluster.set_faults(SLOW)

@@ -30,7 +30,8 @@ def test_outputs_are_those_of_one_engine_and_the_script_runs_once(cluster):
         tell("hosts", [hosts(outputs[:200]), hosts(embedded), llm.most_in_core])
         samples = texts(llm.generate(["same"] * 64))
         tell("samples", len(set(samples)))
-        tell("engine", [llm.llm_engine.__class__.__name__, llm.llm_engine.model_config.max_model_len])
+        engine = llm.llm_engine
+        tell("engine", [engine.__class__.__name__, engine.model_config.max_model_len])
         """
     run = "PYTHONPATH=/own python gen.py"
     control = python(cluster, code, "--gres=gpu:1", run=run)
@@ -130,7 +131,8 @@ def test_what_cannot_be_mirrored_leaves_only_the_first_instance(cluster):
         after("library", lambda llm: None, with_library)
         patch(own)
         from vllm import ModelRegistry
-        after("model", lambda llm: None, lambda: ModelRegistry.register_model("Mine", type("M", (), {})))
+        ModelRegistry.register_model("Mine", type("M", (), {}))
+        after("model", lambda llm: None)
         """
     job = python(cluster, code, *TWO)
     assert job.wait() == 0
@@ -162,8 +164,10 @@ def test_local_files_reach_every_instance_and_one_id_is_one_adapter(cluster):
         pair = [LoRARequest("a", 1, adapter("a", "A")), LoRARequest("b", 2, adapter("b", "B"))]
         outputs = llm.generate(MANY, lora_request=[pair[it // 100] for it in range(200)])
         assert outputs[0].lora_request == outputs[1].lora_request == pair[0]
-        tell("first", [found(outputs, "weights"), found(outputs[:100], "adapter"), found(outputs[100:], "adapter")])
-        tell("new id", found(llm.generate(MANY, lora_request=LoRARequest("a", 3, adapter("a", "C"))), "adapter"))
+        halves = [found(half, "adapter") for half in (outputs[:100], outputs[100:])]
+        tell("first", [found(outputs, "weights"), *halves])
+        again = LoRARequest("a", 3, adapter("a", "C"))
+        tell("new id", found(llm.generate(MANY, lora_request=again), "adapter"))
         tell("old id", found(llm.generate(MANY, lora_request=pair[0]), "adapter"))
         shutil.rmtree("/tmp/own")
         """

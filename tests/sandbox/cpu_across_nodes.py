@@ -1,4 +1,5 @@
-"""For tests only: lets one instance of vLLM's CPU build span nodes, as a GPU build can.
+"""For tests only: lets one instance of vLLM's CPU build span nodes, as a GPU build can, and
+saves the tests some of its start.
 
 scripts/setup puts this file into the CPU build's environment, with a .pth file that imports it.
 """
@@ -7,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
 
 
@@ -23,7 +25,14 @@ def _share_memory_within_a_host(module: ModuleType) -> None:
     )
 
 
+def _share_model_facts(module: ModuleType) -> None:
+    """Each new cache folder costs a further import of vLLM, to look at the model's class."""
+    if folder := os.environ.get("TEST_MODEL_FACTS"):
+        module._LazyRegisteredModel._get_cache_dir = staticmethod(lambda: Path(folder))
+
+
 _PATCHES = {
+    "vllm.model_executor.models.registry": _share_model_facts,
     "vllm.platforms.cpu": _schedule_on_fake_gpus,
     "vllm.distributed.device_communicators.cpu_communicator": _share_memory_within_a_host,
 }

@@ -65,7 +65,7 @@ impl Feed {
         self.instances.insert(group, instance);
     }
 
-    /// Its tasks go to the others. Returns the one that has been proven to kill engines, if any.
+    /// Its tasks go to the others. Returns the suspect that it died with, which is given up.
     pub fn leave(&mut self, group: GroupId, has_died: bool) -> Option<TaskId> {
         let mut instance = self.instances.remove(&group)?;
         let guilty = instance.suspect.filter(|_| has_died);
@@ -74,8 +74,7 @@ impl Feed {
             self.deaths.remove(&task);
         }
         for task in instance.held {
-            // A death that a suspect explains says nothing of the others.
-            if has_died && guilty.is_none() {
+            if has_died {
                 *self.deaths.entry(task).or_default() += 1;
             }
             self.add(task);

@@ -56,8 +56,9 @@ impl Room {
         // An engine that has run dry need not feel its way up again for the script's next call.
         let known = if all == 0.0 { self.peak } else { 0.0 };
         let growth = (LEAD * self.starts).max(FIRST_SIZE).max(known);
-        let queue = (LEAD * self.ends).max(running / 8.0 + 1.0).min(self.batch + 1.0);
-        let sequences = (running + growth).min(self.batch) + queue;
+        let to_fill = (running + growth).min(self.batch) + running / 8.0 + 1.0;
+        let to_replace = (running + LEAD * self.ends).min(2.0 * self.batch + 1.0);
+        let sequences = to_fill.max(to_replace);
         self.size = ((sequences / self.per_task) as u64).max(2);
     }
 }

@@ -2,5 +2,6 @@
 
 mod failures;
 mod nodes;
+mod offline;
 mod simulation;
 mod world;

@@ -100,12 +100,13 @@ pub struct World {
     workload: Workload,
 }
 
-fn workload(options: &str) -> Workload {
+fn workload(command: &str, options: &str) -> Workload {
     let options = Options::decode(options).unwrap();
     if options.ray {
         return Workload::Ray(Box::new(RayCluster { runner: Vec::new(), options }));
     }
-    let server = ServerCommand::recognise(&["vllm", "serve", "m"].map(String::from)).unwrap();
+    let server =
+        ServerCommand::recognise(&Vec::from_iter(command.split(' ').map(String::from))).unwrap();
     let flags = Flags::parse(&server.args);
     Workload::Server(Box::new(Request::new(server, flags, &options).unwrap()))
 }
@@ -113,6 +114,10 @@ fn workload(options: &str) -> Workload {
 impl World {
     /// Nodes `n1`, `n2` and so on, with these numbers of GPUs. Nothing has happened yet.
     pub fn new(gpus: &[u32], options: &str) -> Self {
+        Self::of("vllm serve m", gpus, options)
+    }
+
+    pub fn of(command: &str, gpus: &[u32], options: &str) -> Self {
         let host =
             |(at, &gpus)| (id(at), Host { name: format!("n{}", at + 1), gpus, memory_mb: 0 });
         let facts = Facts {
@@ -120,6 +125,7 @@ impl World {
             patience: PATIENCE,
             silence_limit: SILENCE_LIMIT,
             is_one_group: !options.contains("layout=replicas"),
+            is_batch: command.contains("run-batch"),
             fewest_gpus: gpus.iter().copied().min().unwrap(),
             ..Facts::default()
         };
@@ -133,7 +139,7 @@ impl World {
             has_opened: false,
             said: Vec::new(),
             starts: Vec::new(),
-            workload: workload(options),
+            workload: workload(command, options),
         }
     }
 
@@ -215,6 +221,7 @@ impl World {
             }
             Action::Say(lines) => self.said.extend(lines.lines().map(String::from)),
             Action::Opened => assert!(!std::mem::replace(&mut self.has_opened, true)),
+            Action::StartInScript(_) => {}
             Action::EndTurn | Action::Wake(_) | Action::Output { .. } => {}
         }
     }

@@ -34,10 +34,7 @@ class Worker:
             kind, payload = frames.REFUSAL, str(error).encode(errors="replace")
         # vLLM would blame the row.
         if kind != frames.ANSWER and self.engine.errored:
-            try:
-                raise self.engine.dead_error
-            except Exception:
-                fail()
+            fail(self.engine.dead_error)
         self.send(frames.encode(kind, number, payload))
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

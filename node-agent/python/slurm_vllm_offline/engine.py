@@ -19,19 +19,19 @@ import cloudpickle
 
 from . import frames, gauges, patches
 from .adapters import Adapters, Unshared
-from .session import GONE, Session, say
+from .session import GONE, Session, say, say_first_only
 
 # What scripts and `LLM` only read. Any other attribute may lead to a change of one engine.
-READ = frozenset(
-    """cache_config do_log_stats get_metrics get_model_config get_supported_tasks get_tokenizer
-    get_tokenizer_group get_weight_version input_processor io_processor is_sleeping list_loras
-    log_stats logger_manager model_config observability_config processor renderer tokenizer
-    vllm_config""".split()
-)
-SPREAD = frozenset(
-    """abort_request add_request collective_rpc get_num_unfinished_requests
-    has_unfinished_requests step""".split()
-)
+READ = {
+    "cache_config", "do_log_stats", "get_metrics", "get_model_config", "get_supported_tasks",
+    "get_tokenizer", "get_tokenizer_group", "get_weight_version", "input_processor", "io_processor",
+    "is_sleeping", "list_loras", "log_stats", "logger_manager", "model_config",
+    "observability_config", "processor", "renderer", "tokenizer", "vllm_config",
+}  # fmt: skip
+SPREAD = {
+    "abort_request", "add_request", "collective_rpc", "get_num_unfinished_requests",
+    "has_unfinished_requests", "step",
+}  # fmt: skip
 RESTING = ("sleep", "release_kv_cache_memory", "wake_up")
 # A worker that starts later has to repeat these.
 LASTING = (*RESTING, "add_lora", "pin_lora", "set_weight_version")
@@ -99,16 +99,14 @@ class Spread:
         self.is_checked = self.is_asleep = False
         self.state: list[Any] = []
         self.adapters, self.watch, self.settings = Adapters(), patches.Watch(), _settings(engine)
-        gauges.report(engine, session.send)
+        gauges.report(engine, session.send, is_worker=False)
         session.send(frames.ready(engine))
 
     def go_alone(self, why: str) -> None:
         if self.is_alone:
             return
         self.is_alone = True
-        say(
-            f"warning: from here on LLM() uses only its first instance, as {why}; the others' GPUs sit idle"
-        )
+        say_first_only(why)
         self._bring_home()
         if not self.spans_nodes:
             self.session.close()
@@ -231,7 +229,8 @@ class Spread:
             if self.singles == MANY_SINGLES:
                 self.singles = -1
                 say(
-                    "warning: LLM() gets one prompt in each call, so all instances but one sit idle; pass a list of many (in lm-eval: --batch_size auto)"
+                    "warning: LLM() gets one prompt in each call, so all instances but one sit"
+                    " idle; pass a list of many (in lm-eval: --batch_size auto)"
                 )
         self._send_held()
         is_idle = not self.answered and not self.engine.has_unfinished_requests()
@@ -295,7 +294,7 @@ class Spread:
         result = getattr(self.engine, name)(*arguments, **named)
         if name in RESTING:
             self.is_asleep = self.engine.is_sleeping()
-        subject = next(iter([*arguments, *named.values()]), None)
+        subject: Any = next(iter([*arguments, *named.values()]), None)
         if name == "add_lora" and not self.is_alone:
             self.adapters.look_again()
             subject = copy.copy(subject)
@@ -336,7 +335,7 @@ class Spread:
 
     def close(self) -> None:
         # Its ranks on other nodes must not go first.
-        if self.spans_nodes:
+        if self.spans_nodes and self.session.is_own():
             self.engine.engine_core.shutdown()
         self.session.close()
 
@@ -350,8 +349,7 @@ class Engine:
 
     def __init__(self, spread: Spread) -> None:
         vars(self)["_spread"] = spread
-        owner = os.getpid()
-        weakref.finalize(self, lambda: os.getpid() == owner and spread.close())
+        weakref.finalize(self, spread.close)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:

@@ -1,6 +1,6 @@
 """What an engine runs and has made, after each of its steps.
 
-`LLM` turns vLLM's own statistics off, so this counts in the output processor, which sees every step.
+`LLM` turns vLLM's own statistics off, so this counts in the output processor.
 """
 
 from __future__ import annotations
@@ -10,11 +10,12 @@ import weakref
 from typing import Any, Callable
 
 from . import frames
+from .link import fail
 
 NUMBERS = struct.Struct("<4Q")
 
 
-def report(engine: Any, send: Callable[[bytes], None]) -> None:
+def report(engine: Any, send: Callable[[bytes], None], is_worker: bool = True) -> None:
     # The V0 engine of old releases has none, and is kept at the room that it starts with.
     if not hasattr(engine, "output_processor"):
         return
@@ -29,6 +30,9 @@ def report(engine: Any, send: Callable[[bytes], None]) -> None:
         for output in outputs:
             state = states.get(output.request_id)
             if state is not None:
+                # An engine that is being shut down ends its requests, with what they have so far.
+                if is_worker and getattr(output.finish_reason, "name", None) == "ABORT":
+                    fail(RuntimeError("the engine has cut its requests short"))
                 generated_tokens += 0 if state.detokenizer is None else len(output.new_token_ids)
                 prompt_tokens += state.prompt_len if state.is_prefilling else 0
         original: Any = process()

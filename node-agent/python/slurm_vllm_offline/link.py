@@ -16,8 +16,8 @@ def listen(path: str) -> socket.socket:
     return listener
 
 
-def fail() -> NoReturn:
-    """Ends with the exception at hand. vLLM's own clean-up may wait for a dead engine."""
-    traceback.print_exc()
+def fail(error: BaseException) -> NoReturn:
+    """Ends at once, as vLLM's own clean-up may wait for a dead engine."""
+    traceback.print_exception(type(error), error, error.__traceback__)
     sys.stderr.flush()
     os._exit(1)

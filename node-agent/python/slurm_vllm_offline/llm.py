@@ -1,4 +1,4 @@
-"""Hooks `LLM`'s constructor: it starts a supervisor, and makes the script's engine the first instance."""
+"""Hooks `LLM`'s constructor: the script's engine becomes a supervisor's first instance."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import sys
 from typing import Any, Callable, Iterator
 
 from . import arguments, frames
-from .session import INSIDE, PROGRAM, Session, say
+from .session import INSIDE, PROGRAM, Session, say, say_first_only
 
 ENGINE_METHODS = ("abort_request", "add_request", "has_unfinished_requests", "step")
 UNKNOWN = "this vLLM's LLM is not one that slurm-vllm knows"
@@ -73,8 +73,10 @@ def _images_in_full(planned: dict[str, Any]) -> Iterator[None]:
     """vLLM sends an image only once, as if there were one engine to remember it."""
     with contextlib.ExitStack() as stack:
         modules = [(sys.modules.get(module), name) for module, name in CACHE_CHOICES]
-        owners = [getattr(module, name, None) if name else module for module, name in modules]
-        owners = [owner for owner in owners if hasattr(owner, "_get_cache_type")]
+        found: list[Any] = [
+            getattr(module, name, None) if name else module for module, name in modules
+        ]
+        owners = [owner for owner in found if hasattr(owner, "_get_cache_type")]
         for owner in owners:
             choose = owner._get_cache_type
             stack.callback(setattr, owner, "_get_cache_type", choose)
@@ -131,9 +133,7 @@ def _construct(llm: Any, given: dict[str, Any], initialise: Callable[..., None])
             if start["spans_nodes"]:
                 starting.enter_context(session.tying_engine())
             if patch and start["instances"] > 1:
-                say(
-                    f"warning: LLM() uses only its first instance, as {patch}; the others' GPUs sit idle"
-                )
+                say_first_only(patch)
                 session.close()
             initialise(llm, **planned)
         if not hasattr(getattr(llm.llm_engine, "output_processor", None), "request_states"):

@@ -1,7 +1,7 @@
 """Finds what a script has put into its vLLM, which would be missing from a worker's.
 
-A *slot* is a name in one of vLLM's modules or classes, or in its registry of models. Its *origin* is
-where the function or the class in it was defined. The script's own code in a slot is a patch. A
+A *slot* is a name in one of vLLM's modules or classes, or in its registry of models. Its *origin*
+is where the function or the class in it was defined. The script's own code in a slot is a patch. A
 library's may be one, or may be what vLLM itself puts there; so a worker looks at its own slot.
 """
 
@@ -32,6 +32,8 @@ def _origin(value: Any) -> str | None:
         return f"{value.__globals__.get('__name__')}:{value.__code__.co_name}"
     if issubclass(kind, type):
         return f"{value.__module__}:{value.__name__}"
+    if kind.__module__ == "unittest.mock" and "Mock" in kind.__name__:
+        return f"__main__:{kind.__name__}"
     return _origin(kind) if callable(value) else None
 
 
@@ -39,7 +41,7 @@ def _origin(value: Any) -> str | None:
 def _owner_of(module: str) -> str:
     if module.partition(".")[0] in ("vllm", "builtins", __package__):
         return "vllm"
-    if module in ("__main__", "__mp_main__", "unittest.mock"):
+    if module in ("__main__", "__mp_main__"):
         return "script"
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     if not file or "site-packages" in file or "dist-packages" in file:

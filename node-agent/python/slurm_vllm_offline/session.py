@@ -30,6 +30,10 @@ def say(line: str) -> None:
         os.write(2, os.fsencode(f"slurm-vllm: {line}\n"))
 
 
+def say_first_only(why: str) -> None:
+    say(f"warning: LLM() uses only its first instance, as {why}; the others' GPUs sit idle")
+
+
 def _children() -> set[int]:
     found: set[int] = set()
     for path in glob.glob("/proc/self/task/*/children"):
@@ -90,9 +94,13 @@ class Session:
         with contextlib.suppress(OSError):
             self._link.sendall(frame, socket.MSG_NOSIGNAL)
 
+    def is_own(self) -> bool:
+        """False in a forked child."""
+        return os.getpid() == self._owner
+
     def close(self) -> int | None:
         """Returns the supervisor's status."""
-        if os.getpid() != self._owner:
+        if not self.is_own():
             return None
         self._is_closed = True
         with contextlib.suppress(OSError):

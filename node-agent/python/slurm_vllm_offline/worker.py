@@ -80,5 +80,5 @@ def main() -> None:
             batch_worker.run(flags, str(path), job_file)
     except _Configured as configured:
         _follow(configured.args[0])
-    except Exception:
-        fail()
+    except Exception as error:
+        fail(error)

@@ -40,6 +40,7 @@ pub fn setup() -> Setup {
         step_env: Default::default(),
         own_variables: Vec::new(),
         portion: Portion::WHOLE,
+        is_offline: false,
         link_timeout: Duration::from_secs(300),
         measuring_period: Duration::from_secs(1),
         log_mode: 0o600,

@@ -107,7 +107,7 @@ pub fn run_in_task(words: &[String]) -> Result<i32> {
     };
     if may_have_grown && !driver.has_seen_a_service() {
         say(
-            "WARNING: the job had --vllm options, but no `vllm serve` was taken over, so GPUs that were added for it sat idle.\n  \
+            "WARNING: the job had --vllm options, but no `vllm serve`, `vllm run-batch` or `LLM(…)` was taken over, so GPUs that were added for it sat idle.\n  \
              If it starts one, write `slurm-vllm serve -- vllm serve …`. If it only uses the DP_* variables, all is well.",
         );
     }

@@ -2,10 +2,12 @@
 //! and of GPUs that were added and that nothing uses. Shared storage sends no events and may hang,
 //! so a thread looks again and again.
 
+use crate::host::os::processes::{self, Tree};
 use crate::host::os::{self, env};
 use crate::host::record;
 use crate::host::say;
 use crate::host::slurm;
+use nix::unistd::Pid;
 use slurm_vllm_control::ending::{Address, StepService};
 use slurm_vllm_control::record::Record;
 use slurm_vllm_plan::slurm::{hostlist, records};
@@ -17,6 +19,8 @@ use std::time::{Duration, Instant};
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// For the script to start its first server, or a further one.
 const SETTLING: Duration = Duration::from_secs(8);
+/// A script's `LLM` comes only after its import of vLLM, which may take this long.
+const IMPORT_TIME: Duration = Duration::from_secs(120);
 const LAST_LOOK_TIME: Duration = Duration::from_secs(2);
 
 /// What sizing added on one node.
@@ -36,7 +40,8 @@ impl StateFiles {
     pub fn follow(job: u32, folder: PathBuf, mut added: Vec<Added>) -> Self {
         let ((found, records), (stop, stopped)) = (mpsc::channel(), mpsc::channel::<()>());
         std::thread::spawn(move || {
-            let (mut used, mut settled_at) = (Vec::new(), Some(Instant::now() + SETTLING));
+            let began = Instant::now();
+            let (mut used, mut settled_at) = (Vec::new(), Some(began + SETTLING));
             loop {
                 let is_last =
                     stopped.recv_timeout(LOOK_EVERY) != Err(mpsc::RecvTimeoutError::Timeout);
@@ -52,6 +57,9 @@ impl StateFiles {
                 // a warning of its own.
                 let is_open = live.iter().any(|record| record.ranks.is_empty())
                     || (live.is_empty() && !all.is_empty());
+                let is_due = settled_at.is_some_and(|at| Instant::now() >= at);
+                let is_early = is_due && all.is_empty() && began.elapsed() < IMPORT_TIME;
+                let is_open = is_open || is_early && imports_vllm();
                 if is_open || (std::mem::replace(&mut used, now_used) != used && !live.is_empty()) {
                     settled_at = Some(Instant::now() + SETTLING);
                 } else if !is_last && settled_at.take_if(|at| Instant::now() >= *at).is_some() {
@@ -86,6 +94,13 @@ impl StateFiles {
         let last = std::iter::from_fn(|| self.records.recv_timeout(LAST_LOOK_TIME).ok()).last();
         in_steps(last.unwrap_or_default())
     }
+}
+
+/// The Python hook opens this file when a program begins to import vLLM.
+fn imports_vllm() -> bool {
+    let mut files =
+        Tree::now().descendants(Pid::this()).into_iter().flat_map(processes::open_files);
+    files.any(|file| file.target.ends_with("slurm_vllm_offline/__init__.py"))
 }
 
 fn in_steps(records: Vec<Record>) -> Vec<StepService> {

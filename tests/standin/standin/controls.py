@@ -6,6 +6,7 @@ import sys
 import time
 
 FAULTS = {
+    "abort",
     "die-on-first-request",
     "exit-at-start",
     "fail-fast",

@@ -141,6 +141,7 @@ impl Feeder {
             Message::Left { group, has_died } => self.leave(group, has_died)?,
             Message::Retired(group) => {
                 self.instances.awaited.remove(&group);
+                self.leave(group, false)?;
                 self.work.retire(group);
             }
             Message::Script(message) => {
@@ -157,6 +158,9 @@ impl Feeder {
     fn hear(&mut self, group: GroupId, frame: Frame) -> Result<()> {
         let instances = &mut self.instances;
         match frame.kind {
+            // Its connection has been dropped since.
+            frame::READY if self.work.watches(group) && !instances.senders.contains_key(&group) => {
+            }
             frame::READY => {
                 self.work.greet(instances, group, serde_json::from_slice(&frame.payload)?)?
             }

@@ -1,4 +1,4 @@
-"""`vllm.LLM`, made as the real one is: every method ends in its engine's `add_request` and `step`."""
+"""`vllm.LLM`, made as the real one is: its methods end in the engine's `add_request` and `step`."""
 
 import itertools
 

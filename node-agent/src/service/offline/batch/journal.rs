@@ -6,7 +6,7 @@ use std::fs::{File, TryLockError};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 const ENDING: &str = "journal";
 const RUN: &str = "run ";
@@ -20,7 +20,7 @@ struct Place {
 
 pub struct Journal {
     pub path: PathBuf,
-    file: File,
+    file: Arc<File>,
     end: u64,
     places: Vec<Place>,
     pub done: u64,
@@ -69,8 +69,11 @@ impl Journal {
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
             bail!("another job is at work on this batch; wait for it, or give this one another -o");
         }
-        let ((syncs, asked), synced) = (mpsc::sync_channel(0), file.try_clone()?);
-        std::thread::spawn(move || asked.iter().for_each(|()| drop(synced.sync_data())));
+        let ((syncs, asked), file) = (mpsc::sync_channel(0), Arc::new(file));
+        // Weakly, since NFS cannot remove the folder of a file that is still open.
+        let synced = Arc::downgrade(&file);
+        let sync = move |()| drop(synced.upgrade().map(|file| file.sync_data()));
+        std::thread::spawn(move || asked.iter().for_each(sync));
         let places = vec![Place::default(); rows];
         let mut journal =
             Self { path, file, end: 0, places, done: 0, failed: 0, runs: 0, commit: None, syncs };
@@ -161,7 +164,6 @@ mod tests {
         Journal::open(folder, &Identity::default(), 3)
     }
 
-    /// The lock goes with the last of the journal's threads.
     fn copy(journal: &Journal, change: impl Fn(Vec<u8>) -> Vec<u8>) -> tempfile::TempDir {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join(journal.path.file_name().unwrap());

@@ -36,7 +36,7 @@ fn retrying(mut attempt: impl FnMut(&Agent) -> Result<(), Error>) -> Result<(), 
     let tls = tls.unversioned_rustls_crypto_provider(provider.into()).build();
     let mut pauses = PAUSES.into_iter();
     loop {
-        let proxy = ureq::Proxy::try_from_env().filter(|_| pauses.len() % 2 == 0);
+        let proxy = ureq::Proxy::try_from_env().filter(|_| pauses.len().is_multiple_of(2));
         let config = Agent::config_builder().proxy(proxy).tls_config(tls.clone());
         let config =
             config.timeout_connect(Some(CONNECT_TIME)).timeout_recv_response(Some(ANSWER_TIME));

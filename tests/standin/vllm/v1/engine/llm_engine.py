@@ -8,7 +8,7 @@ import weakref
 import zlib
 from types import SimpleNamespace
 
-from standin.controls import Record
+from standin.controls import Record, faults
 
 from vllm.engine import WORDS
 from vllm.generation import CATCH_UP_SECONDS, POISON
@@ -32,7 +32,7 @@ class OutputProcessor:
             state = self.request_states[output.request_id]
             state.is_prefilling = False
             state.tokens += output.new_token_ids
-            if len(state.tokens) == state.length:
+            if len(state.tokens) == state.length or output.finish_reason:
                 del self.request_states[output.request_id]
                 text = "".join(" " + WORDS[token] for token in state.tokens)
                 made = SimpleNamespace(text=text, token_ids=state.tokens)
@@ -58,6 +58,8 @@ class EngineCore:
         self.waiting, self.running = collections.OrderedDict(), {}
         most = layout.scheduler_config.max_num_seqs * layout.dp
         self.size = min(most, int(os.environ.get("STANDIN_KV_SEQS") or most))
+        trace = os.environ.get("STANDIN_TRACE")
+        self.trace = trace and open(trace, "a", buffering=1)  # noqa: SIM115
         self.draws, self.due, self.steps = random.Random(layout.args["seed"]), 0, 0
 
     def add_request(self, request_id, state):
@@ -78,17 +80,20 @@ class EngineCore:
 
     def get_output(self, calls):
         while self.waiting and len(self.running) < self.size:
-            self.running.update([self.waiting.popitem(last=False)])
+            request_id, state = self.waiting.popitem(last=False)
+            self.running[request_id] = state
+            if self.trace:
+                print(state.prompt, file=self.trace)
         step = self.forward(poison=any(POISON in it.prompt for it in self.running.values()))
         self.due = (
             max(self.due, time.monotonic() - CATCH_UP_SECONDS * bool(self.steps > 1))
             + step["delay"]
         )
         self.pause(max(self.due - time.monotonic(), 0))
-        outputs = []
+        outputs, reason = [], SimpleNamespace(name="ABORT") if "abort" in faults() else None
         for request_id, state in list(self.running.items()):
             made = len(state.tokens)
-            if made + 1 == state.length:
+            if made + 1 == state.length or reason:
                 del self.running[request_id]
                 lora = state.lora and [str(state.lora.lora_int_id), state.lora.lora_path]
                 origin = self.forward(adapter=lora) if lora else step
@@ -98,7 +103,9 @@ class EngineCore:
             else:
                 draw = zlib.crc32(f"{state.seed} {made} {state.prompt}".encode())
             outputs.append(
-                SimpleNamespace(request_id=request_id, new_token_ids=[draw % len(WORDS)])
+                SimpleNamespace(
+                    request_id=request_id, new_token_ids=[draw % len(WORDS)], finish_reason=reason
+                )
             )
         return outputs
 
