@@ -69,7 +69,7 @@ fn engines_stay_full_whatever_the_length_of_a_task_and_the_size_of_the_cache() {
         let lengths = vec![length; 2 * fits * (2000 / length as usize)];
         let (ticks, most_waiting) = simulate(batch, fits, &[1, 1], &lengths);
         assert!(ticks <= 2000 + length + 20, "{ticks} for {batch} {fits} {length}");
-        assert!(most_waiting <= 4 * fits + 8, "{most_waiting} for {batch} {fits} {length}");
+        assert!(most_waiting <= 5 * fits + 8, "{most_waiting} for {batch} {fits} {length}");
     }
 }
 

@@ -88,16 +88,16 @@ unsafe extern "C" fn on_load(count: c_int, words: Words, environment: Words) {
             }
             return;
         }
-        if is_python && !may_serve {
+        let mark = getenv(c"SLURM_VLLM_PASS".as_ptr());
+        let passed =
+            !mark.is_null() && is_passed(CStr::from_ptr(mark).to_bytes(), getpid() as usize, count);
+        if is_python && (!may_serve || passed) {
             lend_python_hook(getenv(c"SLURM_VLLM_HOOKS".as_ptr()));
         }
         if !is_for_front_end && !may_serve && !may_start_a_container((0..count).map(word)) {
             return;
         }
         let program = getenv(c"SLURM_VLLM_PROGRAM".as_ptr());
-        let mark = getenv(c"SLURM_VLLM_PASS".as_ptr());
-        let passed =
-            !mark.is_null() && is_passed(CStr::from_ptr(mark).to_bytes(), getpid() as usize, count);
         let mut executable = [0u8; 4096];
         if program.is_null()
             || passed

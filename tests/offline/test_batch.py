@@ -60,14 +60,16 @@ def test_a_cancelled_batch_has_no_status_0_and_its_samples_are_not_repeated(clus
         cluster, [request(number, "same", temperature=1, max_tokens=12) for number in range(60)]
     )
     cluster.set_faults("token-delay=0.02")
-    job = cluster.submit(f"{BATCH}; echo status $?", "--gres=gpu:1", "--vllm-instances=1")
+    batch = f"echo same >own.jinja; {BATCH} --chat-template own.jinja"
+    job = cluster.submit(f"{batch}; echo status $?", "--gres=gpu:1", "--vllm-instances=1")
     wait_for_answers(cluster, 8)
     cluster.run("slurm-vllm", "stop", str(job.id))
     assert job.wait() == 1
     assert "status 143" in job.output()
     assert f"cut short with {len(journalled(cluster))} of 60 rows done" in job.output()
     cluster.set_faults()
-    assert cluster.submit(BATCH, "--gres=gpu:1", "--vllm-instances=1").wait() == 0
+    job = cluster.submit(batch, "--gres=gpu:1", "--vllm-instances=1")
+    assert job.wait() == 0 and "resuming with" in job.output()
     assert len({str(row[2]) for row in gist(rows(cluster))}) == 60
 
 

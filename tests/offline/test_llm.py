@@ -33,7 +33,8 @@ def test_outputs_are_those_of_one_engine_and_the_script_runs_once(cluster):
         engine = llm.llm_engine
         tell("engine", [engine.__class__.__name__, engine.model_config.max_model_len])
         """
-    run = "PYTHONPATH=/own python gen.py"
+    # As lm-evaluation-harness is run. The word `vllm` makes it look like a server at first.
+    run = "PYTHONPATH=/own python gen.py --model vllm"
     control = python(cluster, code, "--gres=gpu:1", run=run)
     job = python(cluster, code, "--vllm-instances=12", run=run)
     assert (control.wait(), job.wait()) == (0, 0)

@@ -51,7 +51,8 @@ PROMPTS = [f"{number} is a number that" for number in range(24)]
 
 def wait_for_instances(cluster, job, number):
     def are_up():
-        assert not job.has_ended() and not re.search("slurm-vllm: (warning|going on)", job.output())
+        assert not job.has_ended()
+        assert not re.search("(?i)slurm-vllm: (warning|going on)", job.output())
         ranks = [rank for service in services(cluster, job) for rank in service["ranks"]]
         return [rank["state"] for rank in ranks] == ["serving"] * number
 

@@ -45,7 +45,7 @@ def _follow(config: Any) -> None:
     from vllm.entrypoints.cli.main import main
 
     EngineArgs.create_engine_config = lambda *_, **__: config
-    sys.argv[1:] = ["serve", "--headless"]
+    sys.argv[1:] = ["serve", config.model_config.model, "--headless"]
     main()
 
 

@@ -9,7 +9,7 @@ use slurm_vllm_model::Location;
 use slurm_vllm_plan::service::{BATCH_FILES, PLACEMENT};
 use slurm_vllm_plan::text;
 use slurm_vllm_plan::vllm::flags::Flags;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const FORMAT: u32 = 1;
 /// Beside those for files and placement, these flags change no answer.
@@ -17,6 +17,8 @@ const NEUTRAL: [&str; 7] =
     ["config", "enable-metrics", "host", "port", "url", "hf-token", "distributed-executor-backend"];
 /// What vLLM reads in a model's folder, beside the weights. A trainer keeps its logs there too.
 const READ: [&str; 6] = ["json", "jinja", "model", "py", "tiktoken", "txt"];
+/// The most bytes of a file that is told by its content.
+const SMALL: u64 = 1 << 20;
 
 /// Digests, since flags may hold secrets.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,17 +44,22 @@ pub fn stamp(path: &Path) -> String {
     path.metadata().map(of).unwrap_or_default()
 }
 
-fn stamps(path: &Path, output: &Path) -> String {
-    if !path.is_dir() {
-        return stamp(path);
-    }
-    let names = std::fs::read_dir(path).into_iter().flatten().flatten().map(|it| it.path());
+/// A script may write a small file anew in each run, as it does a chat template.
+fn mark(file: &Path) -> String {
+    let content = os::read_limited(file, SMALL).map_or_else(|_| stamp(file), digest);
+    format!("{} {content}\n", text::from_os(file.file_name().unwrap_or_default()))
+}
+
+/// A file itself, or what vLLM reads in a folder.
+fn files_at(path: &Path) -> Vec<PathBuf> {
+    let Ok(entries) = std::fs::read_dir(path) else { return vec![path.into()] };
     let is_read =
-        |file: &Path| file.extension().is_some_and(|it| READ.iter().any(|end| it == *end));
+        |file: &PathBuf| file.extension().is_some_and(|it| READ.iter().any(|end| it == *end));
     let weights = slurm_vllm_model::weight_files(path).into_iter().map(|(file, _)| file);
-    let mut files = Vec::from_iter(names.filter(|it| is_read(it) && it != output).chain(weights));
+    let mut files =
+        Vec::from_iter(entries.flatten().map(|it| it.path()).filter(is_read).chain(weights));
     files.sort();
-    files.iter().map(|file| format!("{} {}\n", text::from_os(file), stamp(file))).collect()
+    files
 }
 
 fn telling_flags(flags: &Flags) -> String {
@@ -66,7 +73,11 @@ fn telling_flags(flags: &Flags) -> String {
 impl Identity {
     pub fn new(input: &[u8], call: &Call, model: &Location, vllm: String, output: &Path) -> Self {
         let named = files::named_by(call);
-        let mut files: String = named.sources().map(|it| stamps(&it.path, output)).collect();
+        // The entries of the first are among the flags.
+        let others = [call.flags.config_path().map(|it| call.host_path(it)), Some(output.into())];
+        let files = named.sources().flat_map(|it| files_at(&it.path));
+        let files = files.filter(|file| !others.iter().flatten().any(|other| other == file));
+        let mut files: String = files.map(|file| mark(&file)).collect();
         // A snapshot from the hub is named after its commit.
         if let Location::Folder(folder) = model {
             files.extend(folder.file_name().map(text::from_os));
