@@ -6,4 +6,5 @@ pub mod feed;
 pub mod files;
 pub mod messages;
 pub mod record;
+pub mod scaling;
 pub mod service;

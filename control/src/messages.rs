@@ -11,7 +11,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// Raised whenever a message changes, since a package can be upgraded node by node.
-pub const PROTOCOL: u32 = 5;
+pub const PROTOCOL: u32 = 6;
 
 /// How often an agent shows that it runs.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);

@@ -3,10 +3,12 @@
 use crate::ending::Outcome;
 use crate::feed::Progress;
 use serde::{Deserialize, Serialize};
-use slurm_vllm_plan::values::{Backend, Layout};
+use slurm_vllm_plan::values::{Backend, Layout, Range};
 use std::time::Duration;
 
 pub const FORMAT: u32 = 1;
+/// Stands for the job of a service whose home is outside any. Slurm gives no job this id.
+pub const NO_JOB: u32 = 0;
 /// A live supervisor writes at least this often.
 pub const REFRESH: Duration = Duration::from_secs(10);
 
@@ -18,6 +20,8 @@ pub enum Condition {
     Serving,
     /// It has been put to sleep or paused, and waits to be woken.
     Sleeping,
+    /// It takes requests, which wait for a replica to be started.
+    Standby,
     Restarting,
     /// One of its nodes has gone silent, and is being waited for.
     Unreachable,
@@ -85,6 +89,51 @@ pub struct Record {
     pub offline: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub batch: Option<Progress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scaling: Option<Scaling>,
+}
+
+/// Of a service with a range of instances.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scaling {
+    pub range: Range,
+    /// The instances in the script's own job.
+    pub at_home: u32,
+    pub wanted: u32,
+    pub decision: Option<Decision>,
+    /// Of the home and of every extra job so far.
+    pub gpu_hours: f64,
+    /// With the last few that have ended.
+    pub jobs: Vec<ExtraJob>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Decision {
+    /// Seconds since 1970.
+    pub at: u64,
+    pub words: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct ExtraJob {
+    pub job: u32,
+    pub state: JobState,
+    pub nodes: Vec<String>,
+    /// Its time limit, in seconds since 1970.
+    pub ends: Option<u64>,
+    /// Slurm's reason for a job that pends, and ours for one that ends.
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum JobState {
+    Pending,
+    Starting,
+    Serving,
+    Draining,
+    Ended,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -98,6 +147,9 @@ pub struct NodeGpus {
 #[serde(default)]
 pub struct Rank {
     pub rank: usize,
+    /// The extra job that it runs in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<u32>,
     pub state: Condition,
     pub progress: Option<String>,
     pub nodes: Vec<Place>,
@@ -140,6 +192,11 @@ impl Record {
             Some(format) => Err(Unreadable::Format(format)),
             None => Err(Unreadable::Foreign),
         }
+    }
+
+    /// Where it has instances in the script's own job.
+    pub fn home_places(&self) -> impl Iterator<Item = &Place> {
+        self.ranks.iter().filter(|rank| rank.job.is_none()).flat_map(|rank| &rank.nodes)
     }
 
     /// What a client needs, and would learn from the service itself.

@@ -14,6 +14,7 @@ use crate::journal::Journal;
 use crate::journal::files::{Files, Unseen};
 use crate::monitor::Load;
 use crate::proxy::Proxy;
+use crate::proxy::standby::Standby;
 use crate::state::admission;
 use crate::sync::lock;
 use crate::transport::listener::Bound;
@@ -68,6 +69,44 @@ impl Gateway {
         self.proxy.fleet.expect(replica);
     }
 
+    /// From now on a request waits for a replica even if none is expected, since the caller will
+    /// start one. Until then, `/v1/models` lists `models`. `key` is the one that servers ask for.
+    pub fn start_on_demand(&self, models: &[String], key: Option<String>) {
+        let _ = self.proxy.standby.set(Standby::new(models, key));
+        self.proxy.fleet.set_on_demand(true);
+    }
+
+    /// Call it as a server starts, which on demand may be days after the gateway did.
+    pub async fn note_start(&self, replica: usize) {
+        if self.proxy.standby.get().is_some() && self.proxy.fleet.expects_only(replica) {
+            self.proxy.state.note_files().await;
+        }
+    }
+
+    /// The replica gets no new requests, and its end, past or to come, is no fault of those that it
+    /// had. It has drained once its [load](Self::load) is nothing.
+    pub fn drain(&self, replica: usize) {
+        if let Some(replica) = self.proxy.fleet.get(replica) {
+            replica.excused.cancel();
+            self.proxy.fleet.drain(&replica);
+            self.learn_models(replica);
+        }
+    }
+
+    /// The time of the longest request that has ended since the last call.
+    pub fn take_longest(&self) -> Duration {
+        self.proxy.fleet.take_longest()
+    }
+
+    fn learn_models(&self, replica: Arc<Replica>) {
+        let proxy = self.proxy.clone();
+        tokio::spawn(async move {
+            if let Some(standby) = proxy.standby.get() {
+                standby.learn_models(&replica).await;
+            }
+        });
+    }
+
     /// The replica will not be started again.
     pub fn retire(&self, replica: usize) {
         self.proxy.fleet.retire(replica);
@@ -114,12 +153,14 @@ impl Gateway {
     /// Starts the tasks that run for as long as the replica serves.
     fn tend(&self, replica: &Arc<Replica>) {
         tokio::spawn(replica.clone().close_idle_links());
+        self.learn_models(replica.clone());
         if let Some(batch) = replica.server.batch {
             tokio::spawn(self.proxy.fleet.clone().follow_room(replica.clone(), batch));
         }
     }
 
-    fn listen(&self) -> Result<(), Error> {
+    /// Takes connections, with no wait for the first admission.
+    pub fn listen(&self) -> Result<(), Error> {
         let mut endpoint = lock(&self.endpoint);
         *endpoint = match std::mem::replace(&mut *endpoint, Endpoint::Closed) {
             Endpoint::Bound(bound) => {
@@ -166,6 +207,7 @@ impl Gateway {
     pub async fn close(&self, grace: Duration) {
         let endpoint = std::mem::replace(&mut *lock(&self.endpoint), Endpoint::Closed);
         debug!(?grace, "closing the endpoint");
+        self.proxy.fleet.set_on_demand(false);
         self.connections.drain();
         if let Endpoint::Listening(accept) = endpoint {
             let _ = accept.await;

@@ -2,7 +2,7 @@
 
 use crate::network::Iface;
 use crate::text::quoted;
-use crate::values::{self, Backend, Instances, Layout, MAX_COUNT, NodeChoice};
+use crate::values::{self, Backend, Instances, Layout, MAX_COUNT, NodeChoice, Range};
 use crate::{Result, refuse};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -65,8 +65,12 @@ pub const TABLE: &[Spec] = &[
         |text| tp = Some(values::whole_number(text, 1, MAX_COUNT)?), plain),
     spec!("pp", Some("N"), "pipeline parallel size of one instance (default: the script's flag, else 1)",
         |text| pp = Some(values::whole_number(text, 1, MAX_COUNT)?), plain),
-    spec!("instances", Some("N|auto"), "copies of the model; auto is as many as fit (default: the script's DP size, else 1)",
+    spec!("instances", Some("N|MIN-MAX|auto"), "copies of the model; a range follows the load, with extra jobs; auto is as many as fit (default: the script's DP size, else 1)",
         |text| instances = Some(values::instances(text)?), plain),
+    spec!("extra-jobs", Some("WORDS"), "sbatch options for the extra jobs of a range, over the job's account, partition, QOS, constraint and time",
+        |text| extra_jobs = Some(crate::sizing::extra::words(text)?), words),
+    spec!("name", Some("NAME"), "the service's name, which commands take for a job id, and under which later jobs keep its key and port (default: the model's)",
+        |text| name = Some(values::name(text)?), plain),
     spec!("ep", None, "expert parallel across the instances",
         |_| ep = true, switch),
     spec!("layout", Some("dp|replicas"), "one data-parallel group, or independent servers behind a gateway",
@@ -101,6 +105,10 @@ pub const TABLE: &[Spec] = &[
         |text| restarts = Some(values::whole_number(text, 0, MAX_COUNT)?), plain),
     spec!("idle-timeout", Some("DURATION"), "end a service that has had no request for this long (default: off)",
         |text| idle_timeout = if text.eq_ignore_ascii_case("off") { None } else { Some(values::duration(text)?) }, time),
+    spec!("scale-down-after", Some("DURATION|off"), "keep an extra job that the load has not needed for this long (default: 5m to 15m, by the time that it takes to get one)",
+        |text| scale_down_after = Some(values::limit(text)?), time),
+    spec!("wake-timeout", Some("DURATION|off"), "how long a request waits while no replica serves, before it gets 503 (default: 10m)",
+        |text| wake_timeout = Some(values::limit(text)?), time),
     spec!("log-dir", Some("DIR"), "per-rank logs and the service's state (default: slurm-JOB.vllm beside the job's output)",
         |text| log_dir = Some(text.into()), plain),
     spec!("log-mode", Some("MODE"), "permissions of the logs and the state, such as 640 for your group (default: 600)",
@@ -129,6 +137,8 @@ pub struct Options {
     pub tp: Option<u32>,
     pub pp: Option<u32>,
     pub instances: Option<Instances>,
+    pub extra_jobs: Option<Vec<String>>,
+    pub name: Option<String>,
     pub ep: bool,
     pub layout: Option<Layout>,
     pub backend: Option<Backend>,
@@ -146,6 +156,8 @@ pub struct Options {
     pub script_timeout: Option<Duration>,
     pub restarts: Option<u32>,
     pub idle_timeout: Option<Duration>,
+    pub scale_down_after: Option<Duration>,
+    pub wake_timeout: Option<Duration>,
     pub log_dir: Option<String>,
     pub log_mode: Option<u32>,
     pub spelling: Spelling,
@@ -242,9 +254,10 @@ impl Options {
         if self.command.is_some() && self.model.is_none() && !self.ray {
             refuse!("{} needs {model} or {ray}; add one, or drop it", flag("command"));
         }
+        self.check_range()?;
         let width = u64::from(self.tp.unwrap_or(1)) * u64::from(self.pp.unwrap_or(1));
         let instances = match self.instances {
-            Some(Instances::Exactly(number)) => number,
+            Some(Instances::Exactly(max) | Instances::Between(Range { max, .. })) => max,
             _ => 1,
         };
         if width * u64::from(instances) > u64::from(MAX_COUNT) {
@@ -258,6 +271,37 @@ impl Options {
         Ok(())
     }
 
+    fn check_range(&self) -> Result<()> {
+        let instances = self.flag("instances");
+        let Some(range) = self.range() else {
+            let given = [
+                ("extra-jobs", self.extra_jobs.is_some()),
+                ("scale-down-after", self.scale_down_after.is_some()),
+            ];
+            return match given.into_iter().find(|(_, is_given)| *is_given) {
+                Some((name, _)) => {
+                    refuse!("{} needs a range; add one, such as {instances}=0-4", self.flag(name))
+                }
+                None => Ok(()),
+            };
+        };
+        let rivals = [
+            (self.flag("ep"), self.ep),
+            (self.flag("ray"), self.ray),
+            (self.flag("layout") + "=dp", self.layout == Some(Layout::Dp)),
+        ];
+        match rivals.into_iter().find(|(_, is_given)| *is_given) {
+            Some((rival, _)) => refuse!(
+                "{instances}={range} runs replicas that come and go, so it cannot go with {rival}; drop that, or give one number"
+            ),
+            None => Ok(()),
+        }
+    }
+
+    pub fn range(&self) -> Option<Range> {
+        if let Some(Instances::Between(range)) = self.instances { Some(range) } else { None }
+    }
+
     pub fn names_a_size(&self) -> bool {
         self.tp.is_some() || self.pp.is_some() || self.instances.is_some()
     }
@@ -269,7 +313,9 @@ impl Options {
 
     /// These options over those that `job` passes down.
     pub fn over(&self, job: &Self) -> Result<Self> {
-        let inherited = job.given().filter(|(name, _)| !NOT_INHERITED.contains(name));
+        let is_taken = |name: &str| name == "name" && job.starts_first();
+        let inherited =
+            job.given().filter(|(name, _)| !NOT_INHERITED.contains(name) && !is_taken(name));
         self.rebuilt(inherited.chain(self.given()))
     }
 

@@ -68,8 +68,8 @@ pub fn same_count_on_each_node(instances: &[Instance]) -> bool {
 
 fn most_wanted(shape: &Shape) -> usize {
     match shape.instances {
-        Instances::Exactly(number) => number as usize,
         Instances::Auto => usize::MAX,
+        _ => shape.least() as usize,
     }
 }
 

@@ -79,6 +79,7 @@ impl Shape {
     pub fn least(&self) -> u32 {
         match self.instances {
             Instances::Exactly(number) => number,
+            Instances::Between(range) => range.min,
             Instances::Auto => 1,
         }
     }

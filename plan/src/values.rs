@@ -13,6 +13,20 @@ pub enum Instances {
     Exactly(u32),
     /// As many as fit.
     Auto,
+    /// The least are in the script's own job, and the others in extra jobs.
+    Between(Range),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Range {
+    pub min: u32,
+    pub max: u32,
+}
+
+impl fmt::Display for Range {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}-{}", self.min, self.max)
+    }
 }
 
 impl fmt::Display for Instances {
@@ -20,6 +34,7 @@ impl fmt::Display for Instances {
         match self {
             Self::Exactly(number) => write!(f, "{number}"),
             Self::Auto => f.write_str("auto"),
+            Self::Between(range) => range.fmt(f),
         }
     }
 }
@@ -67,10 +82,43 @@ pub fn instances(text: &str) -> Result<Instances> {
     if text.eq_ignore_ascii_case("auto") {
         return Ok(Instances::Auto);
     }
+    if text.find(DASHES).is_some_and(|at| at > 0) {
+        return match range(text)? {
+            Range { max: 0, .. } => refuse!("the most must be 1 or more"),
+            range => Ok(Instances::Between(range)),
+        };
+    }
     match whole_number(text, 1, MAX_COUNT) {
         Ok(number) => Ok(Instances::Exactly(number)),
-        Err(advice) => refuse!("{advice}, or auto"),
+        Err(advice) => refuse!("{advice}, a range such as 0-4, or auto"),
     }
+}
+
+/// Text that is pasted from a page may have the second.
+const DASHES: [char; 2] = ['-', '–'];
+
+/// `MIN-MAX`, or one number for both.
+pub fn range(text: &str) -> Result<Range> {
+    let (min, max) = text.split_once(DASHES).unwrap_or((text, text));
+    match [min, max].map(|number| whole_number(number.trim(), 0, MAX_COUNT)) {
+        [Ok(min), Ok(max)] if min <= max => Ok(Range { min, max }),
+        [Ok(min), Ok(max)] => refuse!("write the range as {max}-{min}"),
+        _ => refuse!("give a number or a range of them, such as 4 or 0-4, up to {MAX_COUNT}"),
+    }
+}
+
+pub const MAX_NAME: usize = 48;
+
+pub fn is_in_a_name(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "._-".contains(c)
+}
+
+/// A service's name, which is a part of the names of its files.
+pub fn name(text: &str) -> Result<String> {
+    if !(1..=MAX_NAME).contains(&text.len()) || !text.chars().all(is_in_a_name) {
+        refuse!("give up to {MAX_NAME} letters, digits, dots and dashes");
+    }
+    Ok(text.into())
 }
 
 pub fn layout(text: &str) -> Result<Layout> {

@@ -27,6 +27,7 @@ struct Instance {
     /// For how long it has had work and shown no progress.
     quiet: Duration,
     has_worked: bool,
+    is_draining: bool,
 }
 
 #[derive(Default)]
@@ -61,13 +62,19 @@ impl Feed {
         self.leave(group, false);
         let (held, room) = (BTreeSet::new(), Room::new(batch));
         let instance =
-            Instance { held, suspect: None, room, quiet: Duration::ZERO, has_worked: false };
+            Instance { held, suspect: None, room, quiet: Duration::ZERO, has_worked: false, is_draining: false };
         self.instances.insert(group, instance);
+    }
+
+    /// It gets no more tasks, and its end is no fault of those that it has.
+    pub fn drain(&mut self, group: GroupId) {
+        self.instances.entry(group).and_modify(|instance| instance.is_draining = true);
     }
 
     /// Its tasks go to the others. Returns the suspect that it died with, which is given up.
     pub fn leave(&mut self, group: GroupId, has_died: bool) -> Option<TaskId> {
         let mut instance = self.instances.remove(&group)?;
+        let has_died = has_died && !instance.is_draining;
         let guilty = instance.suspect.filter(|_| has_died);
         if let Some(task) = guilty {
             instance.held.remove(&task);
@@ -107,7 +114,8 @@ impl Feed {
             let queue = if is_suspect { &mut self.suspects } else { &mut self.waiting };
             let task = *queue.first()?;
             let open = self.instances.iter_mut().filter(|(_, it)| {
-                (it.held.len() as u64) < it.room.size && !(is_suspect && it.suspect.is_some())
+                let has_room = (it.held.len() as u64) < it.room.size && !it.is_draining;
+ has_room && !(is_suspect && it.suspect.is_some())
             });
             let (group, instance) = open.min_by_key(|(_, it)| it.held.len())?;
             queue.remove(&task);
@@ -132,6 +140,11 @@ impl Feed {
             (instance.quiet > limit).then_some((*group, limit))
         };
         self.instances.iter_mut().filter_map(has_hung).collect()
+    }
+
+    /// The tasks that no instance has.
+    pub fn queued(&self) -> u64 {
+        (self.waiting.len() + self.suspects.len()) as u64
     }
 
     pub fn held_by(&self, group: GroupId) -> u64 {

@@ -3,11 +3,14 @@
 use super::Counters;
 use crate::ending::Outcome;
 use crate::messages::{FromAgent, ToAgent};
+use crate::scaling::News;
 use nix::sys::signal::Signal;
 use slurm_vllm_plan::ids::{GroupId, NodeId};
 use slurm_vllm_plan::service::paths::Moved;
-use slurm_vllm_plan::service::{Launch, Planner};
+use slurm_vllm_plan::service::{Host, Launch, Planner};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::time::Duration;
 
 pub enum Event {
     /// A node's agent has connected for the first time.
@@ -17,6 +20,7 @@ pub enum Event {
     Lost(NodeId, String),
     /// `srun` has printed a line, which may say that some nodes have no agent.
     SrunSaid {
+        job: u32,
         line: String,
         failed: Vec<NodeId>,
     },
@@ -42,10 +46,35 @@ pub enum Event {
         sent: Vec<u64>,
         is_busy: bool,
     },
+    /// For a service with a range: its work, an extra job's start, and all else that bears on it.
+    Work(Work),
+    JobStarted(Started),
+    Scaling(News),
     Stop(Stop),
     /// [`TICK`](super::TICK) has passed. There is no other clock, so a suspended job or a starved
     /// supervisor does not take its own pause for a node's silence.
     Tick,
+}
+
+/// The requests or the tasks that a service has at one moment.
+#[derive(Debug, Clone, Default)]
+pub struct Work {
+    /// By the clock of [`crate::scaling`].
+    pub at: Duration,
+    /// Those that wait for a replica.
+    pub queued: u64,
+    pub in_flight: BTreeMap<GroupId, u64>,
+    /// The longest that has ended since the last time.
+    pub longest: Duration,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Started {
+    pub job: u32,
+    pub hosts: Vec<Host>,
+    pub time_left: Option<Duration>,
+    /// See [`slurm_vllm_plan::service::Container::step_flags`].
+    pub step_flags: BTreeMap<u32, Vec<String>>,
 }
 
 /// The two ends of an agent's connection.
@@ -100,6 +129,8 @@ pub enum Finding {
     Waiting,
     /// What the user should know of it, as the end of a sentence that starts with its name.
     Remark(String),
+    /// It cannot be given the weights that the service has, and no other new replica could.
+    Unfit(String),
     Broken {
         reason: String,
         may_restart: bool,
@@ -138,6 +169,15 @@ pub enum Action {
     /// Dismiss every agent, and start new ones in one Slurm step on the hosts as
     /// [`State::facts`](super::State::facts) now has them.
     RestartAgents,
+    /// Submit an extra job, which is to keep off these nodes.
+    Submit(Vec<String>),
+    ListJobs,
+    /// Start agents on an extra job's hosts, as [`State::facts`](super::State::facts) has them.
+    StartAgents(u32),
+    /// End an extra job, or take it out of the queue.
+    Release(u32),
+    /// Give it no new work, and blame its end on none of the work that it has.
+    Drain(GroupId),
     /// Let the script's other services plan.
     EndTurn,
     /// Give the nodes the script's files that they cannot see. With `may_leave`, do not hold most

@@ -232,6 +232,10 @@ impl State {
                 self.actions.push(Action::Say(format!("{} {words}", state.group.name)))
             }
             Finding::Probing => state.usage.iter_mut().for_each(|usage| usage.expect_probe()),
+            Finding::Unfit(reason) => {
+                self.job_of(id).into_iter().for_each(|job| job.is_unfit = true);
+                self.watched(id, Finding::Broken { reason, may_restart: false, rank: None });
+            }
             Finding::Broken { reason, may_restart, rank } if state.runs() => {
                 state.may_restart &= may_restart;
                 let rank = rank.map(|rank| rank as usize).filter(|rank| *rank < state.usage.len());

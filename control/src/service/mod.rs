@@ -6,10 +6,12 @@
 //! | `placing` | when groups are put on nodes, and what those claim |
 //! | `preparing` | when a placed group gets its files and its plan |
 //! | `group`, `launches` | how a group's launches start and stop |
+//! | `extra` | the same for the replicas of an extra job, and when they go |
 //! | `failure`, `recovery`, `restarts` | whom to blame, and what becomes of a failed group |
 //! | `report`, `usage` | the words and the stored record |
 
 mod events;
+mod extra;
 mod failure;
 mod group;
 mod launches;
@@ -21,13 +23,16 @@ mod report;
 mod restarts;
 mod usage;
 
-pub use events::{Action, Copied, Event, Finding, Inspection, Route, Stop};
+pub use events::{Action, Copied, Event, Finding, Inspection, Route, Started, Stop, Work};
+pub use extra::HOME_SILENCE;
 pub use nodes::SILENT_AFTER;
 pub use report::bar;
 pub use usage::Counters;
 
 use crate::ending::Outcome;
 use crate::messages::{FromAgent, HEARTBEAT, measuring_period};
+use crate::scaling::{Scaler, Settings};
+use extra::ExtraJob;
 use failure::{Diagnosis, Trigger};
 use group::{GroupState, Phase, Presence};
 use nix::sys::signal::Signal;
@@ -69,6 +74,8 @@ pub struct Facts {
     pub is_batch: bool,
     /// The fewest GPUs that the job has on any node.
     pub fewest_gpus: u32,
+    /// For a service with a range of instances.
+    pub scaling: Option<Settings>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -95,7 +102,7 @@ enum Endpoint {
     Closed,
     Opening,
     Open,
-    /// A group has served.
+    /// A group has served, or the gateway takes requests for one that it will have started.
     Ready,
 }
 
@@ -130,6 +137,9 @@ pub struct State {
     last_reported: Option<(Diagnosis, Duration)>,
     /// How many replicas were last said to be serving.
     announced: usize,
+    scaler: Option<Scaler>,
+    /// The extra jobs that have started, until nothing of ours runs in them.
+    extra: BTreeMap<u32, ExtraJob>,
     actions: Vec<Action>,
 }
 
@@ -145,6 +155,8 @@ impl State {
     pub fn new(facts: Facts) -> Self {
         Self {
             nodes: facts.hosts.keys().map(|id| (*id, NodeState::new(Duration::ZERO))).collect(),
+            scaler: facts.scaling.clone().map(Scaler::new),
+            extra: BTreeMap::new(),
             facts,
             clock: Duration::ZERO,
             srun_lines: Vec::new(),
@@ -181,7 +193,7 @@ impl State {
             Event::Joined(node, route) => self.joined(node, route),
             Event::Agent(node, message) => self.heard(node, message),
             Event::Lost(node, reason) => self.lose(node, &reason),
-            Event::SrunSaid { line, failed } => self.srun_said(line, failed),
+            Event::SrunSaid { job, line, failed } => self.srun_said(job, line, failed),
             Event::SrunEnded(nodes) => self.srun_ended(nodes),
             Event::Inspected(inspection) => self.inspected(inspection),
             Event::Files { ticket, nodes, outcome } => self.copied(ticket, nodes, outcome),
@@ -192,11 +204,15 @@ impl State {
             }
             Event::Watched { .. } => {}
             Event::Traffic { sent, is_busy } => self.count_traffic(sent, is_busy),
+            Event::Work(work) => self.sample(&work),
+            Event::JobStarted(started) => self.job_started(started),
+            Event::Scaling(news) => self.scale(news),
             Event::Stop(stop) => self.stop(Ending::Stopped(stop)),
             Event::Tick => self.tick(),
         }
         if !is_routine {
             self.place_groups();
+            self.mind_jobs();
             self.ask_for_files();
         }
         std::mem::take(&mut self.actions)
@@ -229,7 +245,7 @@ impl State {
 
     /// `None` until the group has its plan.
     pub fn server(&self, group: GroupId) -> Option<Server<'_>> {
-        let state = &self.groups[group.index()];
+        let state = self.groups.get(group.index())?;
         let (listener, head) = (state.listener.as_ref()?, state.group.head());
         Some(Server { group: &state.group, listener, tunnel: self.tunnel_address(head) })
     }
@@ -322,7 +338,10 @@ impl State {
     fn count_traffic(&mut self, sent: Vec<u64>, is_busy: bool) {
         let mut has_grown = false;
         for (state, sent) in self.groups.iter_mut().zip(sent) {
-            has_grown |= state.sent.replace(sent).unwrap_or(0) != sent;
+            // A gateway that has closed has forgotten its counts.
+            let before = state.sent.unwrap_or(0);
+            has_grown |= sent > before;
+            state.sent = Some(sent.max(before));
         }
         if is_busy || has_grown {
             self.busy_at = self.clock;

@@ -1,8 +1,9 @@
 //! The life of a node: it joins, is prepared, may go silent and come back, and may be lost.
 
 use super::group::Presence;
-use super::{Action, Ending, Route, State};
+use super::{Action, Ending, HOME_SILENCE, Route, State};
 use crate::messages::{FromAgent, HEARTBEAT, ToAgent};
+use crate::scaling::News;
 use slurm_vllm_plan::ids::{GroupId, NodeId};
 use slurm_vllm_plan::service::NodeReport;
 use slurm_vllm_plan::values::show_duration;
@@ -94,16 +95,22 @@ impl NodeState {
     }
 }
 
+fn by_job(ids: &[NodeId]) -> impl Iterator<Item = &[NodeId]> {
+    ids.chunk_by(|a, b| a.job == b.job)
+}
+
 impl State {
     /// Whether some agent will not end by being dismissed, so that its Slurm step may linger.
     pub fn has_absent_nodes(&self) -> bool {
         let is_absent = |node: &NodeState| node.route.is_none() || node.is_silent;
-        self.lost_node.is_some() || self.nodes.values().any(is_absent)
+        let mut nodes = self.nodes.iter();
+        self.lost_node.is_some()
+            || nodes.any(|(id, node)| is_absent(node) && (self.is_home(*id) || !node.is_gone()))
     }
 
     /// A node that a failed service was missing, and for whose loss Slurm may requeue the job.
     pub fn missing_node(&self) -> Option<&str> {
-        let silent = self.nodes.iter().find(|(_, node)| node.is_silent && !node.is_gone());
+        let silent = self.home_nodes().find(|(_, node)| node.is_silent && !node.is_gone());
         let missing = self.lost_node.or(silent.map(|(id, _)| *id));
         let has_failed = matches!(self.ending, Some(Ending::Failed(..)));
         missing.filter(|_| has_failed).map(|id| self.facts.name(id))
@@ -163,13 +170,14 @@ impl State {
             FromAgent::Claimed { ports, agent_port, spare } => {
                 self.claimed(id, ports, agent_port, spare)
             }
-            FromAgent::Refused { reason, contested: true } => self.contested(id, &reason),
-            FromAgent::Refused { reason, contested: false } => {
+            FromAgent::Refused { reason, contested: true } if self.is_home(id) => self.contested(id, &reason),
+            FromAgent::Refused { reason, .. } => {
                 self.give_up(&[id], format!("{}: {reason}", self.facts.name(id)))
             }
             FromAgent::Reached => self.reached(id),
             FromAgent::Remark(line) => self.say(format!("{}: {line}", self.facts.name(id))),
-            FromAgent::Signalled => self.node(id).signalled_at = Some(now),
+            FromAgent::Signalled if self.is_home(id) => self.node(id).signalled_at = Some(now),
+            FromAgent::Signalled => self.scale(News::Warned(id.job)),
             about_a_launch => self.heard_of_launch(about_a_launch),
         }
     }
@@ -181,25 +189,30 @@ impl State {
         for id in self.nodes_where(|node| silent_for(node, limit)) {
             self.lose_to_silence(id, limit);
         }
+        for id in self.nodes_where(|node| silent_for(node, HOME_SILENCE)) {
+            if !self.is_home(id) {
+                self.lose_to_silence(id, HOME_SILENCE);
+            }
+        }
         let silent = self.nodes_where(|node| !node.is_silent && silent_for(node, SILENT_AFTER));
         self.went_silent(&silent);
         if self.ending.is_some() {
             return;
         }
         let late = self.nodes_where(|node| node.owes_an_answer() && now - node.since > patience);
-        if !late.is_empty() {
+        for late in by_job(&late) {
             let report = format!(
                 "{} did not answer within {}; check those nodes, or raise the timeout option{}",
-                self.names(&late),
+                self.names(late),
                 show_duration(patience),
-                self.srun_output()
+                self.srun_output(late[0].job)
             );
-            self.give_up(&late, report);
+            self.give_up(late, report);
         }
         let slow =
             self.nodes_where(|node| node.owes_an_answer() && now - node.since == REMARK_AFTER);
-        if !slow.is_empty() {
-            self.say(format!("waiting for {}{}", self.names(&slow), self.srun_output()));
+        for slow in by_job(&slow) {
+            self.say(format!("waiting for {}{}", self.names(slow), self.srun_output(slow[0].job)));
         }
     }
 
@@ -209,8 +222,8 @@ impl State {
 
     fn went_silent(&mut self, ids: &[NodeId]) {
         // A lone group has nowhere else to send requests, and its other ranks may still serve them.
-        let has_others = self.groups.len() > 1;
-        let now = self.clock;
+        let has_others = self.has_replicas();
+        let (now, is_going_on) = (self.clock, self.ending.is_none());
         for &id in ids {
             let node = self.node(id);
             node.is_silent = true;
@@ -228,8 +241,10 @@ impl State {
                 self.actions.push(Action::LeaveBehind(id));
             }
         }
-        if !ids.is_empty() && self.ending.is_none() {
-            let line = self.facts.silence(&self.names(ids), ids.len(), has_others);
+        for ids in by_job(ids).filter(|_| is_going_on) {
+            let limit = self.facts.silence_limit;
+            let limit = if self.is_home(ids[0]) { limit } else { limit.min(HOME_SILENCE) };
+            let line = super::report::silence(&self.names(ids), ids.len(), has_others, limit);
             self.say(line);
         }
     }
@@ -242,9 +257,13 @@ impl State {
         }
     }
 
-    pub(super) fn srun_said(&mut self, line: String, mut failed: Vec<NodeId>) {
-        if self.srun_lines.len() < MOST_SRUN_LINES {
-            self.srun_lines.push(line);
+    pub(super) fn srun_said(&mut self, job: u32, line: String, mut failed: Vec<NodeId>) {
+        let lines = match self.is_home(NodeId { job, index: 0 }) {
+            true => Some(&mut self.srun_lines),
+            false => self.extra.get_mut(&job).map(|extra| &mut extra.srun_lines),
+        };
+        if let Some(lines) = lines.filter(|lines| lines.len() < MOST_SRUN_LINES) {
+            lines.push(line);
         }
         // An agent that was running is missed through its connection, unless that is cut.
         for id in failed.iter().filter(|id| self.nodes[id].is_silent).copied().collect::<Vec<_>>() {
@@ -253,22 +272,21 @@ impl State {
         failed.retain(|id| self.nodes[id].phase == NodePhase::Awaited);
         let report = format!(
             "an agent could not start; slurm-vllm must be at the same path on every node{}",
-            self.srun_output()
+            self.srun_output(job)
         );
         self.give_up(&failed, report);
     }
 
     pub(super) fn srun_ended(&mut self, mut ids: Vec<NodeId>) {
         ids.retain(|id| self.nodes[id].phase == NodePhase::Awaited);
-        let names = self.names(&ids);
-        self.give_up(
-            &ids,
-            format!("Slurm did not run the agents on {names}{}", self.srun_output()),
-        );
+        let Some(first) = ids.first() else { return };
+        let (names, said) = (self.names(&ids), self.srun_output(first.job));
+        self.give_up(&ids, format!("Slurm did not run the agents on {names}{said}"));
     }
 
-    pub(super) fn srun_output(&self) -> String {
-        self.srun_lines.iter().map(|line| format!("\n  {line}")).collect()
+    pub(super) fn srun_output(&self, job: u32) -> String {
+        let lines = self.extra.get(&job).map_or(&self.srun_lines, |extra| &extra.srun_lines);
+        lines.iter().map(|line| format!("\n  {line}")).collect()
     }
 
     fn names(&self, ids: &[NodeId]) -> String {

@@ -45,6 +45,8 @@ impl State {
     pub(super) fn inspected(&mut self, inspection: Box<Inspection>) {
         self.inspection = Some(inspection);
         self.placing.turn_since = Some(self.clock);
+        // A home that holds no instance has no node to wait for.
+        self.placing.has_news |= self.nodes.is_empty();
         self.nodes_where(|node| node.phase == NodePhase::Joined)
             .into_iter()
             .for_each(|id| self.survey(id));
@@ -69,7 +71,7 @@ impl State {
             self.end_turn();
         }
         while self.placing.has_news && self.inspection.is_some() && self.ending.is_none() {
-            let is_complete = !self.nodes.values().any(is_unreported);
+            let is_complete = !self.home_nodes().any(|(_, node)| is_unreported(node));
             if !is_complete && self.clock - self.placing.answered_at < SLOW_AFTER {
                 return;
             }
@@ -86,10 +88,10 @@ impl State {
     fn unclaimed_nodes(&mut self) -> Option<Pool> {
         let planner = &self.inspection.as_ref()?.planner;
         let (iface, own) = (planner.workload.options().iface.as_ref(), planner.setting.script_node);
-        let mut others = self.nodes.iter().filter(|(id, _)| Some(**id) != own);
-        let own_address = others.find_map(|(_, node)| Some(node.route?.supervisor));
+        let own_address = self.home_nodes().filter(|(id, _)| Some(**id) != own).find_map(|(_, node)| Some(node.route?.supervisor));
         let mut pool = Pool::new();
-        for (&id, state) in &self.nodes {
+        for id in Vec::from_iter(self.home_nodes().map(|(id, _)| *id)) {
+            let state = &self.nodes[&id];
             let host = self.facts.hosts[&id].clone();
             let node = match &state.phase {
                 NodePhase::Reported(report) => {
@@ -134,6 +136,13 @@ impl State {
             // It may rest on what was only assumed.
             Err(_) => return,
         };
+        if groups.is_empty() {
+            let notes = inspection.note.iter().chain(&arrangement.notes).cloned();
+            self.actions.extend(notes.map(Action::Say));
+            self.arrangement = Some(arrangement);
+            self.end_turn();
+            return self.open_endpoint();
+        }
         if !groups.iter().any(|group| self.can_take(group)) {
             let is_hopeless = is_complete || groups.len() == 1;
             let loss = self.loss_among(groups.iter().flat_map(Group::nodes));
@@ -178,7 +187,7 @@ impl State {
             self.groups[index].group = group;
         }
         if !left_over.is_empty() {
-            let loss = self.loss_among(self.nodes.keys().copied());
+            let loss = self.loss_among(self.home_nodes().map(|(id, _)| *id));
             let report = loss.unwrap_or_else(|| self.facts.no_room(&left_over));
             self.fail_unstarted(&left_over, &report);
         }
@@ -186,7 +195,7 @@ impl State {
     }
 
     /// Fixes the place of those of `ids` whose nodes have all reported.
-    fn claim(&mut self, mut ids: Vec<GroupId>, mut pool: Pool) {
+    pub(super) fn claim(&mut self, mut ids: Vec<GroupId>, mut pool: Pool) {
         ids.retain(|id| self.can_take(&self.groups[id.index()].group));
         let Some(inspection) = self.inspection.as_ref().filter(|_| self.ending.is_none()) else {
             return;
@@ -218,7 +227,8 @@ impl State {
     /// What each node has to take for `groups`, by a draft of their plans.
     fn claims(&self, groups: &[&Group], pool: &Pool) -> BTreeMap<NodeId, Claim> {
         let (mut claims, mut ports) = (BTreeMap::<NodeId, Claim>::new(), Ports::default());
-        let (Some(inspection), Some(arrangement)) = (&self.inspection, &self.arrangement) else {
+        let arrangement = groups.first().and_then(|group| self.arrangement_of(group));
+        let (Some(inspection), Some(arrangement)) = (&self.inspection, arrangement) else {
             return claims;
         };
         let Inspection { planner, software, folders, .. } = &**inspection;

@@ -18,9 +18,9 @@ impl State {
         if self.ending.is_some() || self.arrangement.is_none() {
             return;
         }
-        let has_others = self.groups.len() > 1;
+        let has_others = self.has_replicas();
         let is_claiming = self.nodes.values().any(|node| node.phase == NodePhase::Claiming);
-        let are_slow = has_others && self.clock - self.placing.answered_at >= SLOW_AFTER;
+        let are_slow = self.groups.len() > 1 && self.clock - self.placing.answered_at >= SLOW_AFTER;
         if self.ticket == 0 && is_claiming && !are_slow {
             return;
         }
@@ -37,7 +37,7 @@ impl State {
             self.ticket += 1;
             let ticket = self.ticket;
             nodes.iter().for_each(|id| self.node(*id).enter(NodePhase::Copying(ticket), now));
-            let (nodes, may_leave) = (nodes.to_vec(), has_others);
+            let (nodes, may_leave) = (nodes.to_vec(), self.groups.len() > 1);
             self.actions.push(Action::CopyFiles { ticket, nodes, may_leave });
         }
         self.dismiss_unneeded();
@@ -48,7 +48,9 @@ impl State {
         let may_move = self.groups.iter().any(|state| state.phase == Phase::Unplaced)
             || self.nodes.values().any(|node| node.phase == NodePhase::Claiming);
         let now = self.clock;
-        for id in self.nodes_where(|node| !may_move && node.groups.is_empty() && !node.is_gone()) {
+        let mut ids = self.nodes_where(|node| !may_move && node.groups.is_empty() && !node.is_gone());
+        ids.retain(|id| self.is_home(*id));
+        for id in ids {
             self.node(id).enter(NodePhase::Dismissed, now);
             self.actions.push(Action::Dismiss(id));
         }
@@ -96,11 +98,10 @@ impl State {
     }
 
     fn plan(&mut self, id: GroupId) {
-        let (Some(inspection), Some(arrangement)) = (&self.inspection, &self.arrangement) else {
-            return;
-        };
         let group = &self.groups[id.index()].group;
-        let plan = inspection.planner.plan(arrangement, group, &self.pool, &mut self.ports);
+        let arrangement = self.arrangement_of(group).cloned();
+        let (Some(inspection), Some(arrangement)) = (&self.inspection, arrangement) else { return };
+        let plan = inspection.planner.plan(&arrangement, group, &self.pool, &mut self.ports);
         let head = group.head();
         self.actions.push(Action::Send(head, ToAgent::Tunnel(id, plan.listener.clone())));
         // Every node must reach the head, unless it has already come to us by that address.
@@ -113,7 +114,7 @@ impl State {
             let reach = |node: &NodeId| Action::Send(*node, ToAgent::Reach(vec![address]));
             self.actions.extend(untried.iter().map(reach));
         }
-        let pin_cpus = self.groups.len() > 1;
+        let pin_cpus = self.groups().filter(|other| other.head().job == head.job).nth(1).is_some();
         self.groups[id.index()].take_plan(plan, untried, pin_cpus);
     }
 
@@ -126,8 +127,20 @@ impl State {
         }
     }
 
+    pub(super) fn open_endpoint(&mut self) {
+        self.endpoint = Endpoint::Opening;
+        self.actions.push(Action::OpenEndpoint);
+    }
+
     pub(super) fn endpoint_opened(&mut self) {
         self.endpoint = self.endpoint.max(Endpoint::Open);
+        if self.groups.is_empty() && self.has_gateway() {
+            (self.endpoint, self.busy_at) = (Endpoint::Ready, self.clock);
+            // A script may wait for this line before it sends the request that starts a server.
+            let line = "INFO:     Application startup complete.\n";
+            let text = if self.facts.shows_output { line.into() } else { String::new() };
+            self.actions.extend([Action::Output { is_stderr: true, text }, Action::Opened]);
+        }
         self.group_ids().for_each(|id| self.start_if_due(id));
     }
 
@@ -136,10 +149,7 @@ impl State {
         let is_due = matches!(&state.phase, Phase::Planned { untried } if untried.is_empty());
         match self.endpoint {
             _ if !is_due || state.presence != Presence::Here => {}
-            Endpoint::Closed => {
-                self.endpoint = Endpoint::Opening;
-                self.actions.push(Action::OpenEndpoint);
-            }
+            Endpoint::Closed => self.open_endpoint(),
             Endpoint::Opening => {}
             Endpoint::Open | Endpoint::Ready => {
                 // What went wrong before the agents were started again explains nothing from here on.

@@ -20,13 +20,17 @@ impl State {
         if self.nodes[&id].is_gone() {
             return;
         }
+        let (name, said) = (self.facts.name(id), self.srun_output(id.job));
+        if !self.is_home(id) {
+            return self.lose_job(id.job, format!("{name} was lost: {reason}{said}"));
+        }
         if self.nodes[&id].route.is_some() {
             self.lost_node.get_or_insert(id);
         }
         let on_it = self.nodes[&id].groups.iter().map(|group| &self.groups[group.index()]);
         let struck = Vec::from_iter(on_it.filter(|state| state.has_begun() && !state.is_over()));
         let report = if struck.is_empty() {
-            format!("lost {}: {reason}{}", self.facts.name(id), self.srun_output())
+            format!("lost {name}: {reason}{said}")
         } else {
             let is_elsewhere = |state: &&GroupState| !state.group.nodes().contains(&id);
             let goes_on = self.groups.iter().filter(is_elsewhere).any(|it| self.has_a_future(it));
@@ -35,11 +39,12 @@ impl State {
         self.give_up(&[id], report);
     }
 
-    /// Does without these nodes from now on. One report covers all that was on them.
+    /// Does without these nodes of one job from now on. One report covers all that was on them.
     pub(super) fn give_up(&mut self, ids: &[NodeId], report: String) {
         let ids = Vec::from_iter(ids.iter().copied().filter(|id| !self.nodes[id].is_gone()));
-        if ids.is_empty() {
-            return;
+        let Some(&first) = ids.first() else { return };
+        if !self.is_home(first) {
+            return self.lose_job(first.job, report);
         }
         let now = self.clock;
         for &id in &ids {
@@ -76,6 +81,10 @@ impl State {
 
     /// Ends groups of which nothing has run.
     pub(super) fn fail_unstarted(&mut self, ids: &[GroupId], report: &str) {
+        let head = ids.first().map(|id| self.groups[id.index()].group.head());
+        if let Some(head) = head.filter(|head| !self.is_home(*head)) {
+            return self.lose_job(head.job, report.into());
+        }
         for &id in ids {
             self.groups[id.index()].phase = Phase::Failed;
             self.retire(id);
@@ -97,14 +106,22 @@ impl State {
     }
 
     /// Whether the group serves, or may yet.
-    fn has_a_future(&self, state: &GroupState) -> bool {
+    pub(super) fn has_a_future(&self, state: &GroupState) -> bool {
         let has_a_restart = state.has_served && state.restarts.used < self.restarts();
         let comes_back = !state.is_over() && state.may_restart && has_a_restart;
         state.is_live() || comes_back && self.ending.is_none()
     }
 
+    /// A home that has never served has a bad command more likely than a bad node.
+    fn outlives_its_replicas(&self) -> bool {
+        self.scaler.is_some() && self.has_served() && self.ending.is_none()
+    }
+
     /// The line for a service that outlives some of its replicas, unless none can serve again.
     fn going_on(&self) -> Option<String> {
+        if self.outlives_its_replicas() {
+            return Some("an extra job will take its place".into());
+        }
         let left = self.groups.iter().filter(|state| self.has_a_future(state)).count();
         (left > 0).then(|| format!("going on with {left} of {} replicas", self.groups.len()))
     }
@@ -113,7 +130,7 @@ impl State {
     pub(super) fn announce_replicas(&mut self) {
         let (serving, all) = (self.serving().count(), self.groups.len());
         let is_starting = |state: &GroupState| !state.has_served && !state.is_over();
-        if all == 1 || serving <= self.announced || self.groups.iter().any(is_starting) {
+        if all == 1 || self.scaler.is_some() || serving <= self.announced || self.groups.iter().any(is_starting) {
             return;
         }
         self.announced = serving;
@@ -140,7 +157,7 @@ impl State {
             self.groups[id.index()].write_off(is_silent, &mut self.actions);
         } else if self.has_a_future(state) {
             self.groups[id.index()].put_off_deadline(now);
-        } else if now >= *deadline && went_first && self.groups.len() == 1 {
+        } else if now >= *deadline && went_first && !self.has_replicas() {
             // The other ranks gave up on it before we did.
             self.groups[id.index()].blame_node(absent);
             self.lose_to_silence(absent, silence);
@@ -160,6 +177,8 @@ impl State {
         }
         // Where Slurm signals every process, the ranks may go before this one hears of the job's end.
         let is_excused = state.was_signalled && self.ending.is_some();
+        let is_excused = is_excused || self.job_of(id).is_some_and(|job| job.is_leaving);
+        let state = &mut self.groups[id.index()];
         let Some(mut diagnosis) = diagnosis.filter(|_| !is_excused) else {
             state.phase = Phase::Stopped;
             return self.retire(id);
@@ -175,13 +194,19 @@ impl State {
             return self.report(id, diagnosis, &next);
         }
         self.retire(id);
+        let report = self.facts.failure(&self.groups[id.index()], &diagnosis);
+        if let Some(job) = self.job_of(id) {
+            job.report.get_or_insert(report);
+            return;
+        }
         // A stop that came after the failure, as from a script's closing `kill`, does not undo it.
         let have_all_failed = || self.groups.iter().all(|state| state.phase == Phase::Failed);
         let is_finished = self.ending == Some(Ending::Stopped(Stop::Finished));
-        if self.remaining == 0 && (self.ending.is_none() || have_all_failed() && !is_finished) {
-            let report =
-                lost.unwrap_or_else(|| self.facts.failure(&self.groups[id.index()], &diagnosis));
-            self.ending = Some(Ending::Failed(format!("error: {report}"), diagnosis.status));
+        let is_left = |state: &GroupState| !state.is_over() && self.is_home(state.group.head());
+        let is_last = !self.groups.iter().any(is_left) && !self.outlives_its_replicas();
+        if is_last && (self.ending.is_none() || have_all_failed() && !is_finished) {
+            self.ending = None;
+            self.stop(Ending::Failed(format!("error: {}", lost.unwrap_or(report)), diagnosis.status));
         } else if let Some(going_on) = self.going_on().filter(|_| lost.is_none()) {
             self.report(id, diagnosis, &going_on);
         }

@@ -4,36 +4,21 @@ use super::failure::{Culprit, Diagnosis};
 use super::group::{GroupState, Phase, Presence};
 use super::nodes::SILENT_AFTER;
 use super::usage::{self, Tally};
-use super::{Ending, Facts, State};
+use super::{Ending, Endpoint, Facts, State};
 use crate::record::{Condition, NodeGpus, Place, Rank, Record, log_name};
+use crate::scaling::Scaler;
 use slurm_vllm_plan::ids::{GroupId, NodeId};
 use slurm_vllm_plan::service::{Part, Role};
 use slurm_vllm_plan::text::count;
 use slurm_vllm_plan::values::{Layout, NEVER, show_duration};
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 const BAR_WIDTH: usize = 20;
 
 impl Facts {
     pub(super) fn name(&self, node: NodeId) -> &str {
         &self.hosts[&node].name
-    }
-
-    /// The warning for `number` nodes that have just gone silent.
-    pub(super) fn silence(&self, names: &str, number: usize, has_replicas: bool) -> String {
-        let (have, their) = if number == 1 { ("has", "its") } else { ("have", "their") };
-        let requests = match has_replicas {
-            true => format!(", so {their} replicas take no requests"),
-            false => String::new(),
-        };
-        let wait = match self.silence_limit {
-            limit if limit >= NEVER => "waiting for as long as it takes".into(),
-            limit => format!("waiting until that is {}", show_duration(limit)),
-        };
-        format!(
-            "warning: {names} {have} been silent for {}{requests}; {wait}",
-            show_duration(SILENT_AFTER)
-        )
     }
 
     pub(super) fn no_room(&self, replicas: &[GroupId]) -> String {
@@ -122,6 +107,20 @@ impl Facts {
     }
 }
 
+/// The warning for `number` nodes that have just gone silent, and are waited for up to `limit`.
+pub(super) fn silence(names: &str, number: usize, has_replicas: bool, limit: Duration) -> String {
+    let (have, their) = if number == 1 { ("has", "its") } else { ("have", "their") };
+    let requests = match has_replicas {
+        true => format!(", so {their} replicas take no requests"),
+        false => String::new(),
+    };
+    let wait = match limit {
+        limit if limit >= NEVER => "waiting for as long as it takes".into(),
+        limit => format!("waiting until that is {}", show_duration(limit)),
+    };
+    format!("warning: {names} {have} been silent for {}{requests}; {wait}", show_duration(SILENT_AFTER))
+}
+
 pub fn bar(fraction: f64) -> String {
     let filled = (fraction * BAR_WIDTH as f64) as usize;
     format!("[{}{}]", "#".repeat(filled), "-".repeat(BAR_WIDTH - filled))
@@ -167,7 +166,7 @@ impl State {
                 "starting: {doing} (slowest: {}); {} of {} serve",
                 self.facts.who(state, launch),
                 self.serving().count(),
-                self.groups.len()
+                self.groups.iter().filter(|it| self.scaler.is_none() || !it.is_over()).count()
             ),
             true => format!("starting: {doing} (slowest: {})", self.facts.who(state, launch)),
             false => format!("starting: {doing}"),
@@ -187,18 +186,19 @@ impl State {
             has_failed: state.phase == Phase::Failed,
             restarts: state.restarts.count,
         };
-        let groups = self.groups.iter();
+        let (groups, is_fixed) = (self.groups.iter(), self.scaler.is_none());
         let mut lines = if is_counted {
             let ranks = groups.flat_map(|state| (0..state.usage.len()).map(move |at| (state, at)));
-            usage::summary(&ranks.map(|(state, rank)| tally(state, rank)).collect::<Vec<_>>())
+            usage::summary(&ranks.map(|(state, rank)| tally(state, rank)).collect::<Vec<_>>(), is_fixed)
         } else if self.groups.iter().all(|state| state.sent.is_some()) {
             // A gateway cannot tell the ranks of a group apart.
-            usage::summary(&groups.map(|state| tally(state, 0)).collect::<Vec<_>>())
+            usage::summary(&groups.map(|state| tally(state, 0)).collect::<Vec<_>>(), is_fixed)
         } else {
             Vec::new()
         };
         let restarts: u32 = self.groups.iter().map(|state| state.restarts.count).sum();
         lines.extend((restarts > 0).then(|| format!("it needed {}", count(restarts, "restart"))));
+        lines.extend(self.scaler.as_ref().map(Scaler::summary));
         lines
     }
 
@@ -215,22 +215,30 @@ impl State {
             Some(_) => Condition::Stopping,
             None if self.serving().any(|state| !state.is_sleeping) => Condition::Serving,
             None if self.serving().next().is_some() => Condition::Sleeping,
+            None if self.scaler.is_some() && self.has_served() => Condition::Standby,
             None if self.groups.iter().any(is_out_of_reach) => Condition::Unreachable,
             None if self.has_served() => Condition::Restarting,
             None => Condition::Starting,
         };
+        record.scaling = self.scaler.as_ref().map(Scaler::describe);
+        if let Some(scaling) = record.scaling.as_mut().filter(|_| self.is_over()) {
+            scaling.jobs.clear();
+        }
         // Before that, the arrangement may still change.
-        let Some(arrangement) = self.arrangement.as_ref().filter(|_| self.ticket > 0) else {
-            return;
-        };
+        let is_settled = self.ticket > 0 || self.endpoint > Endpoint::Closed;
+        let Some(arrangement) = self.arrangement.as_ref().filter(|_| is_settled) else { return };
         (record.layout, record.backend) = (arrangement.layout, Some(arrangement.backend));
-        let gpus = self.nodes.iter().filter_map(|(id, node)| {
+        let gpus = self.home_nodes().filter_map(|(id, node)| {
             let gpus = node.gpus.clone()?;
             Some(NodeGpus { node: self.facts.name(*id).into(), gpus })
         });
         record.job_gpus = gpus.collect();
         record.ranks.clear();
         for state in &self.groups {
+            let job = Some(state.group.head()).filter(|head| !self.is_home(*head)).map(|it| it.job);
+            if job.zip(self.scaler.as_ref()).is_some_and(|(job, scaler)| !scaler.shows(job)) {
+                continue;
+            }
             let condition = match state.phase {
                 Phase::Unplaced | Phase::Placed | Phase::Planned { .. } => Condition::Starting,
                 Phase::Serving if is_out_of_reach(state) => Condition::Unreachable,
@@ -261,7 +269,8 @@ impl State {
                     logs: launches_on(node).map(|launch| self.facts.log(state, launch)).collect(),
                 };
                 record.ranks.push(Rank {
-                    rank: record.ranks.len(),
+                    rank: record.ranks.len().max(state.group.id.index()),
+                    job,
                     state: condition,
                     progress: stages
                         .min()

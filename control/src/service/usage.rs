@@ -39,6 +39,12 @@ impl Usage {
         };
     }
 
+    /// How many of `in_flight` requests wait inside the engine. Its gauges count sequences.
+    pub fn waiting(&self, in_flight: u64) -> u64 {
+        let Counters { running, waiting, .. } = self.last;
+        waiting.min(waiting * in_flight / (running + waiting).max(1))
+    }
+
     /// The next request for one token is ours.
     pub fn expect_probe(&mut self) {
         self.expects_probe = true;
@@ -92,8 +98,8 @@ fn work(requests: u64, tokens: Option<(u64, u64)>) -> String {
     count(requests, "request") + &tokens.unwrap_or_default()
 }
 
-/// The closing lines.
-pub fn summary(instances: &[Tally]) -> Vec<String> {
+/// The closing lines. With `is_fixed`, all instances were there from the start.
+pub fn summary(instances: &[Tally], is_fixed: bool) -> Vec<String> {
     let requests: u64 = instances.iter().map(|each| each.requests).sum();
     let tokens = instances.iter().try_fold((0, 0), |sum, each| {
         each.tokens.map(|(prompt, made)| (sum.0 + prompt, sum.1 + made))
@@ -118,7 +124,7 @@ pub fn summary(instances: &[Tally]) -> Vec<String> {
         each.is_sound() && each.requests * 10 * (instances.len() as u64) < requests.max(1)
     };
     let idle = instances.iter().filter(is_idle).count();
-    if instances.len() > 1 && idle * 2 > instances.len() {
+    if is_fixed && instances.len() > 1 && idle * 2 > instances.len() {
         lines.push(format!("{idle} of {} instances sat idle; send more requests at once, or ask for fewer instances", instances.len()));
     }
     lines

@@ -413,7 +413,7 @@ impl World {
         agent.running.clear();
         agent.messages.clear();
         match life {
-            Life::Unborn => self.feed(Event::SrunSaid { line: "no".into(), failed: vec![id(at)] }),
+            Life::Unborn => self.feed(Event::SrunSaid { job: 7, line: "no".into(), failed: vec![id(at)] }),
             Life::Running if agent.cut_at.is_none() => {
                 self.feed(Event::Lost(id(at), "it ended".into()))
             }

@@ -55,6 +55,8 @@ pub struct Members {
     pub is_flushing: bool,
     /// The replicas that were suspended while they served, until they serve again or are removed.
     pub resumable: BTreeSet<usize>,
+    /// Whether a request that finds no replica has one started for it.
+    pub starts_on_demand: bool,
     admissions: u32,
     router: Router,
 }
@@ -66,6 +68,11 @@ impl Members {
 
     pub fn any_is(&self, wanted: &[Status]) -> bool {
         self.statuses.values().any(|status| wanted.contains(status))
+    }
+
+    /// Whether some replica takes new requests.
+    pub fn is_open(&self) -> bool {
+        self.serving.iter().any(|replica| !replica.is_draining.load(SeqCst))
     }
 
     /// Replaces any earlier start. The new one gets no requests yet.
@@ -139,7 +146,11 @@ impl Members {
     }
 
     pub fn choose(&mut self, needs: &Needs) -> Choice {
-        let untried = || self.serving.iter().filter(|it| !needs.tried.contains(&it.admission));
+        let may_take = |it: &&Arc<Replica>| {
+            let is_open = !it.is_draining.load(SeqCst) || Some(it.serial) == needs.owner;
+            is_open && !needs.tried.contains(&it.admission)
+        };
+        let untried = || self.serving.iter().filter(may_take);
         let is_settled = |replica: &&Arc<Replica>| !replica.is_changing.load(SeqCst);
         let owner = untried().find(|replica| Some(replica.serial) == needs.owner);
         let chosen = match (owner, needs.kind) {
@@ -161,10 +172,11 @@ impl Members {
                 untried().find(|replica| Some(replica.serial) == serial)
             }
         };
+        let may_start = || self.starts_on_demand || self.any_is(&MAY_SERVE_LATER);
         match chosen {
             Some(replica) => Choice::Now(replica.clone()),
             None if untried().next().is_some() => Choice::Later,
-            None if needs.waits_for_start && self.any_is(&MAY_SERVE_LATER) => Choice::Later,
+            None if needs.waits_for_start && may_start() => Choice::Later,
             None => Choice::Never,
         }
     }

@@ -32,6 +32,8 @@ pub struct Fleet {
     /// Lets a request end without taking the lock while no other waits.
     has_backlog: AtomicBool,
     tickets: AtomicU64,
+    /// The milliseconds of the longest request that has ended since it was last asked for.
+    longest: AtomicU64,
     changes: watch::Sender<()>,
 }
 
@@ -78,6 +80,25 @@ impl Fleet {
         }
     }
 
+    pub fn set_on_demand(self: &Arc<Self>, is_on: bool) {
+        self.change(|members| members.starts_on_demand = is_on);
+    }
+
+    /// Whether a new request would have to wait for a replica to be started for it.
+    pub fn is_on_standby(&self) -> bool {
+        let members = &lock(&self.inner).members;
+        members.starts_on_demand && !members.is_open()
+    }
+
+    pub fn drain(self: &Arc<Self>, replica: &Replica) {
+        debug!(replica = replica.number, "draining a replica");
+        self.change(|_| replica.is_draining.store(true, SeqCst));
+    }
+
+    pub fn take_longest(&self) -> Duration {
+        Duration::from_millis(self.longest.swap(0, Relaxed))
+    }
+
     pub fn enrol(self: &Arc<Self>, number: usize, server: Server) -> Arc<Replica> {
         self.change(|members| members.enrol(number, server))
     }
@@ -112,6 +133,10 @@ impl Fleet {
     pub async fn until_released(&self, number: usize) {
         self.until(|it| it.statuses.get(&number) != Some(&Status::Held) || it.serving.is_empty())
             .await;
+    }
+
+    pub fn expects_only(&self, number: usize) -> bool {
+        lock(&self.inner).members.statuses.keys().all(|other| *other == number)
     }
 
     pub fn any_is(&self, statuses: &[Status]) -> bool {
@@ -236,7 +261,7 @@ impl Fleet {
         loop {
             match Box::pin(tokio::time::timeout(outage, &mut turn)).await {
                 Ok(assignment) => return assignment.ok(),
-                Err(_) if self.serving().is_empty() => {
+                Err(_) if !lock(&self.inner).members.is_open() => {
                     debug!(request = ticket, "no replica has come back in time for a request");
                     return None;
                 }
@@ -344,6 +369,7 @@ pub struct Assignment {
     pub kind: Kind,
     /// `None` once it no longer counts in the replica's load.
     fleet: Option<Arc<Fleet>>,
+    began: Instant,
 }
 
 impl Assignment {
@@ -353,11 +379,12 @@ impl Assignment {
             replica.count_request();
             fleet.clone()
         });
-        Assignment { replica, kind, fleet }
+        Assignment { replica, kind, fleet, began: Instant::now() }
     }
 
     pub fn leave(&mut self) {
         if let Some(fleet) = self.fleet.take() {
+            fleet.longest.fetch_max(self.began.elapsed().as_millis() as u64, Relaxed);
             self.replica.leave();
             fleet.dispatch();
         }

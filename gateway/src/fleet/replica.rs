@@ -77,6 +77,10 @@ pub struct Replica {
     pub suspect: watch::Sender<bool>,
     /// It has yet to finish a change of weights, and gets no requests meanwhile.
     pub is_changing: AtomicBool,
+    /// It is about to end, so it gets no new requests.
+    pub is_draining: AtomicBool,
+    /// Set once its end is known to be no request's doing.
+    pub excused: CancellationToken,
     /// How many requests it is given at once.
     pub room: AtomicU64,
     /// When its room last leapt, or first filled.
@@ -102,6 +106,8 @@ impl Replica {
             stale: OnceLock::new(),
             suspect: watch::Sender::new(false),
             is_changing: AtomicBool::new(false),
+            is_draining: AtomicBool::new(false),
+            excused: CancellationToken::new(),
             room: server.batch.map_or(u64::MAX, |batch| Room::new(batch).size).into(),
             grew_at: Mutex::default(),
             filling: Notify::new(),
@@ -119,6 +125,7 @@ impl Replica {
     pub fn resumed(&self, admission: u32) -> Replica {
         let Load { requests, progress, .. } = self.load();
         let new = Replica::new(self.number, self.serial, self.server.clone(), requests);
+        new.is_draining.store(self.is_draining.load(SeqCst), SeqCst);
         Replica { admission, missed: self.missed.clone(), progress: progress.into(), ..new }
     }
 

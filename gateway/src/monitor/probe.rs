@@ -150,6 +150,11 @@ impl Target {
             }
     }
 
+    pub(crate) async fn models(&self) -> Option<Bytes> {
+        let reply = self.call("/v1/models", None, None).await.ok()?;
+        reply.status().is_success().then(|| reply.into_body())
+    }
+
     pub(crate) async fn model(&self) -> Result<String, Error> {
         let reply = self.call("/v1/models", None, None).await?;
         let listed = json_of(&reply)["data"][0]["id"].as_str().map(str::to_owned);

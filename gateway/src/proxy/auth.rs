@@ -7,6 +7,11 @@ use subtle::{Choice, ConstantTimeEq};
 use crate::config::Keys;
 
 impl Keys {
+    /// Whether the caller has a key, if there are any, whatever the route asks for.
+    pub(crate) fn are_known_to(&self, headers: &HeaderMap) -> bool {
+        self.allow(&Method::POST, "/v1", headers)
+    }
+
     pub(crate) fn allow(&self, method: &Method, path: &str, headers: &HeaderMap) -> bool {
         match self {
             Keys::Open => true,

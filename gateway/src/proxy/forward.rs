@@ -19,7 +19,7 @@ use crate::answer::{self, Answer, names_dead_engine};
 use crate::fleet::replica::Replica;
 use crate::fleet::{Assignment, Needs};
 use crate::proxy::relay::Relay;
-use crate::proxy::{Proxy, poison};
+use crate::proxy::{Proxy, poison, standby};
 use crate::request::{Call, Kind, strip_hop_headers};
 use crate::routing::scan::Hints;
 use crate::routing::stored::{IdWatch, id_in_path};
@@ -30,6 +30,8 @@ use crate::upstream::link::Link;
 /// The replicas of a lost node are removed one after the other, and a request may move between two.
 /// So one that is removed this soon after a request was sent did not die of that request.
 const ALREADY_LOST: Duration = Duration::from_millis(200);
+/// The supervisor may need this long to learn that a dead server's job was taken from it.
+const EXCUSE_TIME: Duration = Duration::from_secs(8);
 
 /// The client's side of a WebSocket that it has asked for.
 pub struct Upgrade {
@@ -92,7 +94,12 @@ pub async fn forward(proxy: &Proxy, call: &Call, hints: Hints, upgrade: Option<U
         }
         let assignment =
             proxy.fleet.assign(ticket, &attempts.needs, proxy.limits.outage_time).await;
-        let Some(mut assignment) = assignment else { break };
+        let Some(mut assignment) = assignment else {
+            if waits_for_start && proxy.fleet.is_on_standby() && attempts.errors.is_empty() {
+                return standby::not_in_time();
+            }
+            break;
+        };
         let (replica, sent_at) = (assignment.replica.clone(), Instant::now());
         let recall = if may_move { replica.next_recall() } else { replica.gone.clone() };
         let begun = recall.run_until_cancelled(pin!(begin(&replica, call))).await;
@@ -175,7 +182,8 @@ pub async fn forward(proxy: &Proxy, call: &Call, hints: Hints, upgrade: Option<U
         };
         debug!(request = ticket, replica = replica.number, ?outcome, "an attempt has failed");
         if outcome == Outcome::Died && kind == Kind::Work && sent_at < replica.note_death() {
-            proxy.poison.note_death(Box::pin(attempts.hash()).await, sent_at);
+            let hash = Box::pin(attempts.hash()).await;
+            proxy.poison.note_death(hash, sent_at, replica.excused.clone());
         }
     }
     debug!(request = ticket, "no further replica can take a request");
@@ -191,7 +199,8 @@ impl Attempts<'_> {
     }
 
     async fn is_poison(&mut self) -> bool {
-        self.proxy.poison.is_guilty(self.hash().await)
+        let doubt = if self.proxy.standby.get().is_some() { EXCUSE_TIME } else { Duration::ZERO };
+        self.proxy.poison.is_guilty(self.hash().await, doubt).await
     }
 
     fn answered(&self, replica: &Replica, status: StatusCode) {

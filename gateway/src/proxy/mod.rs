@@ -5,9 +5,10 @@ mod forward;
 mod metrics;
 mod poison;
 mod relay;
+pub mod standby;
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -27,6 +28,7 @@ use crate::journal::change::Effect;
 use crate::journal::files::Files;
 use crate::proxy::forward::{Upgrade, forward};
 use crate::proxy::poison::Poison;
+use crate::proxy::standby::Standby;
 use crate::request::upload::{Refusal, Upload, Uploads};
 use crate::request::{Call, decoded};
 use crate::routing::scan::{Hints, Scanner};
@@ -39,6 +41,8 @@ const DISCARD_TIME: Duration = Duration::from_secs(5);
 pub struct Proxy {
     pub fleet: Arc<Fleet>,
     pub state: Arc<SharedState>,
+    /// Only for a service whose replicas are started on demand.
+    pub standby: OnceLock<Standby>,
     poison: Arc<Poison>,
     owners: Arc<Owners>,
     limits: Limits,
@@ -52,6 +56,7 @@ impl Proxy {
         Proxy {
             state: Arc::new(SharedState::new(fleet.clone(), files, journal)),
             fleet,
+            standby: OnceLock::new(),
             poison: Arc::default(),
             owners: Arc::default(),
             uploads: Uploads::new(&limits),
@@ -79,6 +84,11 @@ impl Proxy {
                     return Ok(refusal);
                 }
             };
+            if let Some(standby) = self.standby.get().filter(|_| self.fleet.is_on_standby())
+                && let Some(answer) = Box::pin(standby.answer(&self, &head)).await
+            {
+                return Ok(answer);
+            }
             if head.method == Method::GET
                 && matches!(&*decoded(head.uri.path()), "/metrics" | "/metrics/")
             {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use http_body_util::BodyExt;
 use hyper::StatusCode;
+use tokio_util::sync::CancellationToken;
 
 use crate::answer::{self, Answer};
 use crate::request::Call;
@@ -16,9 +17,12 @@ use crate::sync::lock;
 const DEATHS: usize = 2;
 const MEMORY: Duration = Duration::from_secs(600);
 
-/// By a request's hash: how many servers died under it, and when the last one did.
+/// The latest servers that died under a request, each with its excuse, and when the last one did.
+type Deaths = (Vec<CancellationToken>, Instant);
+
+/// By a request's hash.
 #[derive(Default)]
-pub struct Poison(Mutex<HashMap<u64, (usize, Instant)>>);
+pub struct Poison(Mutex<HashMap<u64, Deaths>>);
 
 pub async fn hash(call: &Call) -> u64 {
     let (mut hasher, mut body) = (DefaultHasher::new(), call.body.to_body());
@@ -48,11 +52,13 @@ impl Poison {
     }
 
     /// Equal requests that were under way together, as on a lost node, have seen one death.
-    pub fn note_death(&self, request: u64, sent_at: Instant) {
+    pub fn note_death(&self, request: u64, sent_at: Instant, excuse: CancellationToken) {
         let mut known = lock(&self.0);
-        let (deaths, at) = known.entry(request).or_insert((0, sent_at));
+        let (deaths, at) = known.entry(request).or_insert((Vec::new(), sent_at));
         if sent_at >= *at {
-            (*deaths, *at) = (*deaths + 1, Instant::now());
+            deaths.retain(|excuse| !excuse.is_cancelled());
+            deaths.push(excuse);
+            *at = Instant::now();
         }
     }
 
@@ -60,9 +66,14 @@ impl Poison {
         lock(&self.0).remove(&request);
     }
 
-    pub fn is_guilty(&self, request: u64) -> bool {
-        let known = lock(&self.0);
-        known.get(&request).is_some_and(|(deaths, at)| *deaths >= DEATHS && at.elapsed() <= MEMORY)
+    /// A job's end is known a moment after its server's, so the last death has `doubt` to be excused.
+    pub async fn is_guilty(&self, request: u64, doubt: Duration) -> bool {
+        let Some((deaths, at)) = lock(&self.0).get(&request).cloned() else { return false };
+        let are_enough = || deaths.iter().filter(|it| !it.is_cancelled()).count() >= DEATHS;
+        if let Some(last) = deaths.last().filter(|_| are_enough() && at.elapsed() < doubt) {
+            let _ = tokio::time::timeout_at((at + doubt).into(), last.cancelled()).await;
+        }
+        are_enough() && at.elapsed() <= MEMORY
     }
 }
 
@@ -70,12 +81,22 @@ impl Poison {
 mod tests {
     use super::*;
 
-    #[test]
-    fn only_a_death_after_another_counts_as_the_second() {
+    #[tokio::test]
+    async fn only_a_death_after_another_counts_as_the_second() {
         let (poison, together) = (Poison::default(), Instant::now() - Duration::from_secs(1));
-        (0..8).for_each(|_| poison.note_death(1, together));
-        assert!(!poison.is_guilty(1));
-        poison.note_death(1, Instant::now());
-        assert!(poison.is_guilty(1) && !poison.is_guilty(2));
+        let is_guilty = |request| poison.is_guilty(request, Duration::ZERO);
+        (0..8).for_each(|_| poison.note_death(1, together, CancellationToken::new()));
+        assert!(!is_guilty(1).await);
+        poison.note_death(1, Instant::now(), CancellationToken::new());
+        assert!(is_guilty(1).await && !is_guilty(2).await);
+    }
+
+    #[tokio::test]
+    async fn a_death_that_is_excused_in_time_does_not_count() {
+        let (poison, excuse) = (Poison::default(), CancellationToken::new());
+        poison.note_death(1, Instant::now(), CancellationToken::new());
+        poison.note_death(1, Instant::now(), excuse.clone());
+        let (is_guilty, ()) = tokio::join!(poison.is_guilty(1, MEMORY), async { excuse.cancel() });
+        assert!(!is_guilty);
     }
 }

@@ -78,7 +78,7 @@ impl Relay {
     fn note_death(&mut self) {
         self.assignment.replica.note_death();
         if let Some((poison, request, sent_at)) = self.poison.take() {
-            poison.note_death(request, sent_at);
+            poison.note_death(request, sent_at, self.assignment.replica.excused.clone());
         }
     }
 

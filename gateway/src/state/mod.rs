@@ -25,6 +25,14 @@ impl SharedState {
         SharedState { fleet, files, journal: journal.into() }
     }
 
+    /// Until a server has been admitted, the files are whatever the next one to start will find.
+    pub async fn note_files(&self) {
+        let mut journal = self.journal.lock().await;
+        if !journal.has_admitted {
+            *journal = Journal::new(&*self.files).await;
+        }
+    }
+
     /// Waits for other changes, and for the replicas that this one must not leave out.
     async fn turn(&self, effect: Effect) -> MutexGuard<'_, Journal> {
         let awaited: &[Status] = match effect {

@@ -25,13 +25,13 @@ use tracing::debug;
 
 /// Copies leave one part in this many of a disk's free space.
 const KEPT_FREE: u64 = 10;
-/// Files arrive in this folder of the root, and are then renamed: vLLM may have the old ones mapped.
-const ARRIVING: &str = ".arriving";
 
 pub struct Copies {
     owner: Owner,
     ports: RangeInclusive<u16>,
     keys: Keys,
+    /// The agents that a service's jobs have on one node share the root.
+    sign: String,
     /// No lock is held while storage is asked, since that may hang.
     state: Mutex<State>,
     bytes_compared: AtomicU64,
@@ -53,8 +53,8 @@ struct Pending {
 }
 
 impl Copies {
-    pub fn new(owner: Owner, ports: RangeInclusive<u16>, keys: Keys) -> Arc<Self> {
-        Arc::new(Self { owner, ports, keys, state: Mutex::default(), bytes_compared: 0.into() })
+    pub fn new(owner: Owner, ports: RangeInclusive<u16>, keys: Keys, sign: String) -> Arc<Self> {
+        Arc::new(Self { owner, ports, keys, sign, state: Mutex::default(), bytes_compared: 0.into() })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -104,7 +104,7 @@ impl Copies {
             }
             FileRequest::TakeRoot(path) => {
                 self.clear();
-                let root = PrivateDir::take(&env::path(&path))?;
+                let root = PrivateDir::take_together(&env::path(&path), &self.sign)?;
                 let is_taken = root.is_some();
                 self.state().root = root;
                 return Ok(FileAnswer::Taken(is_taken));
@@ -119,7 +119,7 @@ impl Copies {
             FileRequest::Commit => self.commit()?,
             FileRequest::Abandon => {
                 self.take_pending();
-                let _ = fs::remove_dir_all(self.root()?.join(ARRIVING));
+                let _ = fs::remove_dir_all(arriving(&self.root()?));
             }
             FileRequest::Remove(copy) => {
                 let was_held = self.state().held.remove(&copy).is_some();
@@ -149,7 +149,7 @@ impl Copies {
         self.state().root = root;
         renewed?;
         let root = self.root()?;
-        let _ = fs::remove_dir_all(root.join(ARRIVING));
+        let _ = fs::remove_dir_all(arriving(&root));
         let held = self.state().held.get(&update.copy).cloned().unwrap_or_default();
         let is_held = |entry: &Entry| {
             held.get(&entry.name) == Some(entry)
@@ -174,7 +174,7 @@ impl Copies {
         );
         let job = share::Job {
             files,
-            folder: root.join(ARRIVING),
+            folder: arriving(&root),
             own_index: update.own_index,
             reader_count: update.reader_count,
             patience: share::PATIENCE,
@@ -194,14 +194,16 @@ impl Copies {
     fn commit(&self) -> Result<()> {
         let Update { copy, entries, .. } = self.take_pending().context("nothing was copied")?;
         let root = self.root()?;
-        let (folder, arriving) = (root.join(&copy), root.join(ARRIVING));
+        let (folder, arriving) = (root.join(&copy), arriving(&root));
         let new =
             BTreeMap::from_iter(entries.iter().map(|entry| (entry.name.clone(), entry.clone())));
         // Until all is in place, nothing of it counts as held.
-        let old = self.state().held.insert(copy.clone(), BTreeMap::new()).unwrap_or_default();
-        if old.is_empty() {
+        let old = self.state().held.insert(copy.clone(), BTreeMap::new());
+        // An earlier commit has failed halfway.
+        if old.as_ref().is_some_and(BTreeMap::is_empty) {
             let _ = fs::remove_dir_all(&folder);
         }
+        let old = old.unwrap_or_default();
         for name in old.keys().filter(|name| !new.contains_key(*name)) {
             let path = folder.join(env::path(name));
             let _ = fs::remove_file(&path);
@@ -255,6 +257,11 @@ impl Copies {
         let state = std::mem::take(&mut *self.state());
         drop(state);
     }
+}
+
+/// Files arrive in this folder, and are then renamed: vLLM may have the old ones mapped.
+fn arriving(root: &Path) -> PathBuf {
+    root.join(format!(".arriving-{}", std::process::id()))
 }
 
 /// How many bytes of copies a folder can take, if the user can write there.

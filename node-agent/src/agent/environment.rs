@@ -5,8 +5,11 @@ use slurm_vllm_control::messages::Setup;
 use slurm_vllm_plan::tasks::GPU_VARIABLES;
 use std::collections::BTreeMap;
 
-/// Slurm's variables that describe a node: the script's values would be wrong here.
-const OF_THIS_NODE: [&str; 6] = [
+/// Slurm's variables that describe a node and its job: the script's values would be wrong here.
+const OF_THIS_NODE: [&str; 9] = [
+    "SLURM_JOB_ID",
+    "SLURM_JOBID",
+    "SLURM_STEPMGR",
     "SLURMD_NODENAME",
     "SLURM_NODEID",
     "SLURM_TOPOLOGY_ADDR",

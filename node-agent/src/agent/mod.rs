@@ -6,6 +6,7 @@ mod claim;
 mod containers;
 mod copies;
 mod environment;
+pub mod holder;
 pub mod keeper;
 mod keeper_handle;
 mod launch;
@@ -51,6 +52,8 @@ const LAST_WAIT: Duration = Duration::from_secs(10);
 
 struct Agent {
     node: String,
+    /// The job that it runs in, which may be an extra job of the setup's.
+    job: u32,
     setup: Setup,
     secret: Secret,
     keys: Keys,
@@ -130,11 +133,12 @@ async fn serve(node: &str, lifeline: Option<PipeReader>) -> Result<()> {
     let Some(Uplink { setup, mut orders, outbox, contact, task: session }) = opened else {
         return Ok(());
     };
-    let job = setup.job;
+    let job = crate::host::slurm::own_job().unwrap_or(setup.job);
     let owner = Owner::of_service(setup.job, &setup.service).taking(setup.portion);
     let mut agent = Agent {
         node: node.into(),
-        copies: copies::Copies::new(owner.clone(), setup.ports.clone(), keys.clone()),
+        job,
+        copies: copies::Copies::new(owner.clone(), setup.ports.clone(), keys.clone(), secret.sign()),
         owner,
         spare_folders: Vec::new(),
         logs: logs::Logs::start(outbox.clone(), setup.log_mode),
@@ -234,7 +238,7 @@ impl Agent {
                 if let Some(held) = self.held.take() {
                     held.release().await;
                 }
-                let report = self.hardware.report(self.setup.job).await;
+                let report = self.hardware.report(self.job).await;
                 debug!(gpus = ?report.gpus, holders = ?report.holders, "surveyed the node");
                 self.tell(FromAgent::Report(Box::new(report)));
             }

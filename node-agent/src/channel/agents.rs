@@ -78,12 +78,12 @@ impl FileLine {
 /// ended, so that the agent cannot join a second time.
 type Sessions = std::sync::Mutex<HashMap<u64, mpsc::UnboundedSender<(Hello, Incoming)>>>;
 
-/// Accepts agents for ever, and calls `tell` with a node's name and what was heard from it.
+/// Accepts agents for ever, and calls `tell` with a job, a node's name and what was heard there.
 pub async fn accept(
     listener: TcpListener,
     keys: Keys,
     setup: Arc<Setup>,
-    tell: impl Fn(&str, Heard) + Clone + Send + Sync + 'static,
+    tell: impl Fn(Option<u32>, &str, Heard) + Clone + Send + Sync + 'static,
 ) {
     let sessions = Arc::new(Sessions::default());
     let handle = move |stream| async move { greet(stream, &sessions, &setup, tell).await };
@@ -95,12 +95,13 @@ async fn greet(
     mut stream: Incoming,
     sessions: &Sessions,
     setup: &Setup,
-    tell: impl Fn(&str, Heard),
+    tell: impl Fn(Option<u32>, &str, Heard),
 ) -> io::Result<()> {
     let hello: serde_json::Value = timeout(HANDSHAKE_TIME, receive(&mut stream))
         .await??
         .ok_or(io::ErrorKind::UnexpectedEof)?;
-    let Release { protocol, node } = Release::deserialize(&hello)?;
+    let Release { protocol, node, job } = Release::deserialize(&hello)?;
+    let tell = move |node: &str, heard| tell(job, node, heard);
     if protocol != PROTOCOL {
         let why = "it has another release of slurm-vllm; install the same on every node";
         tell(&node, Heard::Ended(why.into()));

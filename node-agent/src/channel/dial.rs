@@ -3,7 +3,7 @@
 use super::greeting::{Hello, Release, Reply};
 use super::tls::{HANDSHAKE_TIME, Outgoing, Purpose};
 use super::{Keys, encode, receive};
-use crate::host::os;
+use crate::host::{os, slurm};
 use anyhow::{Result, bail};
 use slurm_vllm_control::messages::{PROTOCOL, Setup};
 use socket2::{SockRef, TcpKeepalive};
@@ -19,7 +19,7 @@ use tracing::{debug, warn};
 /// The least time from the start of one attempt to the start of the next.
 pub const RETRY_EVERY: Duration = Duration::from_millis(250);
 /// TCP repeats its first packet ever more slowly, so a new attempt finds the network sooner.
-const CONNECT_TIME: Duration = Duration::from_millis(2500);
+pub const CONNECT_TIME: Duration = Duration::from_millis(2500);
 /// How long the supervisor's kernel may be silent while a connection is being greeted.
 const GREETING_SILENCE: Duration = Duration::from_secs(4);
 /// How long a new agent keeps trying. A firewall looks just like a cut, and has to be reported.
@@ -127,7 +127,7 @@ impl Dialer {
             _ => error,
         })?;
         let hello = Hello {
-            release: Release { protocol: PROTOCOL, node: self.node.clone() },
+            release: Release { protocol: PROTOCOL, node: self.node.clone(), job: slurm::own_job() },
             agent: self.agent,
             attempt: self.attempts.fetch_add(1, Relaxed) + 1,
             needs_setup: is_first,

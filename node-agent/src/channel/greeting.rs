@@ -1,6 +1,6 @@
 //! The first line in each direction on an agent's connection.
 //!
-//! Every release keeps [`Release`] and [`Reply::Dismissed`] as they are, so that two releases can
+//! Every release keeps the fields of [`Release`], and [`Reply::Dismissed`], so that two releases can
 //! tell that they differ.
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 pub struct Release {
     pub protocol: u32,
     pub node: String,
+    /// Two jobs of a service may have the same node.
+    pub job: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -8,6 +8,7 @@ pub mod agents;
 mod dial;
 pub mod files;
 mod greeting;
+pub mod lifeline;
 pub(crate) mod notes;
 mod secret;
 mod session;

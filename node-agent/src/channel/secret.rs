@@ -25,6 +25,17 @@ impl Secret {
         os::hex(&self.derive("ray"))
     }
 
+    /// What an extra job is submitted with. Slurm may keep that in its accounts, so it is good only
+    /// for saying that the job has started.
+    pub fn ticket(&self) -> Self {
+        Self(os::hex(&self.derive("ticket")))
+    }
+
+    /// Tells the service's folders from those of others.
+    pub fn sign(&self) -> String {
+        os::hex(&self.derive("sign")[..8])
+    }
+
     /// A key for one purpose, which gives away neither the secret nor any other key.
     pub(super) fn derive(&self, purpose: &str) -> [u8; 32] {
         let mac = Hmac::<Sha256>::new_from_slice(self.0.as_bytes()).expect("HMAC takes any key");

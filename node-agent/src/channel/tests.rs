@@ -31,7 +31,7 @@ impl Supervisor {
     async fn start() -> Self {
         let ((listener, address), keys) = (listen().await, Keys::new(&Secret::generate()));
         let (sender, heard) = mpsc::unbounded_channel();
-        let tell = move |node: &str, heard| {
+        let tell = move |_, node: &str, heard| {
             assert_eq!(node, "n2");
             sender.send(heard).unwrap();
         };

@@ -47,6 +47,8 @@ pub enum Command {
     Logs(Logs),
     /// Stop a job's services
     Stop(Stop),
+    /// Change how many instances a service with a range may have
+    Scale(Scale),
     /// Check the installation, and say how to mend it
     Doctor(Doctor),
     #[command(hide = true)]
@@ -71,9 +73,6 @@ pub struct FrontEnd {
 #[derive(Args)]
 #[command(args_override_self = true)]
 pub struct Serve {
-    /// the service's name (default: the model's)
-    #[arg(long, value_parser = any_bytes())]
-    pub name: Option<String>,
     #[command(flatten)]
     pub options: ServiceOptions,
     /// the server's command, after --
@@ -106,7 +105,8 @@ pub struct Plan {
 // What the commands that report on a job's services have in common.
 #[derive(Args)]
 pub struct Selection {
-    /// a job id (default: the job that this runs in)
+    /// a job id, or a service's name (default: the job that this runs in)
+    #[arg(value_name = "JOB|NAME")]
     pub job: Option<String>,
     /// only the service with this name
     #[arg(long, value_parser = any_bytes())]
@@ -162,6 +162,16 @@ pub struct Stop {
     /// only those of this host
     #[arg(long, hide = true)]
     pub here: bool,
+}
+
+#[derive(Args)]
+#[command(allow_missing_positional = true)]
+pub struct Scale {
+    #[command(flatten)]
+    pub selection: Selection,
+    /// the new number of instances, or the new range
+    #[arg(value_name = "N|MIN-MAX", value_parser = any_bytes())]
+    pub range: String,
 }
 
 #[derive(Args)]
@@ -224,6 +234,11 @@ pub struct Generate {
 pub struct ServiceOptions(Vec<(&'static str, String)>);
 
 impl ServiceOptions {
+    /// A name that was typed here is this very service's, and gets no number.
+    pub fn name(&self) -> Option<String> {
+        self.0.iter().rfind(|(option, _)| *option == "name").map(|(_, name)| name.trim().into())
+    }
+
     /// As they are written on sbatch.
     pub fn as_slurm_words(&self) -> Vec<String> {
         let is_switch =
@@ -298,7 +313,7 @@ mod tests {
         let odd = text::from_bytes(b"caf\xe9");
         let serve = serve(&["--name", &odd, "vllm", "serve", "--tp", "", &odd]);
         assert_eq!(serve.words, ["vllm", "serve", "--tp", "", &odd]);
-        assert_eq!(serve.name, Some(odd));
+        assert_eq!(serve.options.name(), Some(odd));
     }
 
     #[test]

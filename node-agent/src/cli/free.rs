@@ -3,7 +3,7 @@
 use super::services::Found;
 use crate::host::slurm::{Config, Job};
 use anyhow::Result;
-use slurm_vllm_control::record::NodeGpus;
+use slurm_vllm_control::record::{NodeGpus, Record};
 use slurm_vllm_plan::slurm::{hostlist, records};
 
 /// By the names that a step with all of the job's GPUs on that node would see.
@@ -26,7 +26,7 @@ pub fn gpus(job: &Job, found: &[Found]) -> Result<Vec<NodeGpus>> {
                     names(line, renumbered == Some(true))
                 }
             };
-            for place in live().flat_map(|record| &record.ranks).flat_map(|rank| &rank.nodes) {
+            for place in live().flat_map(Record::home_places) {
                 gpus.retain(|gpu| place.node != node || !place.gpus.contains(gpu));
             }
             free.extend((!gpus.is_empty()).then_some(NodeGpus { node, gpus }));

@@ -56,8 +56,13 @@ pub fn run(arguments: &Logs) -> Result<i32> {
             || (!found.is_empty() && found.iter().all(|found| found.record.state.is_over()));
         let logs = chosen(&found, rank, node);
         let is_planned = found.iter().any(|found| !found.record.ranks.is_empty());
+        let may_come = found.iter().any(|found| found.record.scaling.is_some());
         ensure!(
-            !logs.is_empty() || !(is_planned || is_last),
+            !logs.is_empty() || !may_come || !is_last || is_planned,
+            "no replica has run yet; `slurm-vllm status` shows its extra jobs"
+        );
+        ensure!(
+            !logs.is_empty() || !(is_planned && !may_come || is_last),
             "no log matches; `slurm-vllm status {}` shows its ranks and nodes, and another user's logs are private unless log-mode opens them",
             services.job
         );

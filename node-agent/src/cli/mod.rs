@@ -8,12 +8,14 @@ mod free;
 mod generate;
 mod logs;
 mod plan;
+mod scale;
 mod script_path;
 mod serve;
 mod services;
 mod status;
 mod stop;
 mod table;
+mod text_table;
 mod url;
 
 use crate::host::hooks::{RUNTIME_LINK, SHOWING_LINKS};
@@ -81,6 +83,8 @@ fn run() -> Result<i32> {
         [_, "within", _, ..] => door::run_within(&words[2..]),
         [_, "agent"] => play("agent", agent::run),
         [_, "anchor"] => play("anchor", agent::anchor::run),
+        [_, "extra"] => play("holder", agent::holder::run),
+        [_, "sweep"] => crate::host::sweeper::run(),
         [_, "keep"] => play("keeper", agent::keeper::run),
         [_, "clean"] => crate::host::os::cleaner::run(),
         [_, "witness"] => wrapper::run_witness(wrapper::OnWrapperDeath::Exit),
@@ -129,6 +133,7 @@ fn run_command(words: &[String]) -> Result<i32> {
         Command::Url(arguments) => url::run(&arguments),
         Command::Logs(arguments) => logs::run(&arguments),
         Command::Stop(arguments) => stop::run(&arguments),
+        Command::Scale(arguments) => scale::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Submit(arguments) => interrupted(arguments)?.resume(),
         Command::Sbatch(_) | Command::Srun(_) | Command::Salloc(_) => {

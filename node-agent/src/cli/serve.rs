@@ -12,8 +12,8 @@ use slurm_vllm_plan::runtime::Start;
 use slurm_vllm_plan::vllm::command::ServerCommand;
 use slurm_vllm_plan::vllm::flags::Flags;
 
-pub fn run(Serve { name, options, words }: Serve) -> Result<i32> {
-    let mut options = options.over(job_options()?)?;
+pub fn run(Serve { options, words }: Serve) -> Result<i32> {
+    let (name, mut options) = (options.name(), options.over(job_options()?)?);
     slurm::expand_model(&mut options)?;
     if options.starts_first() && !words.is_empty() {
         log::set_role("wrapper");

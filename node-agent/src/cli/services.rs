@@ -1,11 +1,13 @@
 //! Finds a job's services, from any host that sees their log folder.
 
 use super::arguments::Selection;
-use crate::host::os;
+use crate::host::{named, os};
 use crate::host::record::{self, Access};
 use crate::host::slurm::{self, Cause, Job};
 use anyhow::{Context, Result, bail, ensure};
-use slurm_vllm_control::record::{Condition, Record};
+use slurm_vllm_control::record::{Condition, NO_JOB, Record};
+use slurm_vllm_plan::values;
+use std::collections::HashMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -23,6 +25,23 @@ pub struct Found {
     pub access: Access,
 }
 
+impl Found {
+    pub fn is_own(&self) -> bool {
+        is_own(&record::path(&self.record, &self.folder))
+    }
+}
+
+fn is_own(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.uid() == nix::unistd::getuid().as_raw())
+}
+
+/// The name that stands where a job's id could.
+fn name_given(selection: &Selection) -> Option<&str> {
+    let word = selection.job.as_deref()?.trim();
+    let is_an_id = word.chars().all(|c| c.is_ascii_digit() || c == '_');
+    (!is_an_id && values::name(word).is_ok()).then_some(word)
+}
+
 /// The services of one job, perhaps of one name.
 pub struct Services {
     pub job: u32,
@@ -34,16 +53,68 @@ pub struct Services {
 }
 
 impl Services {
+    /// The jobs in which a service of this name runs, the latest first; else the last that had one.
+    fn named(name: &str) -> Result<Vec<Self>> {
+        let (mut live, mut last) = (Vec::new(), None);
+        for job in named::jobs(name) {
+            let mut services = Self::of(job, Some(name.into()));
+            match services.has_a_live_one()? {
+                true => live.push(services),
+                false => last = last.or(Some(services)),
+            }
+        }
+        Ok(if live.is_empty() { Vec::from_iter(last) } else { live })
+    }
+
+    fn has_a_live_one(&mut self) -> Result<bool> {
+        Ok(self.look()?.iter().any(|found| !found.record.state.is_over()))
+    }
+
+    /// If the arguments give a name, waits while a job of the user's may yet start that service.
+    pub fn await_name(selection: &Selection, timeout: Duration) -> Result<()> {
+        let Some(name) = name_given(selection) else { return Ok(()) };
+        let (began, before) = (Instant::now(), named::jobs(name));
+        let (mut jobs, mut asked) = (Self::named(name)?, began);
+        let is_live = |services: &mut Self| services.has_a_live_one().unwrap_or(true);
+        while !jobs.iter_mut().any(is_live) && named::jobs(name) == before && began.elapsed() < timeout {
+            if asked.elapsed() > ASK_SLURM_EVERY {
+                let queue = slurm::query("squeue", &["--me", "--all", "--noheader", "--format=%A"])?;
+                if queue.answer().is_ok_and(|jobs| jobs.trim().is_empty()) {
+                    break;
+                }
+                asked = Instant::now();
+            }
+            std::thread::sleep(LOOK_AGAIN);
+        }
+        Ok(())
+    }
+
+    /// False if no service has passed the test within `limit`.
+    pub fn wait_until(&mut self, test: impl Fn(&Record) -> bool, limit: Duration) -> Result<bool> {
+        let began = Instant::now();
+        while !self.look()?.iter().any(|found| test(&found.record)) {
+            if began.elapsed() > limit {
+                return Ok(false);
+            }
+            std::thread::sleep(LOOK_AGAIN);
+        }
+        Ok(true)
+    }
+
     /// The job that the arguments name, or each task of an array that has started.
     pub fn selected(selection: &Selection) -> Result<Vec<Self>> {
+        let named = name_given(selection).map(Self::named).transpose()?;
+        if let Some(named) = named.filter(|named| !named.is_empty()) {
+            return Ok(named);
+        }
         let (own, name) = (slurm::own_job(), selection.name.clone());
         let id = selection.job.clone().or(own.map(|job| job.to_string()));
-        let id = id.context("this is not a job; give a job id")?;
+        let id = id.context("this is not a job; give a job id, or a service's name")?;
         // `sbatch --parsable` may add the cluster's name.
         let id = id.trim().split(';').next().unwrap_or("");
         if id.is_empty() || !id.chars().all(|c| c.is_ascii_digit() || c == '_') {
             bail!(
-                "{} is not a job id; give a number such as 1234, or 1234_5 for an array's element",
+                "{} is not a job id, and no service of yours has started with that name; give a number such as 1234, or 1234_5 for an array's element",
                 slurm_vllm_plan::text::quoted(id)
             );
         }
@@ -77,7 +148,7 @@ impl Services {
         let mut all = Self::selected(selection)?;
         let example = all.iter().find_map(|services| services.shown.as_ref()?.array_task());
         ensure!(
-            all.len() == 1,
+            all.len() == 1 || name_given(selection).is_some(),
             "that is an array of {} tasks; name one, such as {}",
             all.len(),
             example.unwrap_or("1234_5".into())
@@ -86,7 +157,10 @@ impl Services {
     }
 
     pub fn of(job: u32, name: Option<String>) -> Self {
-        Self::shown(job, Job::show(&job.to_string()), name)
+        match job {
+            NO_JOB => Self { job, name, shown: None, is_forgotten: false, asked: Instant::now() },
+            _ => Self::shown(job, Job::show(&job.to_string()), name),
+        }
     }
 
     fn shown(job: u32, shown: Result<Job>, name: Option<String>) -> Self {
@@ -129,6 +203,11 @@ impl Services {
         }
         found.retain(|found| self.name.as_ref().is_none_or(|name| *name == found.record.name));
         found.sort_by_key(|found| (found.record.started, found.record.name.clone()));
+        if self.job == NO_JOB {
+            // Earlier runs of a name have the same files in other folders.
+            let latest = HashMap::<_, _>::from_iter(found.iter().map(|it| (it.record.name.clone(), it.folder.clone())));
+            found.retain(|found| latest[&found.record.name] == found.folder);
+        }
         Ok(found)
     }
 
@@ -152,8 +231,7 @@ impl Services {
 
     fn is_alive(&self, record: &Record, path: &Path) -> bool {
         // A lease's name includes its user, so only this user's own can be checked.
-        let is_own = path.metadata().is_ok_and(|file| file.uid() == nix::unistd::getuid().as_raw());
-        if record.host == os::host_name() && is_own {
+        if record.host == os::host_name() && is_own(path) {
             return crate::host::lease::is_held(&crate::service::name_lease(
                 record.job,
                 &record.name,

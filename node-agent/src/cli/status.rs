@@ -2,12 +2,13 @@
 
 use super::arguments::Status;
 use super::services::{Found, Services, some_of};
+use super::text_table::columns;
 use super::{free, print, print_json};
 use crate::host::os;
 use crate::host::record;
 use crate::host::slurm;
 use anyhow::Result;
-use slurm_vllm_control::record::{Condition, Record};
+use slurm_vllm_control::record::{Condition, ExtraJob, NO_JOB, Place, Rank, Record, Scaling};
 use slurm_vllm_plan::values::show_duration;
 use std::io::IsTerminal;
 use std::time::Duration;
@@ -82,7 +83,7 @@ pub fn run(&Status { ref selection, watch }: &Status) -> Result<i32> {
     }
 }
 
-/// The user's running jobs that have had a service.
+/// The user's running jobs that have had a service, and the services that run outside any job.
 fn own_jobs(name: Option<String>) -> Result<Vec<Services>> {
     let listing = slurm::query(
         "squeue",
@@ -90,10 +91,11 @@ fn own_jobs(name: Option<String>) -> Result<Vec<Services>> {
     )?
     .answer()?;
     let jobs = listing.split_whitespace().filter_map(|job| job.parse().ok());
-    Ok(jobs
-        .filter(|job| !record::folders(*job, None).is_empty())
-        .map(|job| Services::of(job, name.clone()))
-        .collect())
+    let jobs = jobs.filter(|job| !record::folders(*job, None).is_empty());
+    let mut outside = Services::of(NO_JOB, name.clone()).look()?;
+    outside.retain(|found| !found.record.state.is_over());
+    let outside = outside.into_iter().map(|found| Services::of(NO_JOB, Some(found.record.name)));
+    Ok(jobs.map(|job| Services::of(job, name.clone())).chain(outside).collect())
 }
 
 fn as_json(found: &Found) -> Result<serde_json::Value> {
@@ -107,35 +109,30 @@ fn describe(Found { folder, record, .. }: &Found) -> String {
         record.seconds_to_ready.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let ready =
         ready.map_or(String::new(), |ready| format!(", ready after {}", show_duration(ready)));
-    let mut lines = vec![format!(
-        "job {}, service {}: {}{ready}",
-        record.array_task.clone().unwrap_or(record.job.to_string()),
-        record.name,
-        record.state
-    )];
+    let home = match record.job {
+        NO_JOB => format!("host {}", record.host),
+        job => format!("job {}", record.array_task.clone().unwrap_or(job.to_string())),
+    };
+    let mut lines = vec![format!("{home}, service {}: {}{ready}", record.name, record.state)];
     lines.extend(record.model.iter().map(|model| format!("model:  {model}")));
     lines.extend(record.url.iter().map(|url| format!("url:    {url}")));
     lines.extend(record.batch.iter().map(|progress| format!("batch:  {progress}")));
     lines.push(format!("logs:   {}", folder.display()));
+    lines.extend(record.scaling.iter().flat_map(|it| scaling_lines(it, record::now())));
     lines.extend(record.failure.clone());
-    if !record.ranks.is_empty() {
-        lines.extend(["".into(), rank_table(record)]);
-    }
-    if record.state == Condition::Serving && record.host != os::host_name() {
+    let tables = rank_table(record).into_iter().chain(job_table(record, record::now()));
+    lines.extend(tables.map(|table| format!("\n{table}")));
+    if matches!(record.state, Condition::Serving | Condition::Standby) && record.host != os::host_name() {
         lines.extend(ways_in(record));
     }
     lines.join("\n")
 }
 
-fn rank_table(record: &Record) -> String {
-    let mut rows = vec![
-        ["RANK", "NODES", "GPUS", "STATE", "RESTARTS", "REQUESTS", "TOKENS/S"].map(String::from),
-    ];
-    for rank in &record.ranks {
-        let each = |of: fn(&slurm_vllm_control::record::Place) -> String| {
-            rank.nodes.iter().map(of).collect::<Vec<_>>().join("+")
-        };
-        rows.push([
+/// Those of extra jobs that have ended are only in the JSON.
+fn rank_table(record: &Record) -> Option<String> {
+    let row = |rank: &Rank| {
+        let each = |of: fn(&Place) -> String| Vec::from_iter(rank.nodes.iter().map(of)).join("+");
+        [
             rank.rank.to_string(),
             each(|place| place.node.clone()),
             each(|place| place.gpus.join(",")),
@@ -143,19 +140,43 @@ fn rank_table(record: &Record) -> String {
             rank.restarts.to_string(),
             rank.requests.to_string(),
             format!("{:.1}", rank.tokens_per_second),
-        ]);
-    }
-    let widths: Vec<usize> = (0..rows[0].len())
-        .map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0))
-        .collect();
-    let line = |row: &[String; 7]| {
-        row.iter()
-            .zip(&widths)
-            .map(|(cell, width)| format!("{cell:width$}"))
-            .collect::<Vec<_>>()
-            .join("  ")
+        ]
     };
-    rows.iter().map(|row| line(row).trim_end().to_owned()).collect::<Vec<_>>().join("\n")
+    let mut ranks = record.ranks.iter().filter(|it| it.job.is_none() || !it.state.is_over()).peekable();
+    let head = ["RANK", "NODES", "GPUS", "STATE", "RESTARTS", "REQUESTS", "TOKENS/S"];
+    ranks.peek().is_some().then(|| columns(head, ranks.map(row)))
+}
+
+fn seconds(from: u64, to: u64) -> String {
+    show_duration(Duration::from_secs(to.saturating_sub(from)))
+}
+
+fn scaling_lines(scaling: &Scaling, now: u64) -> Vec<String> {
+    let Scaling { range, at_home, wanted, gpu_hours, .. } = scaling;
+    let decision = scaling.decision.as_ref();
+    let decision = decision.map(|it| format!("last:   {} ({} ago)", it.words, seconds(it.at, now)));
+    let lines = [
+        format!("range:  {range} instances; it wants {wanted}, and has {at_home} in its own job"),
+        format!("used:   {gpu_hours:.2} GPU-hours"),
+    ];
+    lines.into_iter().chain(decision).collect()
+}
+
+fn job_table(record: &Record, now: u64) -> Option<String> {
+    let row = |job: &ExtraJob| {
+        let ranks = record.ranks.iter().filter(|rank| rank.job == Some(job.job));
+        let or_dash = |cell: String| if cell.is_empty() { "-".into() } else { cell };
+        [
+            job.job.to_string(),
+            format!("{:?}", job.state).to_lowercase(),
+            or_dash(job.nodes.join(",")),
+            or_dash(Vec::from_iter(ranks.map(|rank| rank.rank.to_string())).join(",")),
+            or_dash(job.ends.map(|ends| seconds(now, ends)).unwrap_or_default()),
+            job.reason.clone().unwrap_or_default(),
+        ]
+    };
+    let jobs = record.scaling.as_ref().map(|scaling| &scaling.jobs).filter(|it| !it.is_empty())?;
+    Some(columns(["EXTRA JOB", "STATE", "NODES", "RANKS", "TIME LEFT", "REASON"], jobs.iter().map(row)))
 }
 
 /// A request that works from this host, and a tunnel for the user's own computer.
@@ -183,11 +204,10 @@ fn ways_in(record: &Record) -> Vec<String> {
         (os::host_name(), os::env::get("USER").map_or(String::new(), |user| user + "@"));
     let (curl, tunnel) = match authority.starts_with("127.") || authority.starts_with("[::1]") {
         true => (
-            format!(
-                "srun --jobid={} --overlap -N1 -n1 -w {} {curl}",
-                record.job,
-                record.node.as_ref().unwrap_or(&record.host)
-            ),
+            match (record.job, record.node.as_ref().unwrap_or(&record.host)) {
+                (NO_JOB, host) => format!("on {host}, {curl}"),
+                (job, node) => format!("srun --jobid={job} --overlap -N1 -n1 -w {node} {curl}"),
+            },
             format!("-J {user}{login} {user}{}", record.host),
         ),
         false => (curl, format!("{user}{login}")),

@@ -4,13 +4,14 @@ use super::arguments::Stop;
 use super::services::{Found, Services, some_of};
 use super::{answer_step, print, print_json};
 use crate::host::lease;
+use crate::host::orders::{Order, Orders};
 use crate::host::os;
 use crate::host::slurm;
-use crate::service::{DISMISS, name_lease};
+use crate::service::{DISMISS, DRAINING_TIME, name_lease};
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
-use std::os::unix::fs::MetadataExt;
+use slurm_vllm_control::record::NO_JOB;
 
 pub fn run(Stop { selection, here }: &Stop) -> Result<i32> {
     if *here {
@@ -22,11 +23,8 @@ pub fn run(Stop { selection, here }: &Stop) -> Result<i32> {
     let job = jobs.iter().map(|services| services.job).min().unwrap_or(0);
     let live: Vec<_> =
         some_of(&mut jobs)?.into_iter().filter(|found| !found.record.state.is_over()).collect();
-    for Found { folder, record, .. } in &live {
-        let is_own = crate::host::record::path(record, folder)
-            .metadata()
-            .is_ok_and(|file| file.uid() == nix::unistd::getuid().as_raw());
-        ensure!(is_own, "service {} is not yours to stop", record.name);
+    for found @ Found { folder, record, .. } in &live {
+        ensure!(found.is_own(), "service {} is not yours to stop", record.name);
         match &record.node {
             _ if record.host == os::host_name() => stop_here(record.job, &record.name)?,
             Some(node) => {
@@ -41,6 +39,12 @@ pub fn run(Stop { selection, here }: &Stop) -> Result<i32> {
                     stopped?;
                 }
             }
+            None if record.scaling.is_some() => {
+                Orders::of(record, folder).write(Some(Order::Stop)).context("cannot give the order")?;
+                let mut again = Services::of(record.job, Some(record.name.clone()));
+                let has_ended = again.wait_until(|now| now.state.is_over(), DRAINING_TIME * 2)?;
+                ensure!(has_ended, "service {} does not stop; end it on {}", record.name, record.host);
+            }
             None => {
                 bail!("service {} runs from {}; run this command there", record.name, record.host)
             }
@@ -49,6 +53,7 @@ pub fn run(Stop { selection, here }: &Stop) -> Result<i32> {
     let names: Vec<&str> = live.iter().map(|found| found.record.name.as_str()).collect();
     match selection.json {
         true => print_json(&serde_json::json!({ "job": job, "stopped": names }))?,
+        false if names.is_empty() && job == NO_JOB => print("that service has ended")?,
         false if names.is_empty() => print(&format!("job {job} has no running service"))?,
         false => print(&format!("stopped {}", names.join(", ")))?,
     }

@@ -14,12 +14,16 @@ use std::time::{Duration, Instant};
 const START_TIME: Duration = Duration::from_secs(3);
 
 pub fn run(arguments: &Url) -> Result<i32> {
-    let (mut services, wait) = (Services::one(&arguments.selection)?, arguments.wait);
+    let wait = arguments.wait;
     let timeout = arguments.timeout.as_deref().map(|text| {
         values::limit(text.trim())
             .map_err(|advice| anyhow!("--timeout cannot be {}: {advice}", quoted(text)))
     });
     let (timeout, began) = (timeout.transpose()?.unwrap_or(values::NEVER), Instant::now());
+    if wait {
+        Services::await_name(&arguments.selection, timeout)?;
+    }
+    let mut services = Services::one(&arguments.selection)?;
     loop {
         let mut found = services.look()?;
         found.retain(|found| !services.is_outdated(&found.record));
@@ -72,7 +76,7 @@ pub fn run(arguments: &Url) -> Result<i32> {
 
 /// Whether the wait for a live service is over. It is an error if waiting cannot help.
 fn is_ready(Found { record, access, .. }: &Found, needs_all: bool) -> Result<bool> {
-    let is_up = |state| matches!(state, Condition::Serving | Condition::Sleeping);
+    let is_up = |state| matches!(state, Condition::Serving | Condition::Sleeping | Condition::Standby);
     if !needs_all {
         return Ok(is_up(record.state));
     }
@@ -81,6 +85,10 @@ fn is_ready(Found { record, access, .. }: &Found, needs_all: bool) -> Result<boo
         "the instances of service {} are private to its user; leave out --all",
         record.name
     );
+    if let Some(scaling) = &record.scaling {
+        let up = record.ranks.iter().filter(|rank| is_up(rank.state)).count();
+        return Ok(is_up(record.state) && up >= scaling.range.min as usize);
+    }
     let over = record.ranks.iter().filter(|rank| rank.state.is_over()).count();
     ensure!(
         over == 0,

@@ -4,13 +4,17 @@ pub mod briefing;
 pub mod hooks;
 pub mod lease;
 pub mod log;
+pub mod named;
+pub mod orders;
 pub mod os;
+pub mod partitions;
 pub mod record;
 mod redactor;
 pub mod requeue;
 mod say;
 pub mod site;
 pub mod slurm;
+pub mod sweeper;
 pub mod table;
 mod ticks;
 

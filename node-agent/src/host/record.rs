@@ -7,7 +7,8 @@ use slurm_vllm_control::record::Record;
 use slurm_vllm_plan::names;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant, SystemTime};
 
 /// Logs and state may hold prompts, so they are the user's alone unless `log-mode` says otherwise.
 pub const PRIVATE: u32 = 0o600;
@@ -15,16 +16,27 @@ pub const PRIVATE: u32 = 0o600;
 const PUBLIC: &str = "url";
 const MAX_BYTES: u64 = 16 << 20;
 /// Links of jobs older than this are dropped from the user's index.
-const INDEX_AGE: Duration = Duration::from_secs(60 * 86_400);
+pub const INDEX_AGE: Duration = Duration::from_secs(60 * 86_400);
 
 pub fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
 }
 
+/// The time since 1970 by a clock that is never set.
+pub fn steady_now() -> Duration {
+    static FIRST: LazyLock<(Duration, Instant)> =
+        LazyLock::new(|| (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Instant::now()));
+    FIRST.0 + FIRST.1.elapsed()
+}
+
+pub fn state_home() -> Option<PathBuf> {
+    let state = env::get("XDG_STATE_HOME").or_else(|| Some(env::get("HOME")? + "/.local/state"))?;
+    Some(env::path(&state).join("slurm-vllm"))
+}
+
 /// The links from job ids to log folders, through which a login node finds any of them.
 fn index() -> Option<PathBuf> {
-    let state = env::get("XDG_STATE_HOME").or_else(|| Some(env::get("HOME")? + "/.local/state"))?;
-    Some(env::path(&state).join("slurm-vllm/jobs"))
+    Some(state_home()?.join("jobs"))
 }
 
 /// A link's name is the job's id, an array's own id and the task's number, and a random part.

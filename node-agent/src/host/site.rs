@@ -1,7 +1,7 @@
 //! The site's settings: one TOML file, read only for jobs that use our options.
 
 use crate::host::os;
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Deserializer, de::Error};
 use slurm_vllm_plan::network::Iface;
 use slurm_vllm_plan::options::Options;
@@ -22,10 +22,12 @@ const DEFAULT_PORTS: [RangeInclusive<u16>; 3] = [20_000..=29_999, 61_000..=65_53
 /// Ray's sockets lie three folders below it, and a socket's path is limited to 107 bytes.
 const MAX_TMP: usize = 14;
 /// A setting added at the end of a file may land in `[env]`, where it would pass for a variable.
-const KEYS: [&str; 11] = [
+const KEYS: [&str; 13] = [
     "format",
     "sizing",
     "max_added_nodes",
+    "max_extra_jobs",
+    "outside_jobs",
     "iface",
     "ports",
     "tmp_dir",
@@ -44,6 +46,9 @@ pub struct Site {
     #[serde(deserialize_with = "sizing")]
     sizing: Sizing,
     max_added_nodes: Option<u32>,
+    pub max_extra_jobs: Option<u32>,
+    /// Whether a service's home may be outside any job.
+    pub outside_jobs: Option<bool>,
     #[serde(deserialize_with = "iface")]
     iface: Option<Iface>,
     #[serde(deserialize_with = "ports")]
@@ -133,6 +138,16 @@ impl Site {
             max_added_nodes: self.max_added_nodes,
             layout: self.layout,
         }
+    }
+
+    /// Refuses a range that needs extra jobs, where there may be none.
+    pub fn check_range(&self, options: &Options) -> Result<()> {
+        let range = options.range().filter(|range| range.max > range.min);
+        if let (Some(range), Some(0)) = (range, self.max_extra_jobs) {
+            let flag = options.flag("instances");
+            bail!("this site allows no extra jobs; give one number, such as {flag}={}", range.max);
+        }
+        Ok(())
     }
 
     pub fn ports(&self) -> RangeInclusive<u16> {

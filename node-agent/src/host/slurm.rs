@@ -106,6 +106,7 @@ pub enum Cause {
 struct Failure {
     cause: Cause,
     message: String,
+    said: String,
 }
 
 impl Failure {
@@ -116,7 +117,7 @@ impl Failure {
             _ if said.contains("Invalid job id") => Cause::UnknownJob,
             _ => Cause::Other,
         };
-        Self { cause, message: format!("`{command}` failed: {said}") }
+        Self { cause, message: format!("`{command}` failed: {said}"), said: said.into() }
     }
 }
 
@@ -131,14 +132,22 @@ pub fn cause(error: &anyhow::Error) -> Option<Cause> {
     error.downcast_ref::<Failure>().map(|failure| failure.cause)
 }
 
+/// A failed command's own words, in one line.
+pub fn said(error: &anyhow::Error) -> String {
+    let said = error.downcast_ref::<Failure>().map_or(format!("{error:#}"), |it| it.said.clone());
+    Vec::from_iter(said.lines().map(|line| line.trim_start_matches("sbatch: error: "))).join("; ")
+}
+
 pub fn query(name: &str, args: &[&str]) -> Result<Query> {
-    let mut command = Command::new(program(name)?);
-    // These would change what is shown, or how.
-    for (variable, _) in env::current() {
-        if ["SCONTROL_", "SQUEUE_", "SINFO_"].iter().any(|prefix| variable.starts_with(prefix)) {
-            command.env_remove(variable);
-        }
-    }
+    let mut environment = env::current();
+    // These would change what is shown or cancelled, or how.
+    let prefixes = ["SCONTROL_", "SQUEUE_", "SINFO_", "SCANCEL_"];
+    environment.retain(|variable, _| !prefixes.iter().any(|prefix| variable.starts_with(prefix)));
+    query_with(name, args, &environment)
+}
+
+pub fn query_with(name: &str, args: &[&str], environment: &env::Environment) -> Result<Query> {
+    let mut command = env::command(&[text::from_os(program(name)?)], environment);
     command.args(args).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     raw::start_tied_to_caller(&mut command);
     let shown = format!("{name} {}", args.join(" "));
@@ -166,7 +175,7 @@ impl Query {
         log_exit(&self.shown, output.status, self.began);
         if output.status.code().is_none() {
             let message = format!("`{}` was killed by a signal", self.shown);
-            bail!(Failure { cause: Cause::Crashed, message });
+            bail!(Failure { cause: Cause::Crashed, said: message.clone(), message });
         }
         let has_answered = start.is_some_and(|start| output.stdout.starts_with(start.as_bytes()));
         if !output.status.success() && !has_answered {
@@ -409,9 +418,20 @@ pub fn step_environment() -> env::Environment {
     environment
 }
 
+/// Whether a variable would tell a command for another job of this one. The rest of Slurm's say
+/// how to reach the cluster, or are ours.
+pub fn describes_own_job(name: &str) -> bool {
+    let general = ["SLURM_CONF", "SLURM_JWT", "SLURM_SACK", "SLURM_OOM_", "SLURM_VLLM_"];
+    name.starts_with("SLURM") && !general.iter().any(|start| name.starts_with(start))
+}
+
 /// `srun` for a step of ours.
 pub fn own_step(job: u32) -> Result<Command> {
-    let mut command = env::command(&own_step_words(job)?, &step_environment());
+    let mut environment = step_environment();
+    if own_job() != Some(job) {
+        environment.retain(|name, _| !describes_own_job(name));
+    }
+    let mut command = env::command(&own_step_words(job)?, &environment);
     command.args([ALL_CPUS, "--chdir=/"]).stdin(Stdio::null());
     Ok(command)
 }

@@ -73,7 +73,8 @@ pub fn make(
     };
     let chosen = table.chosen_nodes(options)?;
     // Slurm may leave the first node with too few GPUs for rank 0.
-    let first = table.instances(options).map_or(0, |instances| instances[0][0].node);
+    let instances = table.instances(options).unwrap_or_default();
+    let first = instances.first().map_or(0, |parts| parts[0].node);
     let head = &chosen.get(first).context("the step has no nodes")?.0;
     let peer = chosen.iter().map(|(name, _)| name.as_str()).find(|name| name != head);
     table.head = address_of(job.id, head, peer, options.iface.as_ref(), maker)?;

@@ -1,6 +1,6 @@
 //! The service's agents: the Slurm steps that start them, and their connections.
 
-use super::srun::Steps;
+use super::srun::{StepShape, Steps};
 use super::{Input, Service};
 use crate::channel::agents::{self, Heard, Link};
 use crate::host::lease::Lease;
@@ -12,8 +12,9 @@ use slurm_vllm_plan::ids::NodeId;
 use slurm_vllm_plan::service::Host;
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
+use tokio::task::JoinSet;
 
 /// For dismissed agents to clear up; a step with a lost node never ends by itself.
 const STEP_END_TIME: Duration = Duration::from_secs(5);
@@ -22,11 +23,21 @@ const LOST_STEP_END_TIME: Duration = Duration::from_millis(1500);
 #[derive(Default)]
 pub struct Agents {
     links: BTreeMap<NodeId, Link>,
-    /// `None` while no agent is wanted.
-    steps: Option<Steps>,
-    /// Where agents find the supervisor, best first.
-    addresses: Vec<SocketAddr>,
+    /// By job. Empty while no agent is wanted.
+    steps: BTreeMap<u32, Steps>,
+    /// By the job and the name that an agent gives.
+    nodes: Arc<Mutex<HashMap<(u32, String), NodeId>>>,
+    /// Where agents find the supervisor.
+    addresses: String,
     _port: Option<Lease>,
+}
+
+/// This host's addresses with `port`, best first, as [`crate::channel::SUPERVISOR`] has them.
+pub fn own_addresses(port: u16) -> String {
+    let mut interfaces = os::net::interfaces();
+    interfaces.retain(|interface| interface.is_routable() || interface.address.is_loopback());
+    interfaces.sort_by_key(|interface| (!interface.is_routable(), interface.address.is_ipv6()));
+    Vec::from_iter(interfaces.iter().map(|it| SocketAddr::new(it.address, port).to_string())).join(",")
 }
 
 impl Agents {
@@ -39,18 +50,13 @@ impl Agents {
             service.site.ports()
         ));
         }
-        let mut interfaces = os::net::interfaces();
-        interfaces.retain(|interface| interface.is_routable() || interface.address.is_loopback());
-        interfaces.sort_by_key(|interface| (!interface.is_routable(), interface.address.is_ipv6()));
-        let addresses = interfaces.iter().map(|interface| SocketAddr::new(interface.address, port));
-        (self.addresses, self._port) = (addresses.collect(), Some(lease));
-        self.start(service, &service.hosts)?;
+        (self.addresses, self._port) = (own_addresses(port), Some(lease));
+        self.start(service, (service.job, &service.step_shape), &service.hosts)?;
 
-        let by_name = service.hosts.iter().map(|(id, host)| (host.name.clone(), *id));
-        let (by_name, events) =
-            (Arc::new(HashMap::<_, _>::from_iter(by_name)), service.events.clone());
-        let tell = move |name: &str, heard| {
-            let Some(&node) = by_name.get(name) else { return };
+        let (nodes, home, events) = (self.nodes.clone(), service.job, service.events.clone());
+        let tell = move |job: Option<u32>, name: &str, heard| {
+            let known = nodes.lock().unwrap_or_else(PoisonError::into_inner);
+            let Some(&node) = known.get(&(job.unwrap_or(home), name.into())) else { return };
             match heard {
                 Heard::Joined(link) => events.bring(Input::Joined(node, link)),
                 Heard::Message(message) => events.send(Event::Agent(node, message)),
@@ -66,14 +72,19 @@ impl Agents {
         Ok(())
     }
 
-    pub fn start(&mut self, service: &Service, hosts: &BTreeMap<NodeId, Host>) -> Result<()> {
-        self.steps = Some(Steps::start(service, hosts, &self.addresses)?);
+    /// Starts agents on those of `hosts` that are the job's.
+    pub fn start(&mut self, service: &Service, (job, shape): (u32, &StepShape), hosts: &BTreeMap<NodeId, Host>) -> Result<()> {
+        let mut hosts = hosts.clone();
+        hosts.retain(|id, _| id.job == job);
+        let names = hosts.iter().map(|(id, host)| ((job, host.name.clone()), *id));
+        self.nodes.lock().unwrap_or_else(PoisonError::into_inner).extend(names);
+        self.steps.insert(job, Steps::start(service, (job, shape), &hosts, &self.addresses)?);
         Ok(())
     }
 
     /// False between the end of one set of agents and the start of the next.
     pub fn are_wanted(&self) -> bool {
-        self.steps.is_some()
+        !self.steps.is_empty()
     }
 
     pub fn add(&mut self, node: NodeId, link: Link) -> Event {
@@ -100,15 +111,23 @@ impl Agents {
         self.links.remove(&node);
     }
 
+    /// Waits for the steps of a job whose agents have been dismissed.
+    pub fn finish(&mut self, job: u32) -> impl Future<Output = ()> + use<> {
+        let steps = self.steps.remove(&job);
+        async move {
+            if let Some(steps) = steps {
+                steps.finish(STEP_END_TIME).await;
+            }
+        }
+    }
+
     /// Dismisses every agent at once. The returned future waits for their steps to end.
     pub fn dismiss_all(&mut self, are_some_absent: bool) -> impl Future<Output = ()> + use<> {
         self.links.clear();
-        let steps = self.steps.take();
+        let steps = std::mem::take(&mut self.steps).into_values();
         let patience = if are_some_absent { LOST_STEP_END_TIME } else { STEP_END_TIME };
         async move {
-            if let Some(steps) = steps {
-                steps.finish(patience).await;
-            }
+            JoinSet::from_iter(steps.map(|steps| steps.finish(patience))).join_all().await;
         }
     }
 }

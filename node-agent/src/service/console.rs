@@ -220,7 +220,7 @@ fn has_neighbour(record: &Record, folder: &Path) -> bool {
 }
 
 fn file(filings: mpsc::Receiver<Filing>, mark: &OnceLock<String>) {
-    let (mut indexed, mut looked_at) = (false, Instant::now());
+    let (mut indexed_at, mut looked_at) = (None::<Instant>, Instant::now());
     while let Ok(first) = filings.recv() {
         let (mut latest, mut flushes) = (None, Vec::new());
         for filing in [first].into_iter().chain(filings.try_iter()) {
@@ -232,7 +232,8 @@ fn file(filings: mpsc::Receiver<Filing>, mark: &OnceLock<String>) {
         if let Some((folder, mode, record)) = latest {
             // Agents write to the same folder, and say so when they cannot.
             let _ = record::write(&record, &folder, mode);
-            if !std::mem::replace(&mut indexed, true) {
+            if indexed_at.is_none_or(|at| at.elapsed() > record::INDEX_AGE / 2) {
+                indexed_at = Some(Instant::now());
                 record::add_to_index(&record, &folder);
             }
             let is_due = record.seconds_to_ready.is_none() || looked_at.elapsed() > LOOK_AROUND;

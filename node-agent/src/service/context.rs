@@ -3,29 +3,28 @@
 use super::console::Console;
 use super::published::Published;
 use super::srun::StepShape;
-use super::territory;
-use super::{Events, own_ray, watch};
+use super::{Events, name, name_lease, own_ray, territory, watch};
 use crate::channel::notes::{Note, Notifier};
 use crate::channel::{Keys, Secret};
 use crate::host::briefing::Briefing;
 use crate::host::lease::{self, Lease, Owner};
 use crate::host::os::{self, env, private_dir, processes};
-use crate::host::record;
+use crate::host::{named, record};
 use crate::host::site::Site;
-use crate::host::slurm::{self, Job};
+use crate::host::slurm::{self, Config, Job};
 use crate::invocation::call::Call;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use slurm_vllm_control::ending::{Address, Outcome};
 use slurm_vllm_control::feed::Progress;
 use slurm_vllm_control::messages::{ContainerSetup, Setup, measuring_period};
-use slurm_vllm_control::record::{Condition, Record};
+use slurm_vllm_control::record::{Condition, NO_JOB, Record};
+use slurm_vllm_control::scaling;
 use slurm_vllm_control::service::{Facts, SILENT_AFTER};
 use slurm_vllm_plan::ids::NodeId;
 use slurm_vllm_plan::options::{DEFAULT_TIMEOUT, Options};
-use slurm_vllm_plan::runtime::pyxis;
 use slurm_vllm_plan::service::gpus::Portion;
 use slurm_vllm_plan::service::{Host, Territory, Workload};
-use slurm_vllm_plan::values::{Instances, Layout, NEVER};
+use slurm_vllm_plan::values::{self, Instances, Layout, NEVER};
 use slurm_vllm_plan::vllm::command::Verb;
 use slurm_vllm_plan::vllm::flags::Flags;
 use slurm_vllm_plan::vllm::version::{Build, Feature};
@@ -42,15 +41,17 @@ const SLURMD_TIMEOUT: Duration = Duration::from_secs(300);
 const AGENT_MARGIN: Duration = Duration::from_secs(8);
 /// For a last state file, on storage or a controller that may hang.
 const RECORD_TIME: Duration = Duration::from_secs(3);
-const MAX_NAME: usize = 48;
-
-pub fn name_lease(job: u32, name: &str) -> String {
-    lease::job_name(job, &format!("service/{name}"))
-}
+/// A batch has no lulls, so an instance that has no rows will get none.
+const BATCH_HOLD: Duration = Duration::from_secs(10);
 
 pub struct Service {
     pub job: u32,
+    /// What Slurm said of the job at the start. A home outside any job has none.
+    pub shown: Option<Job>,
+    pub config: Config,
     pub name: String,
+    /// Whether the name outlasts the job.
+    pub is_named: bool,
     pub call: Call,
     pub workload: Workload,
     pub site: Site,
@@ -61,7 +62,7 @@ pub struct Service {
     pub script_node: Option<NodeId>,
     pub territory: Territory,
     pub step_shape: StepShape,
-    /// For a container that is a step; see [`StepShape::flags_by_gpus`].
+    /// For a container that is a step; see [`StepShape::flags_for_container`].
     pub step_flags: BTreeMap<u32, Vec<String>>,
     expected_in_copies: BTreeMap<String, String>,
     pub published: Option<Published>,
@@ -89,19 +90,28 @@ impl Service {
     pub async fn new(
         call: Call,
         options: Options,
-        name: Option<String>,
+        typed_name: Option<String>,
         console: Console,
         events: Events,
     ) -> Result<Self> {
         let began = Instant::now();
-        let id = slurm::own_job().context("this is not a Slurm job; run it under sbatch or salloc, or see what it would do with `slurm-vllm plan`")?;
-        let (name, owner, lease) = take_name(id, name, &call.flags, options.ray).await?;
+        let holds_none = options.range().is_some_and(|range| range.min == 0);
+        let id = slurm::own_job().or(holds_none.then_some(NO_JOB)).context("this is not a Slurm job; run it under sbatch or salloc, or see what it would do with `slurm-vllm plan`")?;
+        let is_exact = typed_name.is_some();
+        let given = typed_name.or(name::given(&options, &call.flags));
+        let is_named = given.is_some() || id == NO_JOB;
+        let stem = given.unwrap_or_else(|| name::of_model(&call.flags, options.ray));
+        let (name, owner, lease) = name::take(id, &stem, is_exact).await?;
         let settle = move || {
             let (mut call, mut options, site) = (call, options, Site::load()?);
             site.complete(&mut options);
+            site.check_range(&options)?;
+            if id == NO_JOB && site.outside_jobs == Some(false) {
+                bail!("this site allows no service outside a job; submit it with sbatch, which needs no GPU for it");
+            }
             let managed_key = options.model.is_some().then(|| {
                 let own = call.keys().into_iter().find(|key| !key.is_empty());
-                own.unwrap_or_else(|| format!("sk-{}", os::hex(&os::random::<24>())))
+                own.unwrap_or_else(|| new_key(is_named.then_some(&name), &console))
             });
             if managed_key.is_some() {
                 // The gateway checks it, and some releases would write it to disk.
@@ -115,23 +125,30 @@ impl Service {
             let workload = call.workload(&options)?;
 
             let patience = workload.options().timeout.unwrap_or(DEFAULT_TIMEOUT);
-            let ask = || slurm::retry(patience, |line| console.say(line), || Briefing::ask(id));
-            let Briefing { job, config, .. } = Briefing::from_wrapper(id).map_or_else(ask, Ok)?;
-            let (territory, hosts, script_node) = territory::find(&job, &workload, &call)?;
+            let (job, config) = slurm::retry(patience, |line| console.say(line), || ask_slurm(id))?;
+            let is_empty = workload.range().is_some_and(|range| range.min == 0);
+            let ((territory, hosts, script_node), step_shape) = match &job {
+                _ if is_empty => Default::default(),
+                Some(job) => (territory::find(job, &workload, &call)?, StepShape::of(job, &config)?),
+                None => bail!("this is not a Slurm job, and this server needs a GPU of its own"),
+            };
             // With a time-out of 0, Slurm never gives a node up.
             let slurms = config.seconds("SlurmdTimeout").unwrap_or(SLURMD_TIMEOUT);
             let slurms = if slurms.is_zero() { NEVER } else { slurms };
             let drain = call.flags.number::<u32>("shutdown-timeout")?.unwrap_or(0);
-            let (secret, step_shape) = (Secret::generate(), StepShape::of(&job, &config)?);
-            let step_flags =
-                match call.container.as_ref().is_some_and(|it| pyxis::is_step(&it.start)) {
-                    true => step_shape.flags_by_gpus(&Vec::from_iter(hosts.values().cloned()))?,
-                    false => BTreeMap::new(),
-                };
+            let secret = Secret::generate();
+            let step_flags = step_shape.flags_for_container(&call, &Vec::from_iter(hosts.values().cloned()))?;
+            let by_default = || match &job {
+                Some(job) => Ok(job.default_log_dir()),
+                None => Ok(std::path::absolute(format!("slurm-{name}.vllm"))?),
+            };
             let service = Self {
                 job: id,
+                log_dir: log_dir(&options, by_default)?,
                 name,
-                log_dir: log_dir(&options, || Ok(job.default_log_dir()))?,
+                is_named,
+                shown: job,
+                config,
                 scratch: scratch(&site, &call),
                 step_shape,
                 step_flags,
@@ -158,6 +175,9 @@ impl Service {
                 events,
             };
             service.write_key();
+            if let Some(Err(error)) = is_named.then(|| named::add_job(&service.name, id)) {
+                service.console.say(&format!("warning: commands will not find this service by its name: {error:#}"));
+            }
             Ok(service)
         };
         spawn_blocking(settle).await?
@@ -201,6 +221,13 @@ impl Service {
             drain: self.drain,
             shows_output: !self.workload.is_managed(),
             fewest_gpus: self.step_shape.fewest_gpus,
+            scaling: self.workload.range().map(|range| scaling::Settings {
+                range,
+                most_jobs: self.site.max_extra_jobs,
+                hold: self.workload.options().scale_down_after.or(is_batch.then_some(BATCH_HOLD)),
+                is_offline: self.workload.is_offline(),
+                home_gpus: self.hosts.values().map(|host| host.gpus).sum(),
+            }),
             is_one_group,
             is_batch,
         }
@@ -286,6 +313,25 @@ impl Service {
     }
 }
 
+fn ask_slurm(job: u32) -> Result<(Option<Job>, Config)> {
+    if job == NO_JOB {
+        return Ok((None, Config::read(Config::ask()?)?));
+    }
+    let briefing = Briefing::from_wrapper(job).map_or_else(|| Briefing::ask(job), Ok)?;
+    Ok((Some(briefing.job), briefing.config))
+}
+
+/// A managed service's key. A `name` keeps the one that it first had.
+fn new_key(name: Option<&String>, console: &Console) -> String {
+    name.and_then(|name| named::key(name)).unwrap_or_else(|| {
+        let key = format!("sk-{}", os::hex(&os::random::<24>()));
+        if let Some(Err(error)) = name.map(|name| named::keep_key(name, &key)) {
+            console.say(&format!("warning: a later job will have another key: {error:#}"));
+        }
+        key
+    })
+}
+
 fn new_record(job: u32, name: String, flags: &Flags) -> Record {
     let task = slurm::expand("%A_%a");
     Record {
@@ -320,7 +366,10 @@ pub fn fail_before_start(report: &str, name: Option<String>, flags: &Flags) {
 /// Leaves a state file for a service that never came to be, so that `url --wait` stops waiting.
 pub fn record_early_failure(report: &str, outcome: Outcome, name: Option<String>, flags: &Flags) {
     let Some(job) = slurm::own_job() else { return };
-    let mut name = name.filter(|name| is_a_name(name)).unwrap_or_else(|| name_stem(flags, false));
+    let options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default()).unwrap_or_default();
+    let given = name.filter(|name| values::name(name).is_ok()).or(name::given(&options, flags));
+    let is_named = given.is_some();
+    let mut name = given.unwrap_or_else(|| name::of_model(flags, false));
     if lease::is_held(&name_lease(job, &name)) {
         name += "-failed";
     }
@@ -332,12 +381,11 @@ pub fn record_early_failure(report: &str, outcome: Outcome, name: Option<String>
     };
     let (written, writing) = std::sync::mpsc::channel();
     std::thread::spawn(move || {
-        let options =
-            Options::decode(&env::get(names::OPTIONS).unwrap_or_default()).unwrap_or_default();
         if let Ok(folder) = log_dir(&options, || Ok(Job::show(&job.to_string())?.default_log_dir()))
         {
             let _ = record::write(&record, &folder, options.log_mode.unwrap_or(record::PRIVATE));
             record::add_to_index(&record, &folder);
+            let _ = is_named.then(|| named::add_job(&record.name, job));
         }
         written.send(())
     });
@@ -388,47 +436,3 @@ fn own_variables(call: &Call) -> Vec<String> {
     names.filter(|name| at_start.get(*name) != call.env.get(*name)).cloned().collect()
 }
 
-fn is_plain(c: char) -> bool {
-    c.is_ascii_alphanumeric() || "._-".contains(c)
-}
-
-fn is_a_name(name: &str) -> bool {
-    (1..=MAX_NAME).contains(&name.len()) && name.chars().all(is_plain)
-}
-
-fn name_stem(flags: &Flags, is_ray: bool) -> String {
-    let model = flags.value("served-model-name").or(flags.model());
-    let model = model.map_or(if is_ray { "ray" } else { "vllm" }, text::base_name);
-    model.chars().map(|c| if is_plain(c) { c } else { '-' }).take(MAX_NAME).collect()
-}
-
-/// A name given, or else the model's, numbered if a running service has it.
-async fn take_name(
-    job: u32,
-    given: Option<String>,
-    flags: &Flags,
-    is_ray: bool,
-) -> Result<(String, Owner, Lease)> {
-    if let Some(name) = &given {
-        ensure!(
-            is_a_name(name),
-            "--name cannot be {}: give up to {MAX_NAME} letters, digits, dots and dashes",
-            text::quoted(name)
-        );
-    }
-    let stem = name_stem(flags, is_ray);
-    for number in 1..1000 {
-        let name = given.clone().unwrap_or(if number == 1 {
-            stem.clone()
-        } else {
-            format!("{stem}-{number}")
-        });
-        let owner = Owner::of_service(job, &name);
-        match owner.take(&name_lease(job, &name)).await {
-            Ok(lease) => return Ok((name, owner, lease)),
-            Err(_) if given.is_some() => break,
-            Err(_) => {}
-        }
-    }
-    bail!("this job already runs a service named {}; choose another --name", given.unwrap_or(stem))
-}

@@ -65,12 +65,15 @@ struct Kept {
     current: BTreeMap<String, BTreeSet<NodeId>>,
     /// The nodes of which it is known whether they see the script's files.
     known: BTreeSet<NodeId>,
+    /// Whether extra jobs may bring nodes that are not known yet.
+    may_grow: bool,
 }
 
 impl Copies {
     /// `nodes` are all that the service expects to use.
     pub fn new(service: &Service, files: ScriptFiles, nodes: BTreeSet<NodeId>) -> Self {
-        if nodes.iter().all(|node| Some(*node) == service.script_node) {
+        let may_grow = service.workload.range().is_some();
+        if !may_grow && nodes.iter().all(|node| Some(*node) == service.script_node) {
             return Self::default();
         }
         let model = service.call.flags.model().and_then(|word| files.named.by_server.get(word));
@@ -101,6 +104,7 @@ impl Copies {
             later: Vec::new(),
             current: BTreeMap::new(),
             known: BTreeSet::new(),
+            may_grow,
         };
         let (kept, patience) = (Mutex::new(kept), service.patience);
         Self(Some(Arc::new(Shared { kept, paths, patience, attendance })))
@@ -194,7 +198,7 @@ impl Kept {
     fn misses_a_node(&self) -> bool {
         let holders = &self.transfers.holders.nodes;
         let is_missing = |id| holders.get(id).is_none_or(|holder| holder.behind.is_cancelled());
-        self.attendance.nodes().keys().any(is_missing)
+        self.may_grow || self.attendance.nodes().keys().any(is_missing)
     }
 
     /// Notes that the concerned nodes have the copy as it now is.

@@ -5,6 +5,7 @@ use super::versions::Originals;
 use super::{Service, watch};
 use crate::channel::tunnel;
 use crate::host::lease::{self, Lease, Owner};
+use crate::host::named;
 use crate::host::os::{self, env, processes, sockets};
 use crate::invocation::call::Call;
 use anyhow::{Context, Result};
@@ -24,6 +25,7 @@ use slurm_vllm_plan::vllm::flags::DEFAULT_PORT;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 /// A holder that takes longer to answer is stopping.
@@ -85,7 +87,7 @@ async fn listen(
             host.get_or_insert("::".into());
         }
         if is_managed && request.options.port.is_none() && !flags.has("port") {
-            let (free, held) = service.owner.take_ports(service.site.ports(), 1)?.remove(0);
+            let (free, held) = free_port(service, host.as_deref()).await?;
             (*port, lease) = (free, Some(held));
         } else {
             *port = request.options.port.unwrap_or(*port);
@@ -127,10 +129,38 @@ async fn listen(
         (None, keys) if keys.is_empty() => Keys::Open,
         (None, keys) => Keys::LikeVllm(keys),
     };
-    let limits = Limits { failing_time: watch::stall_limit(service) / 10, ..Limits::default() };
+    let mut limits = Limits { failing_time: watch::stall_limit(service) / 10, ..Limits::default() };
+    limits.outage_time = request.options.wake_timeout.unwrap_or(limits.outage_time);
     let files = Arc::new(Originals { call: service.call.clone(), copies });
     let gateway = Gateway::bind_with(Config { listen, tls, keys, limits }, files).await?;
+    if let Some(range) = request.options.range() {
+        let names = flags.values("served-model-name").map(<[String]>::to_vec);
+        let names = names.unwrap_or_else(|| Vec::from_iter(flags.model().map(String::from)));
+        gateway.start_on_demand(&names, servers_key(service));
+        if range.min == 0 {
+            gateway.listen()?;
+        }
+    }
     Ok(Front { gateway: Some(gateway), url: Some(url), port, _lease: lease })
+}
+
+/// A named service gets the port that it last had, if that is free.
+async fn free_port(service: &Service, host: Option<&str>) -> Result<(u16, Lease)> {
+    let name = service.is_named.then(|| service.name.clone());
+    let own = name.clone();
+    if let Some(port) = spawn_blocking(move || named::port(&own?)).await?
+        && let Ok(lease) = service.owner.take_endpoint(host, port).await
+    {
+        return Ok((port, lease));
+    }
+    let (port, lease) = service.owner.take_ports(service.site.ports(), 1)?.remove(0);
+    // A later job does without it as well as it would with a port that is taken.
+    let _ = spawn_blocking(move || name.map(|name| named::keep_port(&name, port))).await;
+    Ok((port, lease))
+}
+
+fn servers_key(service: &Service) -> Option<String> {
+    service.managed_key.clone().or(service.call.keys().into_iter().next())
 }
 
 fn tls(service: &Service) -> Result<Option<Tls>> {
@@ -179,10 +209,7 @@ pub fn target(service: &Service, state: &State, group: GroupId) -> Result<Option
             Upstream::Connector(tunnel::connector(&service.keys, agent, group))
         }
     };
-    Ok(Some(Target {
-        upstream,
-        key: service.managed_key.clone().or(service.call.keys().into_iter().next()),
-    }))
+    Ok(Some(Target { upstream, key: servers_key(service) }))
 }
 
 /// Where the script's clients will connect.

@@ -9,10 +9,12 @@ mod context;
 mod copies;
 mod download;
 mod endpoint;
+mod extra;
 mod files;
 mod holders;
 mod inspect;
 mod listing;
+mod name;
 mod offline;
 mod own_ray;
 mod published;
@@ -25,11 +27,13 @@ mod transfer;
 mod versions;
 mod watch;
 
-pub use context::{fail_before_start, name_lease};
+pub use context::fail_before_start;
+pub use name::name_lease;
 pub use srun::own_step_flags;
-pub use stop::{DISMISS, SCRIPT_ENDED};
+pub use stop::{DISMISS, DRAINING_TIME, SCRIPT_ENDED};
 
 use crate::channel::agents::Link;
+use crate::channel::lifeline::Lifeline;
 use crate::host::Redactor;
 use crate::host::os::{self, raw};
 use crate::invocation::call::Call;
@@ -38,7 +42,7 @@ use console::Console;
 use context::{Service, record_early_failure};
 use nix::sys::signal::Signal;
 use slurm_vllm_control::ending::{Address, Outcome};
-use slurm_vllm_control::service::Event;
+use slurm_vllm_control::service::{Event, Started};
 use slurm_vllm_plan::ids::NodeId;
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::vllm::command::Verb;
@@ -52,7 +56,10 @@ const MOST_THREADS: usize = 4;
 enum Input {
     Event(Event),
     Joined(NodeId, Link),
-    Inspected(Box<inspect::Inspected>),
+    Inspected(Box<inspect::Inspected>, Option<extra::Jobs>),
+    /// An extra job has said that it has started, and Slurm has said what it has.
+    Rang(u32, Lifeline),
+    JobStarted(Started, srun::StepShape),
     EndpointOpened(endpoint::Front),
     /// The steps of the first agents have ended, so new ones can start.
     StepsFinished,

@@ -6,16 +6,17 @@ use crate::channel;
 use crate::host::briefing::Briefing;
 use crate::host::os::{self, raw};
 use crate::host::slurm::{self, Config, Job};
+use crate::invocation::call::Call;
 use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use slurm_vllm_control::service::Event;
 use slurm_vllm_plan::ids::NodeId;
+use slurm_vllm_plan::runtime::pyxis;
 use slurm_vllm_plan::service::Host;
 use slurm_vllm_plan::slurm::{hostlist, records};
 use slurm_vllm_plan::{names, text};
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::process::Stdio;
 use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -53,8 +54,16 @@ impl StepShape {
         })
     }
 
+    /// Nothing, unless the server's container is a step; then as [`Self::flags_by_gpus`].
+    pub fn flags_for_container(&self, call: &Call, hosts: &[Host]) -> Result<BTreeMap<u32, Vec<String>>> {
+        match call.container.as_ref().is_some_and(|it| pyxis::is_step(&it.start)) {
+            true => self.flags_by_gpus(hosts),
+            false => Ok(BTreeMap::new()),
+        }
+    }
+
     /// The GRES flags that give a step on one of `hosts` all of its GPUs, by their number.
-    pub fn flags_by_gpus(&self, hosts: &[Host]) -> Result<BTreeMap<u32, Vec<String>>> {
+    fn flags_by_gpus(&self, hosts: &[Host]) -> Result<BTreeMap<u32, Vec<String>>> {
         let gpus = BTreeMap::from_iter(hosts.iter().map(|host| (&host.name, host.gpus)));
         let steps = self.divide(hosts, slurm::release)?;
         Ok(steps.into_iter().map(|(nodes, flags)| (gpus[&nodes[0]], flags)).collect())
@@ -115,17 +124,16 @@ pub struct Steps(Vec<(watch::Receiver<Option<Pid>>, JoinHandle<()>)>);
 impl Steps {
     pub fn start(
         service: &Service,
+        (job, shape): (u32, &StepShape),
         hosts: &BTreeMap<NodeId, Host>,
-        supervisor: &[SocketAddr],
+        supervisor: &str,
     ) -> Result<Self> {
-        let (addresses, shape): (Vec<String>, _) =
-            (supervisor.iter().map(SocketAddr::to_string).collect(), &service.step_shape);
         let mut steps = Vec::new();
         let ids = BTreeMap::from_iter(hosts.iter().map(|(id, host)| (&host.name, *id)));
         for (nodes, gres) in
             shape.divide(&Vec::from_iter(hosts.values().cloned()), slurm::release)?
         {
-            let mut srun = slurm::own_step(service.job)?;
+            let mut srun = slurm::own_step(job)?;
             srun.args([
                 format!("--nodes={}", nodes.len()),
                 format!("--ntasks={}", nodes.len()),
@@ -142,7 +150,7 @@ impl Steps {
             srun.arg(if shape.needs_anchor { START_ANCHOR } else { START_AGENT });
             srun.env(names::PROGRAM, os::own_path()?)
                 .env(channel::SECRET, service.secret.expose())
-                .env(channel::SUPERVISOR, addresses.join(","));
+                .env(channel::SUPERVISOR, supervisor);
             // It must hold none of the script's pipes, nor get its terminal's or its group's signals.
             raw::start_in_new_session(srun.stdout(Stdio::null()).stderr(Stdio::piped()));
             let (pid, watched) = watch::channel(None);
@@ -151,6 +159,7 @@ impl Steps {
                 watched,
                 tokio::spawn(follow(
                     srun.into(),
+                    job,
                     nodes,
                     pid,
                     service.events.clone(),
@@ -189,6 +198,7 @@ impl Steps {
 /// ends that.
 async fn follow(
     mut srun: Command,
+    job: u32,
     nodes: BTreeMap<String, NodeId>,
     pid: watch::Sender<Option<Pid>>,
     events: Events,
@@ -200,7 +210,7 @@ async fn follow(
             Ok(child) => child,
             Err(error) => {
                 let line = format!("cannot run srun: {error}");
-                break events.send(Event::SrunSaid { line, failed: Vec::new() });
+                break events.send(Event::SrunSaid { job, line, failed: Vec::new() });
             }
         };
         pid.send_replace(child.id().map(|id| Pid::from_raw(id as i32)));
@@ -224,7 +234,7 @@ async fn follow(
                 let failed =
                     failed_hosts(&line).into_iter().filter_map(|it| nodes.get(&it).copied());
                 let (failed, line) = (failed.collect(), line.replacen(OUR_ERROR, "", 1));
-                events.send(Event::SrunSaid { line, failed });
+                events.send(Event::SrunSaid { job, line, failed });
             }
         }
         let _ = child.wait().await;

@@ -5,6 +5,8 @@ use crate::host::os::raw;
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use slurm_vllm_control::service::{Event, Stop};
+use slurm_vllm_gateway::Gateway;
+use slurm_vllm_gateway::probe::{self, Target};
 use std::task::Poll;
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
@@ -14,6 +16,29 @@ pub const DISMISS: Signal = Signal::SIGPWR;
 /// What the wrapper sends to the services that a script has left running.
 pub const SCRIPT_ENDED: Signal = Signal::SIGSTKFLT;
 const CLEARING_TIME: Duration = Duration::from_secs(4);
+/// For the requests under way at `slurm-vllm stop`. Those who wait for our leases wait for longer.
+pub const DRAINING_TIME: Duration = Duration::from_secs(240);
+/// No event says that a server with no gateway has finished its requests.
+const ASK_EVERY: Duration = Duration::from_millis(250);
+
+/// Stops the service once its requests have ended. `target` is its server, if it has no gateway.
+pub async fn after_draining(gateway: Option<Gateway>, target: Option<Target>, events: Events) {
+    let is_busy = async |target| {
+        let counters = probe::counters(target).await.unwrap_or_default();
+        counters.iter().any(|rank| rank.running + rank.waiting > 0)
+    };
+    if let Some(gateway) = gateway {
+        gateway.close(DRAINING_TIME).await;
+    } else if let Some(target) = &target {
+        let _ = tokio::time::timeout(DRAINING_TIME, async {
+            while is_busy(target).await {
+                tokio::time::sleep(ASK_EVERY).await;
+            }
+        })
+        .await;
+    }
+    events.send(Event::Stop(Stop::Dismissed));
+}
 
 /// Once Slurm is ending the job, the script's trap may still use the service. It stops just before
 /// Slurm's KILL, which would leave its files on every node.

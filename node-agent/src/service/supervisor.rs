@@ -3,16 +3,19 @@
 use super::agents::Agents;
 use super::copies::Copies;
 use super::endpoint::{self, Front};
+use super::extra::Jobs;
 use super::holders::Holder;
 use super::inspect::{self, Inspected, ScriptFiles};
 use super::offline::Offline;
 use super::reporter::Reporter;
+use super::srun::StepShape;
 use super::watch::{self, Beginning, Watch};
 use super::{Inbox, Input, Service, outcome_of, stop};
 use crate::host::lease::Lease;
+use crate::host::record;
 use slurm_vllm_control::ending::Outcome;
 use slurm_vllm_control::messages::{FromAgent, ToAgent};
-use slurm_vllm_control::service::{Action, Event, State, Stop, TICK};
+use slurm_vllm_control::service::{Action, Event, State, Stop, TICK, Work};
 use slurm_vllm_gateway::Gateway;
 use slurm_vllm_plan::ids::{GroupId, NodeId};
 use std::collections::HashMap;
@@ -37,6 +40,11 @@ struct Supervisor {
     copies: Option<Copies>,
     front: Option<Front>,
     offline: Option<Offline>,
+    jobs: Option<Jobs>,
+    /// Of the extra job that has just started.
+    step_shape: StepShape,
+    /// Whether it has been told to stop, and lets its requests finish first.
+    is_draining: bool,
     watches: HashMap<GroupId, (JoinHandle<()>, Arc<Notify>)>,
     /// Stops the service just before Slurm kills the job.
     last_moment: Option<JoinHandle<()>>,
@@ -54,6 +62,9 @@ pub async fn run(service: Arc<Service>, mut inbox: Inbox) -> i32 {
         copies: None,
         front: None,
         offline: None,
+        jobs: None,
+        step_shape: StepShape::default(),
+        is_draining: false,
         watches: HashMap::new(),
         last_moment: None,
         service,
@@ -76,9 +87,9 @@ impl Supervisor {
         }
         let service = self.service.clone();
         self.tasks.spawn(async move {
-            let inspected = inspect::run(&service).await;
-            service.events.bring_or_fail(inspected.map(|it| match it {
-                Some(inspected) => Input::Inspected(Box::new(inspected)),
+            let inspected = tokio::try_join!(inspect::run(&service), Jobs::open(&service));
+            service.events.bring_or_fail(inspected.map(|(inspected, jobs)| match inspected {
+                Some(inspected) => Input::Inspected(Box::new(inspected), jobs),
                 None => Input::Event(Event::Stop(Stop::Finished)),
             }));
         });
@@ -95,16 +106,27 @@ impl Supervisor {
             | Input::Event(
                 Event::Agent(..) | Event::Lost(..) | Event::SrunSaid { .. } | Event::SrunEnded(_),
             ) if !self.agents.are_wanted() => return,
+            Input::Event(Event::Stop(Stop::Dismissed)) if self.may_drain() => return self.drain(),
             Input::Event(event) => event,
+            Input::Rang(job, line) => {
+                if let Some(jobs) = &mut self.jobs {
+                    jobs.rang(job, line);
+                }
+                return;
+            }
+            Input::JobStarted(started, shape) => {
+                self.step_shape = shape;
+                Event::JobStarted(started)
+            }
             Input::Joined(node, link) => {
                 tracing::debug!(node = self.name(node), "its agent has joined");
                 self.agents.add(node, link)
             }
-            Input::Inspected(inspected) => {
+            Input::Inspected(inspected, jobs) => {
                 let Inspected { inspection, files, turn, offline } = *inspected;
                 let vllm = inspection.planner.setting.software.vllm;
                 tracing::debug!(%vllm, "the script's Python and files have been inspected");
-                (self.files, self.turn, self.offline) = (files, turn, offline);
+                (self.files, self.turn, self.offline, self.jobs) = (files, turn, offline, jobs);
                 Event::Inspected(Box::new(inspection))
             }
             Input::EndpointOpened(front) => {
@@ -118,15 +140,16 @@ impl Supervisor {
                 Event::EndpointOpened
             }
             Input::StepsFinished => {
-                match self.agents.start(&self.service, &self.state.facts().hosts) {
+                let home = (self.service.job, &self.service.step_shape);
+ match self.agents.start(&self.service, home, &self.state.facts().hosts) {
                     Ok(()) => return,
                     Err(error) => Event::Failed(format!("{error:#}")),
                 }
             }
         };
         match &event {
-            Event::Agent(_, FromAgent::Signalled)
-                if self.last_moment.as_ref().is_none_or(JoinHandle::is_finished) =>
+            Event::Agent(node, FromAgent::Signalled)
+                if node.job == self.service.job && self.last_moment.as_ref().is_none_or(JoinHandle::is_finished) =>
             {
                 let waiting = stop::before_kill(self.service.job, self.service.events.clone());
                 self.last_moment = Some(tokio::spawn(waiting));
@@ -139,7 +162,7 @@ impl Supervisor {
     }
 
     fn name(&self, node: NodeId) -> &str {
-        &self.service.hosts[&node].name
+        &self.state.facts().hosts[&node].name
     }
 
     fn apply(&mut self, event: Event) {
@@ -159,10 +182,31 @@ impl Supervisor {
         let Some(gateway) = self.gateway() else { return };
         let loads = Vec::from_iter(self.state.groups().map(|group| gateway.load(group.id.index())));
         let is_busy = gateway.waiting() > 0 || loads.iter().any(|load| load.in_flight > 0);
+        let work = self.jobs.as_ref().filter(|_| !self.is_draining).map(|_| Work {
+            at: record::steady_now(),
+            queued: gateway.waiting() as u64,
+            in_flight: (0..).map(GroupId).zip(loads.iter().map(|load| load.in_flight)).collect(),
+            longest: gateway.take_longest(),
+        });
         self.apply(Event::Traffic {
             sent: loads.iter().map(|load| load.requests).collect(),
             is_busy,
         });
+        work.into_iter().for_each(|work| self.apply(Event::Work(work)));
+    }
+
+    /// Only a service that others may be using. A second `stop` does not wait.
+    fn may_drain(&self) -> bool {
+        let is_shared = self.service.is_named || self.jobs.is_some();
+        let is_serving = self.state.ending().is_none() && self.state.serving_runs().next().is_some();
+        is_shared && is_serving && self.offline.is_none() && !self.is_draining
+    }
+
+    fn drain(&mut self) {
+        self.is_draining = true;
+        self.service.owner.announce_stop();
+        let target = endpoint::target(&self.service, &self.state, GroupId::FIRST).ok().flatten();
+        self.tasks.spawn(stop::after_draining(self.gateway().cloned(), target, self.service.events.clone()));
     }
 
     fn announce_stop(&self) {
@@ -219,13 +263,29 @@ impl Supervisor {
                     events.bring(Input::StepsFinished);
                 });
             }
+            Action::Submit(excluded) => self.jobs.iter().for_each(|it| it.submit(excluded.clone())),
+            Action::ListJobs => self.jobs.iter().for_each(Jobs::list),
+            Action::StartAgents(job) => {
+                let (hosts, events) = (&self.state.facts().hosts, &self.service.events);
+                if let Err(error) = self.agents.start(&self.service, (job, &self.step_shape), hosts) {
+                    let failed = hosts.keys().copied().filter(|id| id.job == job).collect();
+                    events.send(Event::SrunSaid { job, line: format!("{error:#}"), failed });
+                }
+            }
+            Action::Release(job) => {
+                self.jobs.iter_mut().for_each(|jobs| jobs.release(job, self.agents.finish(job)))
+            }
+            Action::Drain(group) => {
+                self.gateway().into_iter().for_each(|gateway| gateway.drain(group.index()));
+                self.offline.iter().for_each(|offline| offline.drain(group));
+            }
             Action::EndTurn => self.turn = None,
             Action::CopyFiles { ticket, nodes, may_leave } => {
                 self.copy_files(ticket, nodes, may_leave)
             }
             Action::LeaveBehind(node) => self.copies.iter().for_each(|it| it.leave_behind(node)),
             Action::OpenEndpoint => {
-                let copies = self.copies.clone().unwrap_or_default();
+                let copies = self.copies();
                 self.offline.iter().for_each(|it| it.open(&self.state, copies.clone()));
                 let opening = endpoint::open(self.service.clone(), &self.state, copies);
                 let events = self.service.events.clone();
@@ -266,11 +326,16 @@ impl Supervisor {
         }
     }
 
-    fn copy_files(&mut self, ticket: u32, nodes: Vec<NodeId>, may_leave: bool) {
+    fn copies(&mut self) -> Copies {
         let copies = self.copies.get_or_insert_with(|| {
             let all = self.state.groups().flat_map(|group| group.nodes()).collect();
             Copies::new(&self.service, std::mem::take(&mut self.files), all)
         });
+        copies.clone()
+    }
+
+    fn copy_files(&mut self, ticket: u32, nodes: Vec<NodeId>, may_leave: bool) {
+        let copies = self.copies();
         let holder = |id: &NodeId| {
             let (link, node) = (self.agents.link(*id)?, self.state.pool().get(id)?);
             Some((*id, Holder::new(node, link)))
@@ -340,6 +405,9 @@ impl Supervisor {
             while !matches!(inbox.recv().await, Some(Input::Event(Event::Stop(_))) | None) {}
         });
         finishing.await;
+        if let Some(jobs) = self.jobs.take() {
+            jobs.close().await;
+        }
         let missing = self.state.missing_node().map(String::from);
         if let Some(node) = missing.filter(|_| !service.console.is_under_a_batch_wrapper) {
             let (job, console) = (service.job, service.console.clone());

@@ -133,7 +133,8 @@ impl Transfers {
                 let Some(Some((place, free))) = rooms.get(at) else {
                     return Some(format!("{parent} cannot be written on {name}"));
                 };
-                if first.replace(place).is_some_and(|other| other.is_same(place)) {
+                let other = first.replace((name, place));
+                if other.is_some_and(|(host, other)| host != name && other.is_same(place)) {
                     return Some(format!("{parent} is shared between the nodes"));
                 }
                 let (needed, left) = (bytes.div_ceil(1_000_000), free / 1_000_000);
@@ -158,11 +159,14 @@ impl Transfers {
 
     /// False unless all of `nodes` could take the folder.
     async fn take_on(&mut self, nodes: Vec<NodeId>, root: &str) -> Result<bool> {
-        let requests = Vec::from_iter(
-            nodes.into_iter().map(|node| (node, FileRequest::TakeRoot(root.into()))),
-        );
+        // Of the agents on one host, one makes the folder before the others join it.
+        let mut hosts = BTreeSet::new();
+        let is_first = |(node, _): &(NodeId, _)| hosts.insert(&self.holders.nodes[node].name);
+        let requests = nodes.into_iter().map(|node| (node, FileRequest::TakeRoot(root.into())));
+        let (first, others): (Vec<_>, Vec<_>) = requests.partition(is_first);
         let as_taken = |answer| if let FileAnswer::Taken(it) = answer { Some(it) } else { None };
-        let taken = self.holders.ask(requests, as_taken).await?;
+        let mut taken = self.holders.ask(first, as_taken).await?;
+        taken.extend(self.holders.ask(others, as_taken).await?);
         let all_have_it = taken.values().all(|is_taken| *is_taken);
         self.rooted.extend(taken.keys().filter(|_| all_have_it));
         Ok(all_have_it)

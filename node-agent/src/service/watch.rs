@@ -186,6 +186,9 @@ impl Watch {
     }
 
     async fn admit(&self) -> Result<(), Finding> {
+        if let Some(gateway) = &self.gateway {
+            gateway.note_start(self.group.index()).await;
+        }
         let unverified = match self.first_token().await {
             Ok(()) => None,
             Err(probe::Error::Unverifiable(why)) => Some(why),
@@ -199,8 +202,10 @@ impl Watch {
         if let Some(gateway) = &self.gateway
             && let Err(error) = gateway.admit(self.group.index(), self.server()).await
         {
-            let may_restart = !matches!(error, Error::CannotReplay { .. } | Error::Changed { .. });
-            return Err(Finding::Broken { reason: error.to_string(), may_restart, rank: None });
+            return Err(match error {
+                Error::CannotReplay { .. } | Error::Changed { .. } => Finding::Unfit(error.to_string()),
+                _ => broken(error.to_string(), None),
+            });
         }
         let unreachable = unverified.is_some() && !matches!(counters, Ok(Ok(_)));
         self.tell(Finding::Ready {

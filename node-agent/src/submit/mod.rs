@@ -3,7 +3,6 @@
 
 mod for_plugin;
 pub mod front_end;
-mod partitions;
 mod program_copy;
 pub mod pyxis_step;
 pub mod rehearsal;

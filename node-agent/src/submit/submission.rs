@@ -1,16 +1,16 @@
 //! A new job with our options, and its size.
 
-use super::partitions;
 use crate::host::os::env::Environment;
 use crate::host::os::{self, env};
 use crate::host::site::Site;
-use crate::host::{log, say};
+use crate::host::{log, partitions, say};
 use crate::invocation::call::Call;
 use crate::invocation::model;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use slurm_vllm_model::Location;
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::service::Workload;
+use slurm_vllm_plan::sizing::extra::{self, ExtraJob, INHERITED};
 use slurm_vllm_plan::sizing::{self, Ask, Hints, Sized, Surroundings};
 use slurm_vllm_plan::slurm::records::Partition;
 use slurm_vllm_plan::slurm::{HETEROGENEOUS, OCI_CONTAINER};
@@ -138,6 +138,12 @@ impl Submission<'_> {
     pub fn size(&self, hints: &Hints, seen: &Seen) -> Result<Sized> {
         let (options, ask, policy) = (&self.options, self.ask()?, self.site.policy());
         debug!("the site's settings: {policy:?}");
+        self.site.check_range(options)?;
+        if seen.is_ok() && options.range().is_some() {
+            self.check_extra_jobs(hints, &ask).with_context(|| {
+                format!("the extra jobs' options will not do; correct them with {}", options.flag("extra-jobs"))
+            })?;
+        }
         let sized = match seen {
             Ok(partitions) => sizing::size(options, hints, &ask, partitions, policy)?,
             Err(cause) => sizing::unsized_job(options, hints, &ask, policy, cause),
@@ -153,6 +159,15 @@ impl Submission<'_> {
             check_model(options, &working_directory(self.slurm_options), memory)?;
         }
         Ok(sized)
+    }
+
+    /// The service checks them again when it starts, which may be days from now.
+    fn check_extra_jobs(&self, hints: &Hints, ask: &Ask) -> Result<()> {
+        let given = |(name, _, _): (&'static str, _, _)| Some((name, self.slurm_option(name)?.to_owned()));
+        let home = INHERITED.into_iter().filter_map(given).collect();
+        let job = ExtraJob::new(&self.options, &home, ask.gpu_kind(), read_file)?;
+        let seen = partitions::find(&job.ask, self.site, &self.slurm_bin)?;
+        Ok(job.sized(extra::shape(&self.options, hints, ask), seen.as_deref().ok()).map(drop)?)
     }
 
     /// Sizes the job, tells the user, and leaves in `environment` what the job must know of that.

@@ -119,7 +119,7 @@ fn in_steps(records: Vec<Record>) -> Vec<StepService> {
 
 fn gpus_in_use(live: &[&Record], added: &[Added]) -> Vec<u32> {
     let on = |node: &str| {
-        let places = live.iter().flat_map(|record| &record.ranks).flat_map(|rank| &rank.nodes);
+        let places = live.iter().flat_map(|record| record.home_places());
         let gpus = places.filter(|place| place.node == node).flat_map(|place| &place.gpus);
         gpus.collect::<std::collections::BTreeSet<_>>().len() as u32
     };
@@ -129,7 +129,7 @@ fn gpus_in_use(live: &[&Record], added: &[Added]) -> Vec<u32> {
 /// Whether a service has instances for the node, and holds none of its GPUs yet. The node is then
 /// late or lost, which the service reports by itself.
 fn is_missed(live: &[&Record], node: &str) -> bool {
-    let mut places = live.iter().flat_map(|record| &record.ranks).flat_map(|rank| &rank.nodes);
+    let mut places = live.iter().flat_map(|record| record.home_places());
     places.any(|place| place.node == node && place.gpus.is_empty())
 }
 

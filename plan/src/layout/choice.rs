@@ -8,13 +8,16 @@ impl Demand<'_> {
     /// The layout of several instances, where no node, release, site or model can change it.
     pub fn settled_layout(&self) -> Option<Layout> {
         let needs_one_group = self.expert_parallel() || self.flags.has_ray_data_parallel();
-        self.options.layout.or(needs_one_group.then_some(Layout::Dp))
+        let of_a_range = self.options.range().map(|_| Layout::Replicas);
+        self.options.layout.or(of_a_range).or(needs_one_group.then_some(Layout::Dp))
     }
 
     /// The most instances that can end up in one data-parallel group, before the nodes are known.
     pub fn largest_group(&self) -> GroupSize {
         match (self.settled_layout(), self.shape.instances) {
-            (Some(Layout::Replicas), _) | (_, Instances::Exactly(1)) => GroupSize::Exactly(1),
+            (Some(Layout::Replicas), _) | (_, Instances::Exactly(1) | Instances::Between(_)) => {
+                GroupSize::Exactly(1)
+            }
             (Some(Layout::Dp), Instances::Exactly(number)) => GroupSize::Exactly(number),
             (None, Instances::Exactly(number)) => GroupSize::AtMost(number),
             (_, Instances::Auto) => GroupSize::AtMost(MAX_COUNT / self.shape.width.max(1)),
@@ -25,7 +28,7 @@ impl Demand<'_> {
     pub fn layout(&self, conditions: &Conditions, spread: Spread) -> (Layout, Option<String>) {
         let (options, version, experts) = (self.options, conditions.vllm, conditions.experts);
         let Spread { several, spans, on_one_node, on_slices } = spread;
-        if !several {
+        if !several && options.range().is_none() {
             return (options.layout.unwrap_or(Layout::Dp), None);
         }
         let flag = options.flag("layout");

@@ -8,7 +8,7 @@ use crate::layout::{self, Conditions, Experts};
 use crate::placement::{self, Instance};
 use crate::shape::Shape;
 use crate::text::count;
-use crate::values::{Backend, Instances, Layout};
+use crate::values::{Backend, Instances, Layout, Range};
 use crate::vllm::command::Verb;
 use crate::vllm::version::Feature;
 use crate::{Result, refuse};
@@ -68,6 +68,9 @@ impl Planner {
     pub fn arrange(&self, pool: &Pool) -> Result<(Arrangement, Vec<Group>)> {
         let Some(request) = self.workload.server() else { return Ok(arrange_ray(pool)) };
         let model = self.model.as_deref();
+        if request.shape.least() == 0 {
+            return self.arrange_none(request);
+        }
         let with_experts = model.filter(|model| model.has_experts());
         let experts = if with_experts.is_some() { Experts::Whole } else { Experts::None };
         let (mut arrangement, mut groups) = self.arrange_fitting(request, pool, experts)?;
@@ -85,6 +88,26 @@ impl Planner {
             arrangement.notes.extend(model.check(groups[0].instances.len() as u32, memory)?);
         }
         Ok((arrangement, groups))
+    }
+
+    /// A home with no instance of its own.
+    fn arrange_none(&self, request: &Request) -> Result<(Arrangement, Vec<Group>)> {
+        let notes = self.model.as_ref().map(|model| model.check(1, None)).transpose()?;
+        let decision = layout::Arrangement {
+            layout: Layout::Replicas,
+            backend: Backend::Mp,
+            instances: Vec::new(),
+            notes: notes.unwrap_or_default(),
+        };
+        let offer = Offer { nodes: Vec::new(), gpus: Vec::new(), note: None };
+        Ok(self.divide(request, decision, &offer, false, GroupId::FIRST))
+    }
+
+    /// Arranges the nodes of an extra job: as many replicas as fit, numbered from `first`.
+    pub fn arrange_extra(&self, pool: &Pool, first: GroupId) -> Result<(Arrangement, Vec<Group>)> {
+        let Some(request) = self.workload.server() else { refuse!("Ray has no extra jobs") };
+        let shape = Shape { instances: Instances::Auto, ..request.shape };
+        self.arrange_server(&Request { shape, ..request.clone() }, pool, Experts::None, first)
     }
 
     /// Puts replicas of an arranged service on `pool`, and returns as many of them as fit.
@@ -184,12 +207,13 @@ impl Planner {
         pool: &Pool,
         experts: Experts,
     ) -> Result<(Arrangement, Vec<Group>)> {
-        self.arrange_server(request, pool, experts).or_else(|refusal| {
+        let arrange = |request: &Request| self.arrange_server(request, pool, experts, GroupId::FIRST);
+        arrange(request).or_else(|refusal| {
             if !request.server.verb.is_offline() || request.shape.least() == 1 {
                 return Err(refusal);
             }
             let shape = Shape { instances: Instances::Auto, ..request.shape };
-            let fewer = self.arrange_server(&Request { shape, ..request.clone() }, pool, experts);
+            let fewer = arrange(&Request { shape, ..request.clone() });
             let is_fewer = |groups: &[Group]| {
                 groups.iter().flat_map(|it| &it.instances).count() < request.shape.least() as usize
             };
@@ -209,6 +233,7 @@ impl Planner {
         request: &Request,
         pool: &Pool,
         experts: Experts,
+        first: GroupId,
     ) -> Result<(Arrangement, Vec<Group>)> {
         let is_outgrown = self.setting.own_ray && offer::outgrows_own_ray(request, &self.territory);
         let own_ray = self.setting.own_ray && !is_outgrown;
@@ -230,7 +255,7 @@ impl Planner {
             let gpus = Vec::from_iter(offer.gpus.iter().map(Vec::as_slice));
             match layout::arrange(&request.demand(), &conditions, &gpus) {
                 Ok(decision) => {
-                    let (mut arrangement, groups) = self.divide(request, decision, &offer, own_ray);
+                    let (mut arrangement, groups) = self.divide(request, decision, &offer, own_ray, first);
                     arrangement.notes.extend(is_outgrown.then(|| {
                         "the script's own Ray cluster was made for its own shape, so the service does not use it".into()
                     }));
@@ -256,12 +281,13 @@ impl Planner {
         decision: layout::Arrangement,
         offer: &Offer,
         own_ray: bool,
+        first: GroupId,
     ) -> (Arrangement, Vec<Group>) {
         let layout::Arrangement { layout, backend, instances, notes } = decision;
         let mut notes = [request.notes.clone(), notes].concat();
         let (vllm, instances) = (self.setting.software.vllm, parts(&instances, offer));
         let size = if layout == Layout::Replicas { 1 } else { instances.len() };
-        let are_replicas = instances.len() > size;
+        let are_replicas = instances.len() > size || request.options.range().is_some();
         let group = |(members, number): (&[Vec<Part>], u32)| Group {
             id: GroupId(number),
             name: if are_replicas { format!("replica {number}") } else { "vllm".into() },
@@ -269,8 +295,8 @@ impl Planner {
             addressable_ranks: if vllm.has(Feature::RankHeader) { size as u32 } else { 1 },
             seed: are_replicas.then(|| request.seed.saturating_add(number.into())),
         };
-        let groups = Vec::from_iter(instances.chunks(size).zip(0..).map(group));
-        if let Some((first, last)) = groups[0].seed.zip(groups[groups.len() - 1].seed) {
+        let groups = Vec::from_iter(instances.chunks(size).zip(first.0..).map(group));
+        if let [Group { seed: Some(first), .. }, .., Group { seed: Some(last), .. }] = &groups[..] {
             notes.push(format!(
                 "the replicas use seeds {first} to {last}, so that their samples differ"
             ));
@@ -283,8 +309,8 @@ impl Planner {
             ));
         }
         // Only a gateway sees the calls before which the other nodes' files have to be refreshed.
-        let may_refresh = self.weights_can_change() && groups[0].nodes().len() > 1;
-        let is_remote = self.setting.script_node != Some(groups[0].head());
+        let may_refresh = || self.weights_can_change() && groups[0].nodes().len() > 1;
+        let is_remote = || self.setting.script_node != Some(groups[0].head());
         let is_offline = request.server.verb.is_offline();
         if are_replicas && request.flags.has("enable-metrics") {
             notes.push("--enable-metrics shows the first instance alone".into());
@@ -294,7 +320,7 @@ impl Planner {
         let arrangement = Arrangement {
             layout: Some(layout),
             backend,
-            has_gateway: !is_offline && (are_replicas || is_remote || is_managed || may_refresh),
+            has_gateway: !is_offline && (are_replicas || is_remote() || is_managed || may_refresh()),
             restarts: request.options.restarts.unwrap_or(by_default),
             summary: summary(request, layout, backend, &instances),
             notes,
@@ -320,6 +346,10 @@ fn summary(request: &Request, layout: Layout, backend: Backend, all: &[Vec<Part>
     let pp = if request.pp > 1 { format!(" x PP {}", request.pp) } else { String::new() };
     let (instances, nodes) = (count(all.len(), "instance"), count(nodes.len(), "node"));
     let mut words = format!("{instances} of TP {}{pp} on {nodes}", request.shape.tp);
+    if let Some(range) = request.options.range() {
+        let (Range { min, max }, tp) = (range, request.shape.tp);
+        return format!("{min} to {max} instances of TP {tp}{pp}, with {} in this job", all.len());
+    }
     let traits = [
         (all.len() > 1 && layout == Layout::Dp, ", data parallel"),
         (all.len() > 1 && layout == Layout::Replicas, ", replicas"),

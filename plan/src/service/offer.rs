@@ -74,6 +74,7 @@ pub(super) fn outgrows_own_ray(request: &Request, territory: &Territory) -> bool
         && request.options.layout != Some(Layout::Replicas);
     let is_several = request.shape.instances != Instances::Exactly(1);
     !territory.has_ray_option && is_several && (!asks_for_ray_dp || territory.has_added_nodes)
+        || request.options.range().is_some()
 }
 
 pub(super) fn choices(territory: &Territory, report: &NodeReport) -> Vec<Vec<String>> {

@@ -4,7 +4,7 @@ use crate::Result;
 use crate::layout::Demand;
 use crate::options::Options;
 use crate::shape::{Shape, Sizes};
-use crate::values::Layout;
+use crate::values::{Instances, Layout, Range};
 use crate::vllm::command::{ServerCommand, Verb};
 use crate::vllm::flags::Flags;
 
@@ -51,6 +51,10 @@ impl Request {
         let missed = options.only.as_deref().filter(|only| !flags.is_named(only));
         let mut options =
             if missed.is_some() { options.for_another_server()? } else { options.clone() };
+        if let (Verb::Llm, Some(range)) = (server.verb, options.range()) {
+            // The first instance is the script's own.
+            options.instances = Some(Instances::Between(Range { min: range.min.max(1), ..range }));
+        }
         let Sizes { shape, pp, mut notes } = Sizes::of(&flags, &options)?;
         if let Some(only) = missed {
             let flag = options.flag("only");

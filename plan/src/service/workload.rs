@@ -2,6 +2,7 @@
 
 use super::{Origin, Request};
 use crate::options::Options;
+use crate::values::Range;
 use crate::vllm::command::Verb;
 
 #[derive(Debug, Clone, PartialEq)]
@@ -43,6 +44,11 @@ impl Workload {
     /// A Ray cluster has none.
     pub fn verb(&self) -> Option<Verb> {
         self.server().map(|request| request.server.verb)
+    }
+
+    /// `None` for a service that has no extra jobs.
+    pub fn range(&self) -> Option<Range> {
+        self.options().range()
     }
 
     pub fn is_offline(&self) -> bool {

@@ -5,7 +5,7 @@ use crate::options::Options;
 use crate::shape::{Shape, Sizes};
 use crate::text::{count, quoted};
 use crate::values::{Instances, MAX_COUNT};
-use crate::vllm::command::ServerCommand;
+use crate::vllm::command::{ServerCommand, Verb};
 use crate::vllm::config::Config;
 use crate::vllm::flags::Flags;
 use std::collections::{BTreeMap, BTreeSet};
@@ -122,6 +122,10 @@ impl Hints {
         hints
     }
 
+    pub(super) fn has_llm(&self) -> bool {
+        self.servers.iter().filter_map(|it| it.command.as_ref()).any(|it| it.verb == Verb::Llm)
+    }
+
     /// A line for each finding, for the log. It leaves out the servers' words, which may hold keys.
     pub fn describe(&self, options: &Options) -> String {
         let mut lines = vec![format!("the script starts {}", count(self.servers.len(), "server"))];
@@ -129,6 +133,7 @@ impl Hints {
             let (Shape { tp, width, instances }, assumed) = server.shape(options, None);
             let instances = match instances {
                 Instances::Exactly(number) => count(number, "instance"),
+                Instances::Between(range) => format!("{range} instances"),
                 Instances::Auto => "as many instances as fit".into(),
             };
             let mut facts = vec![format!("{instances} of {}, TP {tp}", count(width, "GPU"))];

@@ -1,6 +1,7 @@
 //! Sizing at submission: the Slurm options to add so that a job holds its instances.
 
 mod ask;
+pub mod extra;
 mod flags;
 mod foreseen;
 mod hints;
@@ -72,6 +73,9 @@ pub fn size(
 ) -> Result<Sized> {
     if options.ray && !options.names_a_size() {
         return Ok(Sized::default());
+    }
+    if let Some(sized) = extra::empty_home(options, hints, ask)? {
+        return Ok(sized);
     }
     let pools = pools(partitions, ask);
     let ask = &ask.spread_over(pools.iter().flat_map(|pool| &pool.offers));

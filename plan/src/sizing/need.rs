@@ -238,10 +238,12 @@ impl Need {
         let gpus = count(self.shape.width, "GPU");
         let mut text = match self.shape.instances {
             Instances::Auto => format!("each instance needs {gpus}"),
-            Instances::Exactly(1) => format!("1 instance needs {gpus}"),
-            Instances::Exactly(number) => {
-                format!("{number} instances of {gpus} need {} GPUs", gpus_of(&self.shape))
-            }
+            _ => match self.shape.least() {
+                1 => format!("1 instance needs {gpus}"),
+                number => {
+                    format!("{number} instances of {gpus} need {} GPUs", gpus_of(&self.shape))
+                }
+            },
         };
         if self.assumes() {
             text += &format!(" (assuming {})", self.assumptions.join("; "));
@@ -282,7 +284,7 @@ fn foreseen_spread(shape: &Shape, nodes: u32, gpus: Option<u32>) -> Spread {
     };
     Spread {
         several: match shape.instances {
-            Instances::Exactly(number) => number > 1,
+            Instances::Exactly(_) | Instances::Between(_) => shape.least() > 1,
             Instances::Auto => gpus.is_some_and(holds_two),
         },
         spans: gpus.is_some_and(|gpus| gpus < shape.width),

@@ -21,7 +21,8 @@ pub fn unsized_job(
     policy: Policy,
     cause: &str,
 ) -> Sized {
-    if options.ray && !options.names_a_size() {
+    let needs_no_gpu = options.range().is_some_and(|range| range.min == 0);
+    if needs_no_gpu || options.ray && !options.names_a_size() {
         return Sized::default();
     }
     let need = Need::new(options, hints, ask).with_nothing_added();
@@ -55,7 +56,7 @@ pub fn unsized_job(
 }
 
 /// The job's own shape if it holds `need`; else few nodes, unless its GPUs a node have to stay.
-fn enough(need: &Need, ask: &Ask, given: &Choice) -> Option<Choice> {
+pub(super) fn enough(need: &Need, ask: &Ask, given: &Choice) -> Option<Choice> {
     let with = |gpus: u32| {
         let least = fewest_nodes(need, gpus)?.1.max(given.nodes);
         let nodes = (least..=MAX_NODES).take(MAX_SPARE_NODES).find(|n| need.fits(*n, gpus))?;

@@ -133,6 +133,16 @@ impl PrivateDir {
         }
     }
 
+    /// As [`Self::take`], but shares the folder with those who give the same `sign`.
+    pub fn take_together(path: &Path, sign: &str) -> Result<Option<Self>> {
+        let (taken, sign) = (Self::take(path)?, path.join(format!(".of-{sign}")));
+        match taken {
+            Some(folder) => Ok(std::fs::create_dir(sign).map(|()| Some(folder))?),
+            None if sign.exists() => Ok(Self::open(path).ok().filter(|_| sign.exists())),
+            None => Ok(None),
+        }
+    }
+
     /// For a holder that Slurm may kill outright: lets a later [`sweep`] on this node tell that
     /// the folder, once nobody has it locked, has been abandoned.
     pub fn marked(self) -> Self {
@@ -212,6 +222,19 @@ mod tests {
         drop(folder);
         let events = std::iter::from_fn(|| deletions.read_events().ok()).flatten();
         assert_eq!(events.filter_map(|event| event.name).last().unwrap(), *own_mark());
+    }
+
+    #[test]
+    fn those_with_one_sign_share_a_folder_until_the_last_lets_go() {
+        let parent = tempfile::tempdir().unwrap();
+        let path = parent.path().join("slurm-1");
+        let take = |sign| PrivateDir::take_together(&path, sign).unwrap();
+        let (first, second) = (take("a").unwrap(), take("a").unwrap());
+        assert!(take("b").is_none());
+        drop(first);
+        assert!(path.exists());
+        drop(second);
+        assert!(!path.exists());
     }
 
     #[test]

@@ -29,6 +29,7 @@ pub enum Message {
         run: u32,
         frame: Frame,
     },
+    Drain(GroupId),
     Left {
         group: GroupId,
         has_died: bool,
@@ -138,6 +139,7 @@ impl Feeder {
                 self.instances.hear_of(group, run);
                 self.hear(group, frame)?
             }
+            Message::Drain(group) => self.instances.feed.drain(group),
             Message::Left { group, has_died } => self.leave(group, has_died)?,
             Message::Retired(group) => {
                 self.instances.awaited.remove(&group);
@@ -195,6 +197,7 @@ impl Feeder {
     /// Counting ticks keeps the time that a job spends suspended out of the verdict.
     fn tick(&mut self) -> Result<()> {
         self.instances.report_counters(&self.instances.ready, Finding::Counters);
+        self.instances.report_work();
         self.work.tick(&self.instances);
         let mut hung =
             self.instances.feed.tick(TICK, self.limits, |it| self.work.is_waiting_for(it));

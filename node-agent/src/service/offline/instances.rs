@@ -1,9 +1,10 @@
 //! The instances that take offline work: their connections, their tasks and their counters.
 
 use super::frame::{self, Frame};
+use crate::host::record;
 use crate::service::Events;
 use slurm_vllm_control::feed::{Feed, Gauges};
-use slurm_vllm_control::service::{Counters, Event, Finding};
+use slurm_vllm_control::service::{Counters, Event, Finding, Work};
 use slurm_vllm_plan::ids::GroupId;
 use std::collections::{BTreeMap, BTreeSet};
 use tokio::sync::mpsc::UnboundedSender;
@@ -56,7 +57,10 @@ impl Instances {
     /// Has the service stop a worker.
     pub fn reject(&mut self, group: GroupId, reason: String, may_restart: bool) {
         self.awaited.remove(&group);
-        self.tell(group, Finding::Broken { reason, may_restart, rank: None });
+        self.tell(group, match may_restart {
+            true => Finding::Broken { reason, may_restart, rank: None },
+            false => Finding::Unfit(reason),
+        });
     }
 
     pub fn admit(&mut self, group: GroupId, batch: u64) {
@@ -79,6 +83,12 @@ impl Instances {
     pub fn finish(&mut self, group: GroupId, frame: &Frame) -> bool {
         self.runs.entry(group).or_default().answers += u64::from(frame.kind != frame::REFUSAL);
         self.feed.finish(group, frame.id)
+    }
+
+    pub fn report_work(&self) {
+        let in_flight = self.ready.iter().map(|group| (*group, self.feed.held_by(*group))).collect();
+        let (at, queued) = (record::steady_now(), self.feed.queued());
+        self.events.send(Event::Work(Work { at, queued, in_flight, ..Work::default() }));
     }
 
     /// `finding` says whether these are the last.

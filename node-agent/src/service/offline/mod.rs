@@ -107,7 +107,8 @@ impl Offline {
 
     pub fn start_in_script(&self, launch: Box<Launch>, state: &State) {
         let spans_nodes = state.groups().next().is_some_and(|group| group.nodes().len() > 1);
-        let instances = state.groups().len();
+        let most = state.facts().scaling.as_ref().map(|scaling| scaling.range.max as usize);
+        let instances = most.unwrap_or(state.groups().len());
         self.feeder.send(Message::Script(ToScript::Start { launch, instances, spans_nodes }));
     }
 
@@ -131,6 +132,10 @@ impl Offline {
         let (feeder, files, weights) = (self.feeder.clone(), self.files.clone(), self.weights);
         let link = Link { group, run, way, wake: wake.clone(), feeder, files, weights };
         Ok(Some((tokio::spawn(link.keep_up()), wake)))
+    }
+
+    pub fn drain(&self, group: GroupId) {
+        self.feeder.send(Message::Drain(group));
     }
 
     /// Its tasks go to the others.

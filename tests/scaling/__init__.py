@@ -1,0 +1,1 @@
+"""Services of several jobs, and named ones."""
