@@ -62,7 +62,7 @@ def test_a_limit_on_submissions_is_waited_out_and_slurm_is_asked_seldom(cluster)
     full, other = cluster.write("full", ""), fill(cluster, "n2,n3,n4")
     job = start(cluster, "0-9", before="PATH=$PWD/site:$PATH")
     cluster.run("slurm-vllm", "scale", "chat", "9")
-    job.wait_for_output("you have as many jobs as Slurm allows; trying again in 10s")
+    job.wait_for_output("you have as many jobs as Slurm allows; trying again in 10 s")
     full.unlink()
     job.wait_for_output("submitting no more while 4 jobs pend")
     assert len(queued(cluster)) == 4
