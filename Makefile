@@ -96,6 +96,7 @@ test-cgroups-short: $(BUILT)
 test-campaign: $(BUILT)
 	@scripts/setup tools
 	scripts/python -m campaign
+	scripts/python -m campaign --extra-jobs
 
 test-differential: $(BUILT)
 	@scripts/setup tools

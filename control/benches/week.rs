@@ -4,7 +4,9 @@
 #[path = "../tests/scaling/cluster.rs"]
 mod cluster;
 
-use cluster::{Cluster, HOUR, LIMIT, Ours, PREEMPTED_AFTER, RANGE, REQUEST, START, BATCH, STEP, simulate};
+use cluster::{
+    BATCH, Cluster, HOUR, LIMIT, Ours, PREEMPTED_AFTER, RANGE, REQUEST, START, STEP, simulate,
+};
 
 const SEEDS: [u64; 5] = [10, 20, 30, 40, 50];
 const FOR_EVER: u64 = u64::MAX / 2;
@@ -25,15 +27,16 @@ fn fixed(load: &[f64], seed: u64) -> Figures {
 }
 
 /// As saia-hpc: the mean of the requests in flight over a set figure. It submits at once, renews a
-/// job at a fixed lead, and shrinks by not renewing. It is given the figure that suits these replicas.
-fn in_flight(load: &[f64], seed: u64) -> Figures {
+/// job at a fixed lead, and shrinks by not renewing. The figure is in batches.
+fn in_flight(load: &[f64], seed: u64, figure: f64) -> Figures {
     const LEAD: u64 = HOUR / 2;
     const WINDOW: f64 = 300.0;
     let mut mean = 0.0;
     figures(&simulate(load, seed, |cluster| {
-        let requests = cluster.queued + cluster.jobs.values().map(|job| job.in_flight()).sum::<u64>();
+        let requests =
+            cluster.queued + cluster.jobs.values().map(|job| job.in_flight()).sum::<u64>();
         mean += (requests as f64 - mean) * STEP as f64 / WINDOW;
-        let wanted = ((mean / (0.9 * BATCH as f64)).ceil() as u32).clamp(RANGE.min, RANGE.max);
+        let wanted = ((mean / (figure * BATCH as f64)).ceil() as u32).clamp(RANGE.min, RANGE.max);
         let lasting = cluster.jobs.values().filter(|job| job.ends > cluster.now + LEAD).count();
         (lasting as u32..wanted).for_each(|_| _ = cluster.submit());
     }))
@@ -54,12 +57,15 @@ fn knowing(load: &[f64], seed: u64, (window, share): (usize, f64)) -> Figures {
         let (now, minute) = (cluster.now, cluster.now as usize / 60);
         let soon = &plan[minute..plan.len().min(minute + START as usize / 60 + 1)];
         let wanted = soon.iter().copied().max().unwrap_or(0);
-        let open = Vec::from_iter(cluster.jobs.iter().filter(|(_, it)| !it.is_draining).map(|(id, _)| *id));
+        let open = Vec::from_iter(
+            cluster.jobs.iter().filter(|(_, it)| !it.is_draining).map(|(id, _)| *id),
+        );
         (open.len()..wanted).for_each(|_| _ = cluster.add(now, FOR_EVER, FOR_EVER));
         for id in open.iter().skip(wanted) {
             cluster.jobs.entry(*id).and_modify(|job| job.is_draining = true);
         }
-        let drained = cluster.jobs.iter().filter(|(_, job)| job.is_draining && job.in_flight() == 0);
+        let drained =
+            cluster.jobs.iter().filter(|(_, job)| job.is_draining && job.in_flight() == 0);
         Vec::from_iter(drained.map(|(id, _)| *id)).into_iter().for_each(|id| cluster.end(id));
     });
     // Each limit and each pre-emption costs its extra jobs one more start.
@@ -70,21 +76,30 @@ fn knowing(load: &[f64], seed: u64, (window, share): (usize, f64)) -> Figures {
 
 /// The cheapest such plan whose requests wait no longer than `wait`.
 fn best_knowing(load: &[f64], seed: u64, wait: u64) -> Figures {
-    let plans = [1, 5, 15, 30, 60].into_iter().flat_map(|it| [0.9, 1.0, 1.1, 1.25].map(|share| (it, share)));
+    let plans = [1, 15, 30].into_iter().flat_map(|it| [0.9, 1.0, 1.1].map(|share| (it, share)));
     let good = plans.map(|plan| knowing(load, seed, plan)).filter(|figures| figures.1 <= wait);
     good.min_by(|a, b| a.0.total_cmp(&b.0)).expect("a plan with room to spare makes nothing wait")
 }
 
 fn main() {
-    println!("| Seed | Ours | Knows the future | Fixed for the peak | Requests in flight | Jobs | Most pending | `squeue` calls an hour | Requests cut off |");
-    println!("|{}", "---|".repeat(9));
+    println!(
+        "| Seed | Ours | Knows the future | Fixed for the peak | In flight, 0.8 batches | In flight, 8 batches | Jobs | Most pending | `squeue` calls an hour | Requests cut off |"
+    );
+    println!("|{}", "---|".repeat(10));
     let mut plotted = None;
     for seed in SEEDS {
         let (load, mut policy) = (cluster::load(7, seed), Ours::new());
         let cluster = simulate(&load, seed, |cluster| policy.act(cluster));
         let ours = figures(&cluster);
-        let all = [ours, best_knowing(&load, seed, ours.1), fixed(&load, seed), in_flight(&load, seed)];
-        let cells = all.map(|(hours, wait)| format!("{hours:.0} h ({:.2}×), {wait} s", ours.0 / hours));
+        let all = [
+            ours,
+            best_knowing(&load, seed, ours.1),
+            fixed(&load, seed),
+            in_flight(&load, seed, 0.8),
+            in_flight(&load, seed, 8.0),
+        ];
+        let cells =
+            all.map(|(hours, wait)| format!("{hours:.0} h ({:.2}×), {wait} s", ours.0 / hours));
         let (outcome, calls) = (&cluster.outcome, policy.listings / (7 * 24));
         let (jobs, pending, cut_off) = (cluster.submitted, outcome.most_pending, outcome.cut_off);
         println!("| {seed} | {} | {jobs} | {pending} | {calls} | {cut_off} |", cells.join(" | "));
@@ -92,6 +107,7 @@ fn main() {
     }
     let (load, replicas) = plotted.expect("there are seeds");
     let replicas = Vec::from_iter(replicas.into_iter().map(|it| it as f64));
-    let [load, replicas] = [load, replicas].map(|it| Vec::from_iter(it.chunks(15).map(|part| part.iter().sum::<f64>() / 15.0)));
+    let [load, replicas] = [load, replicas]
+        .map(|it| Vec::from_iter(it.chunks(15).map(|part| part.iter().sum::<f64>() / 15.0)));
     println!("{}", serde_json::json!({ "load": load, "replicas": replicas }));
 }

@@ -171,3 +171,17 @@ proptest! {
         prop_assert_eq!(ended, Vec::from_iter(0..40));
     }
 }
+
+#[test]
+fn a_draining_instance_gets_no_task_and_its_end_blames_none() {
+    let mut feed = Feed::default();
+    feed.add(0);
+    for number in 0..5 {
+        feed.join(GroupId(number), 4);
+        assert_eq!(feed.deal(), Some((GroupId(number), 0)));
+        feed.drain(GroupId(number));
+        feed.add(1);
+        assert_eq!((feed.deal(), feed.cancel(1)), (None, None));
+        assert_eq!(feed.leave(GroupId(number), true), None);
+    }
+}

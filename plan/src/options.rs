@@ -105,7 +105,7 @@ pub const TABLE: &[Spec] = &[
         |text| restarts = Some(values::whole_number(text, 0, MAX_COUNT)?), plain),
     spec!("idle-timeout", Some("DURATION"), "end a service that has had no request for this long (default: off)",
         |text| idle_timeout = if text.eq_ignore_ascii_case("off") { None } else { Some(values::duration(text)?) }, time),
-    spec!("scale-down-after", Some("DURATION|off"), "keep an extra job that the load has not needed for this long (default: 5m to 15m, by the time that it takes to get one)",
+    spec!("scale-down-after", Some("DURATION|off"), "keep an extra job that the load has not needed for this long (default: 5m, and up to 15m for the last)",
         |text| scale_down_after = Some(values::limit(text)?), time),
     spec!("wake-timeout", Some("DURATION|off"), "how long a request waits while no replica serves, before it gets 503 (default: 10m)",
         |text| wake_timeout = Some(values::limit(text)?), time),

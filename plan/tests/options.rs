@@ -129,3 +129,30 @@ fn the_default_interface_is_the_one_in_use_and_loopback_comes_last() {
     };
     assert_eq!([chosen("10.1.0.1"), chosen("127.0.0.1"), chosen("")], ["ib0", "eth0", "eth0"]);
 }
+
+#[test]
+fn a_range_is_read_as_people_write_it_and_refuses_what_cannot_come_and_go() {
+    let checked = |given: &[(&str, &str)]| {
+        let mut options = Options::default();
+        given.iter().try_for_each(|(name, value)| options.set(name, value))?;
+        options.check().map(|()| options.range().map(|range| (range.min, range.max)))
+    };
+    for text in ["0-4", " 0 - 4\r", "0–4"] {
+        assert_eq!(checked(&[("instances", text)]).unwrap(), Some((0, 4)));
+    }
+    let range = ("instances", "1-4");
+    for (given, advice) in [
+        (&[("instances", "4-1")][..], "write the range as 1-4"),
+        (&[("instances", "0-0")], "the most must be 1 or more"),
+        (&[("instances", "1-")], "such as 4 or 0-4"),
+        (&[range, ("ep", "")], "cannot go with --vllm-ep"),
+        (&[range, ("layout", "dp")], "cannot go with --vllm-layout=dp"),
+        (&[("extra-jobs", "-p gpu")], "needs a range"),
+        (&[range, ("extra-jobs", "-J mine")], "drop '-J'"),
+        (&[range, ("extra-jobs", "--vllm-tp=2")], "outside the quotes"),
+        (&[("name", "a/b")], "letters, digits, dots and dashes"),
+    ] {
+        let error = checked(given).unwrap_err().to_string();
+        assert!(error.contains(advice), "{error}");
+    }
+}

@@ -7,6 +7,8 @@ use proptest::sample::select;
 use slurm_vllm_plan::Result;
 use slurm_vllm_plan::options::Options;
 use slurm_vllm_plan::script_shape::ScriptShape;
+use slurm_vllm_plan::shape::Shape;
+use slurm_vllm_plan::sizing::extra::ExtraJob;
 use slurm_vllm_plan::sizing::{self, Ask, Hints, Policy, Sized, Surroundings};
 use slurm_vllm_plan::slurm::records::{NodeRecord, Partition};
 use slurm_vllm_plan::submission::Client;
@@ -532,4 +534,31 @@ fn a_script_that_never_ends_is_read_in_part() {
     for start in ["f() { f; f; f; f; f; f; f; f; }\n", &doubling] {
         assert_eq!(grown("", "", &format!("{start}vllm serve m -tp 2; f")), (1, 2));
     }
+}
+
+fn extra_job(ours: &str, home: &[(&'static str, &str)], tp: u32) -> Result<String> {
+    let home = home.iter().map(|(name, value)| (*name, value.to_string())).collect();
+    let options = Options::decode(ours)?;
+    let job = ExtraJob::new(&options, &home, Some("h100"), |_| None)?;
+    let shape = Shape { tp, width: tp, instances: options.instances.unwrap() };
+    Ok(job.sized(shape, Some(&[partition(&STANDARD)]))?.join(" "))
+}
+
+#[test]
+fn the_home_holds_the_least_of_a_range_and_an_extra_job_one_replica() {
+    assert_eq!(grown("tp=4 instances=3-16", "", "vllm serve m"), (2, 8));
+    assert_eq!(submit("tp=4 instances=0-16", "", "", "vllm serve m").unwrap().flags, [""; 0]);
+    for (tp, expected) in [(2, vec![2]), (16, vec![8, 8])] {
+        let words = extra_job("instances=0-16", &[("account", "lab")], tp).unwrap();
+        assert!(words.contains("h100") && words.contains("--account=lab"), "{words}");
+        assert_eq!(grants(&words, &STANDARD)[0], expected, "{words}");
+    }
+}
+
+#[test]
+fn the_users_options_for_extra_jobs_beat_the_homes() {
+    let mut options = Options::decode("instances=0-4").unwrap();
+    options.set("extra-jobs", "-t 4:00:00 -p gpu").unwrap();
+    let words = extra_job(&options.encode(), &[("partition", "cpu"), ("time", "14-0")], 1).unwrap();
+    assert!(words.ends_with("--time=14-0 -t 4:00:00 -p gpu") && !words.contains("h100"), "{words}");
 }

@@ -13,7 +13,8 @@ def label(x: float, y: float, text: str, anchor: str = "middle", colour: str = "
 
 
 def lines(title: str, unit: str, xs: Sequence[int], series: Mapping[str, Sequence[float]]) -> str:
-    """Both axes are linear and start at zero."""
+    """Both axes are linear and start at zero. A series has one value for each of `xs`, or many
+    that are spread evenly over them."""
     highest = max(max(values) for values in series.values())
     power = 10.0 ** math.floor(math.log10(highest / 5))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor * 5 >= highest)
@@ -39,10 +40,15 @@ def lines(title: str, unit: str, xs: Sequence[int], series: Mapping[str, Sequenc
     lowest_label = 0.0
     by_end = sorted(zip(COLOURS, series.items(), strict=False), key=lambda each: -each[1][1][-1])
     for colour, (name, values) in by_end:
-        points = [(across(x), down(y)) for x, y in zip(xs, values, strict=True)]
+        is_curve = len(values) > len(xs)
+        spread = [max(xs) * at / len(values) for at in range(len(values))] if is_curve else xs
+        points = [(across(x), down(y)) for x, y in zip(spread, values, strict=True)]
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-        parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{colour}"/>' for x, y in points]
+        pen = f'fill="none" stroke="{colour}" stroke-width="{1 if is_curve else 2}"'
+        parts.append(f'<polyline points="{path}" {pen}/>')
+        if not is_curve:
+            parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{colour}"/>' for x, y in points]
+            name = f"{name}, {values[-1]:.2f}"
         lowest_label = max(points[-1][1] + 4, lowest_label + 16)
-        parts.append(label(RIGHT + 10, lowest_label, f"{name}, {values[-1]:.2f}", "start", colour))
+        parts.append(label(RIGHT + 10, lowest_label, name, "start", colour))
     return "\n".join([*parts, "</svg>\n"])

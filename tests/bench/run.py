@@ -24,6 +24,7 @@ import proxies
 import real_vllm
 import routing
 import scale
+import several_jobs
 import startup
 from needs import cargo
 from report import Settings
@@ -62,6 +63,8 @@ PARTS: dict[str, Callable[[Settings], None]] = {
     "resume": offline_work.killed,
     "rows": offline_work.million,
     "prompt": offline_work.cost,
+    "week": several_jobs.week,
+    "hand-overs": several_jobs.hand_overs,
     "hub": downloads.bytes_fetched,
     "storage": crate_bench("slurm-vllm-warmup", "slowfs"),
     "reactions": reactions,
@@ -83,7 +86,7 @@ def main() -> int:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--rounds", type=int, help="how often to repeat each measurement")
-    parser.add_argument("--plot", type=Path, help="where `start` writes its SVG plot")
+    parser.add_argument("--plot", type=Path, help="where `start` or `week` writes its SVG plot")
     options = parser.parse_args()
     if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"no part is named {', '.join(unknown)}; choose from {', '.join(PARTS)}")

@@ -25,6 +25,14 @@ def test_a_script_inside_has_one_server_on_all_nodes(cluster):
     assert_served_from_script(submit(cluster, "$RUN /mnt/serve.sh"))
 
 
+@pytest.mark.parametrize("cluster", ["apptainer", "podman", "pyxis"], indirect=True)
+def test_an_extra_job_runs_a_copy_of_the_homes_container(cluster):
+    options = ("--vllm-instances=0-1", "--vllm-extra-jobs=-w n2", "-w", "n1")
+    job = submit(cluster, "$RUN env RANK=0 /mnt/serve.sh", options)
+    assert job.wait() == 0
+    assert "answered by n2" in job.output() and "status 0" in job.output()
+
+
 def test_a_container_with_no_server_runs_as_it_would_have(cluster):
     script = """
         greet() { echo "a function"; }; export -f greet

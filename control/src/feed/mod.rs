@@ -61,8 +61,14 @@ impl Feed {
     pub fn join(&mut self, group: GroupId, batch: u64) {
         self.leave(group, false);
         let (held, room) = (BTreeSet::new(), Room::new(batch));
-        let instance =
-            Instance { held, suspect: None, room, quiet: Duration::ZERO, has_worked: false, is_draining: false };
+        let instance = Instance {
+            held,
+            suspect: None,
+            room,
+            quiet: Duration::ZERO,
+            has_worked: false,
+            is_draining: false,
+        };
         self.instances.insert(group, instance);
     }
 
@@ -115,7 +121,7 @@ impl Feed {
             let task = *queue.first()?;
             let open = self.instances.iter_mut().filter(|(_, it)| {
                 let has_room = (it.held.len() as u64) < it.room.size && !it.is_draining;
- has_room && !(is_suspect && it.suspect.is_some())
+                has_room && !(is_suspect && it.suspect.is_some())
             });
             let (group, instance) = open.min_by_key(|(_, it)| it.held.len())?;
             queue.remove(&task);

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 /// The part of the replicas' capacity that a steady load is to use.
-const TARGET: f64 = 0.9;
+const TARGET: f64 = 0.8;
 /// A queue that lasts less than this only shows that a replica's room is still growing.
 const FULL_AFTER: Duration = Duration::from_secs(1);
 /// The tasks that an instance is taken to hold at once, before one has been full.

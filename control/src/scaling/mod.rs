@@ -30,8 +30,10 @@ use std::time::Duration;
 const MINUTE: Duration = Duration::from_secs(60);
 /// So many jobs may pend at once, or half as many as run, since each of those needs a successor.
 const MOST_PENDING: usize = 4;
-/// A replica outlasts its need by the time that it takes to get one, within these.
-const HOLD: (Duration, Duration) = (MINUTE.saturating_mul(5), MINUTE.saturating_mul(15));
+/// A replica outlasts its need by this.
+const HOLD: Duration = MINUTE.saturating_mul(5);
+/// Without the last one every request waits, so that stays for the time it takes to get, up to this.
+const LONGEST_HOLD: Duration = MINUTE.saturating_mul(15);
 /// A place in the queue costs nothing, so it is kept for as long as it takes to get one, up to this.
 const LONGEST_LULL: Duration = MINUTE.saturating_mul(120);
 /// What a start is taken to need before one has been seen.
@@ -165,7 +167,8 @@ impl Scaler {
             }
             News::Listed(all) => {
                 (self.is_listing, self.listed_at) = (false, self.now);
-                self.listing_pause = (self.listing_pause * 2).clamp(LISTING_PAUSE.0, LISTING_PAUSE.1);
+                self.listing_pause =
+                    (self.listing_pause * 2).clamp(LISTING_PAUSE.0, LISTING_PAUSE.1);
                 all.into_iter().for_each(|all| self.listed(&all));
             }
             News::Started(id, allocation) => self.started(id, allocation),
@@ -244,12 +247,14 @@ impl Scaler {
     }
 
     fn hold(&self) -> Duration {
-        self.settings.hold.unwrap_or((self.wait_time() + self.start_time()).clamp(HOLD.0, HOLD.1))
+        self.settings.hold.unwrap_or(HOLD)
     }
 
     fn needed_within(&self, time: Duration) -> u32 {
         let Range { min, max } = self.settings.range;
-        self.demand.peak(self.now.saturating_sub(time)).clamp(min, max)
+        let peak = |time| self.demand.peak(self.now.saturating_sub(time));
+        let of_last = (self.wait_time() + self.start_time()).min(LONGEST_HOLD);
+        peak(time).max(peak(self.settings.hold.unwrap_or(of_last)).min(1)).clamp(min, max)
     }
 
     fn decided(&mut self, words: String) {
@@ -281,11 +286,13 @@ impl Scaler {
                 self.has_served = true;
                 self.setbacks.note_success();
                 let took = show_duration(took);
-                self.orders.push(Order::Say(format!("extra job {id} serves on {nodes}, after {took}")));
+                self.orders
+                    .push(Order::Say(format!("extra job {id} serves on {nodes}, after {took}")));
             }
         }
         // It halves in about a day.
-        self.longest = sample.longest.max(self.longest.mul_f64(1.0 / (1.0 + step.as_secs_f64() / 1e5)));
+        self.longest =
+            sample.longest.max(self.longest.mul_f64(1.0 / (1.0 + step.as_secs_f64() / 1e5)));
         self.demand.update((now, step), sample.load, self.start_time(), self.settings.is_offline);
         self.wanted = self.needed_within(self.hold());
     }
@@ -352,7 +359,8 @@ impl Scaler {
         let (now, longest) = (self.now, self.longest);
         for id in self.ids(|job| matches!(job.phase, Phase::Draining(_))) {
             let job = self.job(id);
-            if job.replicas.in_flight == 0 || matches!(job.phase, Phase::Draining(end) if now > end) {
+            if job.replicas.in_flight == 0 || matches!(job.phase, Phase::Draining(end) if now > end)
+            {
                 job.phase = Phase::Stopping;
                 self.orders.push(Order::Stop(id));
             }
@@ -407,7 +415,8 @@ impl Scaler {
         let (pending, all) = (self.pending().len(), self.ids(|job| !job.is_over()).len());
         let needs = format!("the service needs {}", count(self.wanted, "replica"));
         if let Some(most) = self.settings.most_jobs.filter(|most| all >= *most as usize) {
-            return self.decided(format!("{needs}, but the site allows {}", count(most, "extra job")));
+            return self
+                .decided(format!("{needs}, but the site allows {}", count(most, "extra job")));
         } else if pending >= MOST_PENDING.max((all - pending) / 2) {
             return self.decided(format!("{needs}; submitting no more while {pending} jobs pend"));
         }
@@ -431,7 +440,8 @@ impl Scaler {
             Phase::Over(since) => self.now - since < LISTING_PAUSE.1 * 2,
             _ => true,
         };
-        let has_news = self.jobs.values().any(may_be_listed) || self.listing_pause == LISTING_PAUSE.0;
+        let has_news =
+            self.jobs.values().any(may_be_listed) || self.listing_pause == LISTING_PAUSE.0;
         if has_news && !self.is_listing && self.now >= self.listed_at + self.listing_pause {
             self.is_listing = true;
             self.orders.push(Order::List);

@@ -102,7 +102,10 @@ mod tests {
     fn a_listing_gives_the_time_the_status_and_a_reason_with_any_text() {
         let running = Listed::parse("12|RUNNING|1-03:59:07|0|n[1-2]|None|").unwrap();
         assert_eq!((running.time_left.unwrap().as_secs(), running.nodes.len()), (100_747, 2));
-        assert_eq!(Listed::parse("12|RUNNING|4:10|0|n1|None|").unwrap().time_left.unwrap().as_secs(), 250);
+        assert_eq!(
+            Listed::parse("12|RUNNING|4:10|0|n1|None|").unwrap().time_left.unwrap().as_secs(),
+            250
+        );
         let pending = Listed::parse("13|PENDING|UNLIMITED|0||ReqNodeNotAvail, a|b|").unwrap();
         assert_eq!((pending.time_left, pending.reason.as_str()), (None, "ReqNodeNotAvail, a|b"));
         let failed = Listed::parse("14|FAILED|5:00|32512|n3|NonZeroExitCode|").unwrap();
@@ -112,7 +115,8 @@ mod tests {
 
     #[test]
     fn only_a_limit_on_submitted_jobs_is_one_to_wait_for() {
-        let policy = "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)";
+        let policy =
+            "Job violates accounting/QOS policy (job submit limit, user's size and/or time limits)";
         let of = |reason| Refusal::of(&format!("sbatch: error: {reason}\n{policy}"));
         assert_eq!(of("QOSMaxSubmitJobPerUserLimit"), Refusal::Limit);
         assert_eq!(of("AssocMaxSubmitJobLimit"), Refusal::Limit);

@@ -134,7 +134,9 @@ impl Scaler {
         }
         let setbacks = &mut self.setbacks;
         let room = MOST_EXCLUDED.saturating_sub(setbacks.excluded.len());
-        setbacks.excluded.extend(nodes.iter().take(room).map(|it| (it.clone(), now + EXCLUDED_FOR)));
+        setbacks
+            .excluded
+            .extend(nodes.iter().take(room).map(|it| (it.clone(), now + EXCLUDED_FOR)));
         let mut next = format!("keeping extra jobs off {}", nodes.join(", "));
         if counts {
             (setbacks.failures, setbacks.failed_at) = (setbacks.failures + 1, now);
@@ -145,7 +147,8 @@ impl Scaler {
             }
         }
         if setbacks.failures >= STARTS && !self.has_served && self.home.coming == 0 {
-            let report = format!("{STARTS} extra jobs in a row did not start; in the last, {report}");
+            let report =
+                format!("{STARTS} extra jobs in a row did not start; in the last, {report}");
             return self.orders.push(Order::Fail(report));
         }
         self.orders.push(Order::Say(format!("in extra job {id}, {report}")));

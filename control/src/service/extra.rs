@@ -113,7 +113,8 @@ impl State {
         if self.ending.is_some() || self.scaler.as_ref().is_none_or(|scaler| !scaler.runs(job)) {
             return self.actions.push(Action::Release(job));
         }
-        let container = self.inspection.as_mut().and_then(|it| it.planner.setting.container.as_mut());
+        let container =
+            self.inspection.as_mut().and_then(|it| it.planner.setting.container.as_mut());
         container.into_iter().for_each(|it| it.step_flags.extend(step_flags.clone()));
         let mut extra = ExtraJob::default();
         for (index, host) in (0..).zip(hosts.into_iter().filter(|host| host.gpus > 0)) {
@@ -125,7 +126,8 @@ impl State {
         let is_empty = extra.nodes.is_empty();
         self.extra.insert(job, extra);
         match is_empty {
-            true => self.lose_job(job, "there are no GPUs; ask for some in the extra-jobs option".into()),
+            true => self
+                .lose_job(job, "there are no GPUs; ask for some in the extra-jobs option".into()),
             false => self.actions.push(Action::StartAgents(job)),
         }
     }
@@ -156,11 +158,13 @@ impl State {
         };
         let (planner, mut pool) = (&inspection.planner, Pool::new());
         for id in &self.extra[&job].nodes {
-            let NodeState { phase: NodePhase::Reported(report), route, .. } = &self.nodes[id] else {
+            let NodeState { phase: NodePhase::Reported(report), route, .. } = &self.nodes[id]
+            else {
                 continue;
             };
             let (host, iface) = (self.facts.hosts[id].clone(), &planner.workload.options().iface);
-            let node = Node::new(host, (**report).clone(), iface.as_ref(), route.map(|it| it.agent));
+            let node =
+                Node::new(host, (**report).clone(), iface.as_ref(), route.map(|it| it.agent));
             pool.insert(*id, node.map_err(|refusal| refusal.to_string())?);
         }
         let first = GroupId(self.groups.len() as u32);

@@ -170,7 +170,9 @@ impl State {
             FromAgent::Claimed { ports, agent_port, spare } => {
                 self.claimed(id, ports, agent_port, spare)
             }
-            FromAgent::Refused { reason, contested: true } if self.is_home(id) => self.contested(id, &reason),
+            FromAgent::Refused { reason, contested: true } if self.is_home(id) => {
+                self.contested(id, &reason)
+            }
             FromAgent::Refused { reason, .. } => {
                 self.give_up(&[id], format!("{}: {reason}", self.facts.name(id)))
             }

@@ -88,7 +88,10 @@ impl State {
     fn unclaimed_nodes(&mut self) -> Option<Pool> {
         let planner = &self.inspection.as_ref()?.planner;
         let (iface, own) = (planner.workload.options().iface.as_ref(), planner.setting.script_node);
-        let own_address = self.home_nodes().filter(|(id, _)| Some(**id) != own).find_map(|(_, node)| Some(node.route?.supervisor));
+        let own_address = self
+            .home_nodes()
+            .filter(|(id, _)| Some(**id) != own)
+            .find_map(|(_, node)| Some(node.route?.supervisor));
         let mut pool = Pool::new();
         for id in Vec::from_iter(self.home_nodes().map(|(id, _)| *id)) {
             let state = &self.nodes[&id];

@@ -48,7 +48,8 @@ impl State {
         let may_move = self.groups.iter().any(|state| state.phase == Phase::Unplaced)
             || self.nodes.values().any(|node| node.phase == NodePhase::Claiming);
         let now = self.clock;
-        let mut ids = self.nodes_where(|node| !may_move && node.groups.is_empty() && !node.is_gone());
+        let mut ids =
+            self.nodes_where(|node| !may_move && node.groups.is_empty() && !node.is_gone());
         ids.retain(|id| self.is_home(*id));
         for id in ids {
             self.node(id).enter(NodePhase::Dismissed, now);

@@ -130,7 +130,11 @@ impl State {
     pub(super) fn announce_replicas(&mut self) {
         let (serving, all) = (self.serving().count(), self.groups.len());
         let is_starting = |state: &GroupState| !state.has_served && !state.is_over();
-        if all == 1 || self.scaler.is_some() || serving <= self.announced || self.groups.iter().any(is_starting) {
+        if all == 1
+            || self.scaler.is_some()
+            || serving <= self.announced
+            || self.groups.iter().any(is_starting)
+        {
             return;
         }
         self.announced = serving;
@@ -206,7 +210,10 @@ impl State {
         let is_last = !self.groups.iter().any(is_left) && !self.outlives_its_replicas();
         if is_last && (self.ending.is_none() || have_all_failed() && !is_finished) {
             self.ending = None;
-            self.stop(Ending::Failed(format!("error: {}", lost.unwrap_or(report)), diagnosis.status));
+            self.stop(Ending::Failed(
+                format!("error: {}", lost.unwrap_or(report)),
+                diagnosis.status,
+            ));
         } else if let Some(going_on) = self.going_on().filter(|_| lost.is_none()) {
             self.report(id, diagnosis, &going_on);
         }

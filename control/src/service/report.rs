@@ -118,7 +118,10 @@ pub(super) fn silence(names: &str, number: usize, has_replicas: bool, limit: Dur
         limit if limit >= NEVER => "waiting for as long as it takes".into(),
         limit => format!("waiting until that is {}", show_duration(limit)),
     };
-    format!("warning: {names} {have} been silent for {}{requests}; {wait}", show_duration(SILENT_AFTER))
+    format!(
+        "warning: {names} {have} been silent for {}{requests}; {wait}",
+        show_duration(SILENT_AFTER)
+    )
 }
 
 pub fn bar(fraction: f64) -> String {
@@ -189,7 +192,10 @@ impl State {
         let (groups, is_fixed) = (self.groups.iter(), self.scaler.is_none());
         let mut lines = if is_counted {
             let ranks = groups.flat_map(|state| (0..state.usage.len()).map(move |at| (state, at)));
-            usage::summary(&ranks.map(|(state, rank)| tally(state, rank)).collect::<Vec<_>>(), is_fixed)
+            usage::summary(
+                &ranks.map(|(state, rank)| tally(state, rank)).collect::<Vec<_>>(),
+                is_fixed,
+            )
         } else if self.groups.iter().all(|state| state.sent.is_some()) {
             // A gateway cannot tell the ranks of a group apart.
             usage::summary(&groups.map(|state| tally(state, 0)).collect::<Vec<_>>(), is_fixed)

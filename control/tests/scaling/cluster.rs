@@ -1,7 +1,9 @@
 //! A simulated cluster, with requests, a queue, a time limit and pre-emption, under any policy.
 
 use fastrand::Rng;
-use slurm_vllm_control::scaling::{Allocation, Listed, Load, News, Order, Replicas, Sample, Scaler, Settings};
+use slurm_vllm_control::scaling::{
+    Allocation, Listed, Load, News, Order, Replicas, Sample, Scaler, Settings,
+};
 use slurm_vllm_plan::values::Range;
 use std::collections::{BTreeMap, VecDeque};
 use std::f64::consts::TAU;
@@ -10,7 +12,6 @@ use std::time::Duration;
 /// All times are in seconds.
 pub const STEP: u64 = 2;
 pub const HOUR: u64 = 3600;
-pub const DAY: u64 = 24 * HOUR;
 pub const LIMIT: u64 = 4 * HOUR;
 pub const START: u64 = 300;
 /// The mean time that a job runs before it is pre-empted, with no notice.
@@ -30,7 +31,8 @@ pub fn load(days: u64, seed: u64) -> Vec<f64> {
     };
     let mut load = Vec::from_iter((0..days * 1440).map(of_day));
     for _ in 0..2 * days {
-        let (at, length, size) = (random.usize(..load.len()), random.usize(15..=60), 2.0 + 4.0 * random.f64());
+        let (at, length, size) =
+            (random.usize(..load.len()), random.usize(15..=60), 2.0 + 4.0 * random.f64());
         load.iter_mut().skip(at).take(length).for_each(|load| *load += size);
     }
     load
@@ -147,7 +149,8 @@ impl Cluster {
                 *self.outcome.waits.entry(began - requests.came).or_default() += requests.number;
             }
         }
-        let mut open = Vec::from_iter(self.jobs.values_mut().filter(|it| it.serves(now) && !it.is_draining));
+        let mut open =
+            Vec::from_iter(self.jobs.values_mut().filter(|it| it.serves(now) && !it.is_draining));
         open.sort_by_key(|job| job.in_flight());
         if now % 60 == 0 {
             self.outcome.replicas.push(open.len());
@@ -159,7 +162,8 @@ impl Cluster {
                 let time = STEP * self.random.0.u64(REQUEST / 2 / STEP..=REQUEST * 3 / 2 / STEP);
                 job.running.push((requests, now, now + time));
                 (first.number, room) = (first.number - requests.number, room - requests.number);
-                (self.queued, self.taken) = (self.queued - requests.number, self.taken + requests.number);
+                (self.queued, self.taken) =
+                    (self.queued - requests.number, self.taken + requests.number);
                 self.queue.pop_front_if(|first| first.number == 0);
             }
         }
@@ -199,14 +203,22 @@ pub struct Ours {
 
 impl Ours {
     pub fn new() -> Self {
-        Self { scaler: Scaler::new(Settings { range: RANGE, home_gpus: 1, ..Settings::default() }), listings: 0 }
+        Self {
+            scaler: Scaler::new(Settings { range: RANGE, home_gpus: 1, ..Settings::default() }),
+            listings: 0,
+        }
     }
 
     pub fn act(&mut self, cluster: &mut Cluster) {
         let (now, seconds) = (cluster.now, Duration::from_secs);
         let mut news = VecDeque::from_iter(cluster.lost.iter().map(|id| News::Emptied(*id, None)));
         let load = Load { queued: cluster.queued, taken: cluster.taken, ..Load::default() };
-        let mut sample = Sample { at: seconds(now), load, longest: seconds(REQUEST * 3 / 2), ..Sample::default() };
+        let mut sample = Sample {
+            at: seconds(now),
+            load,
+            longest: seconds(REQUEST * 3 / 2),
+            ..Sample::default()
+        };
         for (id, job) in cluster.jobs.iter().filter(|(_, job)| job.starts <= now) {
             let (serving, in_flight) = (u32::from(job.serves(now)), job.in_flight());
             let replicas = Replicas { serving, coming: 1 - serving, in_flight };
@@ -221,7 +233,10 @@ impl Ours {
             sample.jobs.insert(*id, replicas);
             if now - job.starts < STEP {
                 let time_left = Some(seconds(job.ends - now));
-                news.push_back(News::Started(*id, Allocation { nodes: Vec::new(), gpus: 1, time_left }));
+                news.push_back(News::Started(
+                    *id,
+                    Allocation { nodes: Vec::new(), gpus: 1, time_left },
+                ));
             }
         }
         news.push_back(News::Sample(sample));

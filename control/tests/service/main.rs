@@ -1,5 +1,6 @@
 //! A service's policy, with a made-up world in place of nodes and processes.
 
+mod extra;
 mod failures;
 mod nodes;
 mod offline;

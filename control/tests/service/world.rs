@@ -2,8 +2,10 @@
 
 use slurm_vllm_control::messages::{End, FromAgent, LaunchId, ToAgent};
 use slurm_vllm_control::record::{Condition, Record};
+use slurm_vllm_control::scaling::{Listed, News, Settings};
 use slurm_vllm_control::service::{
-    Action, Copied, Counters, Event, Facts, Finding, Inspection, Route, State, Stop, TICK,
+    Action, Copied, Counters, Event, Facts, Finding, Inspection, Route, Started, State, Stop, TICK,
+    Work,
 };
 use slurm_vllm_plan::ids::{GroupId, NodeId};
 use slurm_vllm_plan::network::Interface;
@@ -72,6 +74,10 @@ pub enum Task {
     Inspect,
     Copy(u32, Vec<NodeId>),
     Open,
+    Submit,
+    /// An extra job gets two nodes of one GPU.
+    StartJob(u32),
+    List,
     Watch(GroupId, u32),
     Resume(GroupId, u32),
 }
@@ -87,6 +93,11 @@ pub enum Move {
 pub struct World {
     pub state: State,
     pub agents: Vec<Agent>,
+    /// Each agent's node.
+    pub ids: Vec<NodeId>,
+    /// The extra jobs that Slurm has, and how many it has had.
+    pub jobs: BTreeSet<u32>,
+    pub submitted: u32,
     pub tasks: Vec<Task>,
     /// The groups that the gateway sends requests to.
     pub admitted: BTreeSet<GroupId>,
@@ -120,18 +131,24 @@ impl World {
     pub fn of(command: &str, gpus: &[u32], options: &str) -> Self {
         let host =
             |(at, &gpus)| (id(at), Host { name: format!("n{}", at + 1), gpus, memory_mb: 0 });
+        let workload = workload(command, options);
         let facts = Facts {
+            job: 7,
+            scaling: workload.range().map(|range| Settings { range, ..Settings::default() }),
             hosts: gpus.iter().enumerate().map(host).collect(),
             patience: PATIENCE,
             silence_limit: SILENCE_LIMIT,
-            is_one_group: !options.contains("layout=replicas"),
+            is_one_group: !options.contains("layout=replicas") && workload.range().is_none(),
             is_batch: command.contains("run-batch"),
-            fewest_gpus: gpus.iter().copied().min().unwrap(),
+            fewest_gpus: gpus.iter().copied().min().unwrap_or(0),
             ..Facts::default()
         };
         Self {
             state: State::new(facts),
             agents: gpus.iter().map(|_| Agent::default()).collect(),
+            ids: (0..gpus.len()).map(id).collect(),
+            jobs: BTreeSet::new(),
+            submitted: 0,
             tasks: vec![Task::Inspect],
             admitted: BTreeSet::new(),
             retired: BTreeSet::new(),
@@ -139,7 +156,7 @@ impl World {
             has_opened: false,
             said: Vec::new(),
             starts: Vec::new(),
-            workload: workload(command, options),
+            workload,
         }
     }
 
@@ -173,8 +190,13 @@ impl World {
         }
     }
 
+    fn at(&self, node: NodeId) -> usize {
+        self.ids.iter().position(|id| *id == node).unwrap()
+    }
+
     fn agent(&mut self, node: NodeId) -> &mut Agent {
-        &mut self.agents[node.index as usize]
+        let at = self.at(node);
+        &mut self.agents[at]
     }
 
     fn unwatch(&mut self, id: GroupId) {
@@ -221,6 +243,18 @@ impl World {
             }
             Action::Say(lines) => self.said.extend(lines.lines().map(String::from)),
             Action::Opened => assert!(!std::mem::replace(&mut self.has_opened, true)),
+            Action::Submit(_) => self.tasks.push(Task::Submit),
+            Action::ListJobs => self.tasks.push(Task::List),
+            Action::StartAgents(job) => {
+                self.ids.extend(self.state.facts().hosts.keys().filter(|id| id.job == job));
+                self.agents.resize_with(self.ids.len(), Agent::default);
+            }
+            Action::Release(job) => {
+                let mut agents = self.ids.iter().zip(&self.agents);
+                assert!(agents.all(|(id, it)| id.job != job || it.running.is_empty()));
+                self.jobs.remove(&job);
+            }
+            Action::Drain(group) => _ = self.admitted.remove(&group),
             Action::StartInScript(_) => {}
             Action::EndTurn | Action::Wake(_) | Action::Output { .. } => {}
         }
@@ -228,15 +262,15 @@ impl World {
 
     pub fn nodes_of(&self, group: GroupId) -> impl Iterator<Item = &Agent> {
         let parts = self.state.groups().nth(group.index()).unwrap().parts();
-        parts.map(|part| &self.agents[part.node.index as usize])
+        parts.map(|part| &self.agents[self.at(part.node)])
     }
 
     fn can_finish(&self, task: &Task) -> bool {
         let answers = |agent: &Agent| agent.cut_at.is_none() && agent.life == Life::Running;
         match task {
-            Task::Inspect | Task::Open => true,
+            Task::Inspect | Task::Open | Task::Submit | Task::StartJob(_) | Task::List => true,
             Task::Copy(_, nodes) => nodes.iter().all(|node| {
-                let agent = &self.agents[node.index as usize];
+                let agent = &self.agents[self.at(*node)];
                 answers(agent) || agent.is_dismissed
             }),
             Task::Watch(group, run) | Task::Resume(group, run) => {
@@ -271,14 +305,14 @@ impl World {
             Move::Join(at) => {
                 self.agents[at].life = Life::Running;
                 self.feed(Event::Joined(
-                    id(at),
+                    self.ids[at],
                     Route { agent: address(at), supervisor: address(0) },
                 ));
             }
             Move::Obey(at) => self.obey(at),
             Move::Deliver(at) => {
                 let message = self.agents[at].messages.pop_front().unwrap();
-                self.feed(Event::Agent(id(at), message));
+                self.feed(Event::Agent(self.ids[at], message));
             }
             Move::Finish(at) => {
                 let task = self.tasks.remove(at);
@@ -291,8 +325,10 @@ impl World {
         match task {
             Task::Inspect => {
                 let software = Software::assumed(None, vec!["python3".into()]);
-                let setting =
-                    Setting { script_node: Some(id(0)), ..Setting::new(software, "/s".into()) };
+                let setting = Setting {
+                    script_node: self.ids.first().copied(),
+                    ..Setting::new(software, "/s".into())
+                };
                 let (workload, territory) = (self.workload.clone(), Territory::default());
                 let planner = Planner { workload, setting, territory, model: None };
                 let (software, folders, weights, note) = Default::default();
@@ -306,6 +342,28 @@ impl World {
                     nodes,
                     outcome: Copied::Done(Default::default()),
                 });
+            }
+            Task::Submit => {
+                self.submitted += 1;
+                let job = 100 + self.submitted;
+                self.jobs.insert(job);
+                self.tasks.push(Task::StartJob(job));
+                self.feed(Event::Scaling(News::Submitted(job)));
+            }
+            Task::StartJob(job) => {
+                let host = |at| Host { name: format!("x{job}-{at}"), gpus: 1, memory_mb: 0 };
+                self.feed(Event::JobStarted(Started {
+                    job,
+                    hosts: vec![host(0), host(1)],
+                    ..Started::default()
+                }));
+            }
+            Task::List => {
+                let listed =
+                    |job: &u32| Listed { job: *job, state: "RUNNING".into(), ..Listed::default() };
+                self.feed(Event::Scaling(News::Listed(Some(
+                    self.jobs.iter().map(listed).collect(),
+                ))));
             }
             Task::Open => self.feed(Event::EndpointOpened),
             Task::Watch(group, run) => {
@@ -338,7 +396,7 @@ impl World {
             cpus: 8,
             shared_memory_mb: 4096,
             open_files: 4096,
-            ..NodeReport::of_free(&self.state.facts().hosts[&id(at)])
+            ..NodeReport::of_free(&self.state.facts().hosts[&self.ids[at]])
         }
     }
 
@@ -413,9 +471,13 @@ impl World {
         agent.running.clear();
         agent.messages.clear();
         match life {
-            Life::Unborn => self.feed(Event::SrunSaid { job: 7, line: "no".into(), failed: vec![id(at)] }),
+            Life::Unborn => self.feed(Event::SrunSaid {
+                job: self.ids[at].job,
+                line: "no".into(),
+                failed: vec![self.ids[at]],
+            }),
             Life::Running if agent.cut_at.is_none() => {
-                self.feed(Event::Lost(id(at), "it ended".into()))
+                self.feed(Event::Lost(self.ids[at], "it ended".into()))
             }
             _ => {}
         }
@@ -432,11 +494,12 @@ impl World {
     /// Time passes, and heartbeats arrive, but nothing else happens.
     pub fn tick(&mut self) {
         self.feed(Event::Tick);
+        self.feed(Event::Work(Work { at: self.state.clock(), ..Work::default() }));
         for at in 0..self.agents.len() {
             let agent = &self.agents[at];
             let beats = agent.life == Life::Running && agent.cut_at.is_none();
             if beats && self.state.clock().subsec_millis() == 0 {
-                self.feed(Event::Agent(id(at), FromAgent::Heartbeat(Vec::new())));
+                self.feed(Event::Agent(self.ids[at], FromAgent::Heartbeat(Vec::new())));
             }
         }
     }

@@ -67,7 +67,9 @@ impl Standby {
             _ => {}
         }
         if is_a_read || !proxy.keys.are_known_to(&head.headers) {
-            return Some(unavailable("no replica runs at the moment; a request for output starts one"));
+            return Some(unavailable(
+                "no replica runs at the moment; a request for output starts one",
+            ));
         }
         // A change of state is made on the replicas that serve, so it first waits for one.
         Effect::of(&head.method, &path)?;

@@ -8,6 +8,7 @@ mod limits;
 mod probe;
 mod proxy;
 mod routing;
+mod standby;
 mod state;
 mod support;
 mod suspension;

@@ -54,7 +54,14 @@ struct Pending {
 
 impl Copies {
     pub fn new(owner: Owner, ports: RangeInclusive<u16>, keys: Keys, sign: String) -> Arc<Self> {
-        Arc::new(Self { owner, ports, keys, sign, state: Mutex::default(), bytes_compared: 0.into() })
+        Arc::new(Self {
+            owner,
+            ports,
+            keys,
+            sign,
+            state: Mutex::default(),
+            bytes_compared: 0.into(),
+        })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -13,7 +13,8 @@ pub fn run() -> Result<i32> {
     super::rename("slurm-job", "extra")?;
     let given = env::get(lifeline::TICKET).zip(env::get(sweeper::JOBS)).zip(slurm::own_job());
     let ((ticket, jobs), job) = given.context("an extra job is submitted by its service alone")?;
-    let (keys, addresses) = (Keys::new(&Secret::from_text(ticket)), channel::supervisor_addresses());
+    let (keys, addresses) =
+        (Keys::new(&Secret::from_text(ticket)), channel::supervisor_addresses());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     if runtime.block_on(lifeline::hold(&keys, &addresses, job)) {
         return Ok(0);

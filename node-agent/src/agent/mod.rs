@@ -138,7 +138,12 @@ async fn serve(node: &str, lifeline: Option<PipeReader>) -> Result<()> {
     let mut agent = Agent {
         node: node.into(),
         job,
-        copies: copies::Copies::new(owner.clone(), setup.ports.clone(), keys.clone(), secret.sign()),
+        copies: copies::Copies::new(
+            owner.clone(),
+            setup.ports.clone(),
+            keys.clone(),
+            secret.sign(),
+        ),
         owner,
         spare_folders: Vec::new(),
         logs: logs::Logs::start(outbox.clone(), setup.log_mode),

@@ -36,7 +36,11 @@ impl Lifeline {
     }
 }
 
-pub async fn accept(listener: TcpListener, keys: Keys, tell: impl Fn(u32, Lifeline) + Clone + Send + 'static) {
+pub async fn accept(
+    listener: TcpListener,
+    keys: Keys,
+    tell: impl Fn(u32, Lifeline) + Clone + Send + 'static,
+) {
     keys.listen(Purpose::Agent, listener, move |stream| keep(stream, tell)).await
 }
 
@@ -102,7 +106,9 @@ mod tests {
     async fn a_job_tells_its_release_from_its_homes_end() {
         let (keys, (listener, address)) = (Keys::new(&Secret::generate().ticket()), listen().await);
         let (tell, mut rings) = tokio::sync::mpsc::unbounded_channel();
-        let home = tokio::spawn(accept(listener, keys.clone(), move |job, line| drop(tell.send((job, line)))));
+        let home = tokio::spawn(accept(listener, keys.clone(), move |job, line| {
+            drop(tell.send((job, line)))
+        }));
         let addresses = [address];
         let release = async { rings.recv().await.unwrap().1.release().await };
         assert_eq!(tokio::join!(hold(&keys, &addresses, 7), release), (true, true));

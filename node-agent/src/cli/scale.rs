@@ -33,7 +33,8 @@ pub fn run(Scale { selection, range }: &Scale) -> Result<i32> {
     ensure!(
         range.max >= scaling.at_home,
         "service {name} has {} in its own job, and only extra jobs can go; give {} or more, or stop it",
-        count(scaling.at_home, "instance"), scaling.at_home
+        count(scaling.at_home, "instance"),
+        scaling.at_home
     );
     ensure!(
         range.max <= scaling.at_home || Site::load()?.max_extra_jobs != Some(0),
@@ -46,7 +47,9 @@ pub fn run(Scale { selection, range }: &Scale) -> Result<i32> {
         "service {name} has not taken the order yet; see `slurm-vllm status`"
     );
     match selection.json {
-        true => print_json(&serde_json::json!({ "job": record.job, "name": name, "range": range }))?,
+        true => {
+            print_json(&serde_json::json!({ "job": record.job, "name": name, "range": range }))?
+        }
         false => print(&format!("{name} may now have {} to {} instances", range.min, range.max))?,
     }
     Ok(0)

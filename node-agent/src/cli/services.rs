@@ -1,9 +1,9 @@
 //! Finds a job's services, from any host that sees their log folder.
 
 use super::arguments::Selection;
-use crate::host::{named, os};
 use crate::host::record::{self, Access};
 use crate::host::slurm::{self, Cause, Job};
+use crate::host::{named, os};
 use anyhow::{Context, Result, bail, ensure};
 use slurm_vllm_control::record::{Condition, NO_JOB, Record};
 use slurm_vllm_plan::values;
@@ -76,9 +76,13 @@ impl Services {
         let (began, before) = (Instant::now(), named::jobs(name));
         let (mut jobs, mut asked) = (Self::named(name)?, began);
         let is_live = |services: &mut Self| services.has_a_live_one().unwrap_or(true);
-        while !jobs.iter_mut().any(is_live) && named::jobs(name) == before && began.elapsed() < timeout {
+        while !jobs.iter_mut().any(is_live)
+            && named::jobs(name) == before
+            && began.elapsed() < timeout
+        {
             if asked.elapsed() > ASK_SLURM_EVERY {
-                let queue = slurm::query("squeue", &["--me", "--all", "--noheader", "--format=%A"])?;
+                let queue =
+                    slurm::query("squeue", &["--me", "--all", "--noheader", "--format=%A"])?;
                 if queue.answer().is_ok_and(|jobs| jobs.trim().is_empty()) {
                     break;
                 }
@@ -205,7 +209,9 @@ impl Services {
         found.sort_by_key(|found| (found.record.started, found.record.name.clone()));
         if self.job == NO_JOB {
             // Earlier runs of a name have the same files in other folders.
-            let latest = HashMap::<_, _>::from_iter(found.iter().map(|it| (it.record.name.clone(), it.folder.clone())));
+            let latest = HashMap::<_, _>::from_iter(
+                found.iter().map(|it| (it.record.name.clone(), it.folder.clone())),
+            );
             found.retain(|found| latest[&found.record.name] == found.folder);
         }
         Ok(found)
@@ -252,6 +258,7 @@ pub fn some_of(jobs: &mut [Services]) -> Result<Vec<Found>> {
 }
 
 fn mark_lost(record: &mut Record) {
+    record.scaling.iter_mut().for_each(|scaling| scaling.jobs.clear());
     let states = record.ranks.iter_mut().map(|rank| &mut rank.state).chain([&mut record.state]);
     states.filter(|state| !state.is_over()).for_each(|state| *state = Condition::Lost);
 }

@@ -122,7 +122,9 @@ fn describe(Found { folder, record, .. }: &Found) -> String {
     lines.extend(record.failure.clone());
     let tables = rank_table(record).into_iter().chain(job_table(record, record::now()));
     lines.extend(tables.map(|table| format!("\n{table}")));
-    if matches!(record.state, Condition::Serving | Condition::Standby) && record.host != os::host_name() {
+    if matches!(record.state, Condition::Serving | Condition::Standby)
+        && record.host != os::host_name()
+    {
         lines.extend(ways_in(record));
     }
     lines.join("\n")
@@ -142,7 +144,8 @@ fn rank_table(record: &Record) -> Option<String> {
             format!("{:.1}", rank.tokens_per_second),
         ]
     };
-    let mut ranks = record.ranks.iter().filter(|it| it.job.is_none() || !it.state.is_over()).peekable();
+    let mut ranks =
+        record.ranks.iter().filter(|it| it.job.is_none() || !it.state.is_over()).peekable();
     let head = ["RANK", "NODES", "GPUS", "STATE", "RESTARTS", "REQUESTS", "TOKENS/S"];
     ranks.peek().is_some().then(|| columns(head, ranks.map(row)))
 }
@@ -176,7 +179,10 @@ fn job_table(record: &Record, now: u64) -> Option<String> {
         ]
     };
     let jobs = record.scaling.as_ref().map(|scaling| &scaling.jobs).filter(|it| !it.is_empty())?;
-    Some(columns(["EXTRA JOB", "STATE", "NODES", "RANKS", "TIME LEFT", "REASON"], jobs.iter().map(row)))
+    Some(columns(
+        ["EXTRA JOB", "STATE", "NODES", "RANKS", "TIME LEFT", "REASON"],
+        jobs.iter().map(row),
+    ))
 }
 
 /// A request that works from this host, and a tunnel for the user's own computer.

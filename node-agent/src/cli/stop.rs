@@ -40,10 +40,17 @@ pub fn run(Stop { selection, here }: &Stop) -> Result<i32> {
                 }
             }
             None if record.scaling.is_some() => {
-                Orders::of(record, folder).write(Some(Order::Stop)).context("cannot give the order")?;
+                Orders::of(record, folder)
+                    .write(Some(Order::Stop))
+                    .context("cannot give the order")?;
                 let mut again = Services::of(record.job, Some(record.name.clone()));
                 let has_ended = again.wait_until(|now| now.state.is_over(), DRAINING_TIME * 2)?;
-                ensure!(has_ended, "service {} does not stop; end it on {}", record.name, record.host);
+                ensure!(
+                    has_ended,
+                    "service {} does not stop; end it on {}",
+                    record.name,
+                    record.host
+                );
             }
             None => {
                 bail!("service {} runs from {}; run this command there", record.name, record.host)

@@ -76,7 +76,8 @@ pub fn run(arguments: &Url) -> Result<i32> {
 
 /// Whether the wait for a live service is over. It is an error if waiting cannot help.
 fn is_ready(Found { record, access, .. }: &Found, needs_all: bool) -> Result<bool> {
-    let is_up = |state| matches!(state, Condition::Serving | Condition::Sleeping | Condition::Standby);
+    let is_up =
+        |state| matches!(state, Condition::Serving | Condition::Sleeping | Condition::Standby);
     if !needs_all {
         return Ok(is_up(record.state));
     }

@@ -10,6 +10,7 @@ use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 const STOP: &str = "stop";
 const MAX_BYTES: u64 = 64;
@@ -29,7 +30,10 @@ impl Orders {
 
     /// A log folder may be a group's, and a range spends its owner's GPU time.
     fn open(&self, options: &mut OpenOptions) -> io::Result<File> {
-        let file = options.mode(PRIVATE).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(&self.0)?;
+        let file = options
+            .mode(PRIVATE)
+            .custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK)
+            .open(&self.0)?;
         let facts = file.metadata()?;
         match facts.is_file() && facts.uid() == nix::unistd::getuid().as_raw() {
             true => Ok(file),
@@ -39,12 +43,21 @@ impl Orders {
 
     pub fn read(&self) -> Option<Order> {
         let mut text = String::new();
-        self.open(OpenOptions::new().read(true)).ok()?.take(MAX_BYTES).read_to_string(&mut text).ok()?;
+        self.open(OpenOptions::new().read(true))
+            .ok()?
+            .take(MAX_BYTES)
+            .read_to_string(&mut text)
+            .ok()?;
         // Without its end, the line is still being written.
         match text.strip_suffix('\n')? {
             STOP => Some(Order::Stop),
             range => values::range(range).ok().map(Order::Scale),
         }
+    }
+
+    /// Tells an order from the same one given again.
+    pub fn written(&self) -> Option<SystemTime> {
+        self.open(OpenOptions::new().read(true)).ok()?.metadata().ok()?.modified().ok()
     }
 
     pub fn write(&self, order: Option<Order>) -> io::Result<()> {
@@ -66,7 +79,8 @@ mod tests {
     #[test]
     fn only_a_whole_line_in_a_plain_file_is_an_order() {
         let folder = tempfile::tempdir().unwrap();
-        let orders = Orders::of(&Record { name: "chat.v2".into(), ..Record::default() }, folder.path());
+        let orders =
+            Orders::of(&Record { name: "chat.v2".into(), ..Record::default() }, folder.path());
         for order in [Some(Order::Scale(Range { min: 1, max: 16 })), Some(Order::Stop), None] {
             orders.write(order).unwrap();
             assert_eq!(orders.read(), order);

@@ -33,7 +33,8 @@ pub struct Sweeper(Child);
 impl Sweeper {
     /// `environment` has [`JOBS`].
     pub fn start(environment: &Environment) -> Result<Self> {
-        let mut command: Command = env::command(&["/proc/self/exe".into(), "sweep".into()], environment);
+        let mut command: Command =
+            env::command(&["/proc/self/exe".into(), "sweep".into()], environment);
         command.arg0("slurm-sweeper").current_dir("/");
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         raw::start_in_new_session(&mut command);

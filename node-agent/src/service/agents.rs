@@ -37,7 +37,8 @@ pub fn own_addresses(port: u16) -> String {
     let mut interfaces = os::net::interfaces();
     interfaces.retain(|interface| interface.is_routable() || interface.address.is_loopback());
     interfaces.sort_by_key(|interface| (!interface.is_routable(), interface.address.is_ipv6()));
-    Vec::from_iter(interfaces.iter().map(|it| SocketAddr::new(it.address, port).to_string())).join(",")
+    Vec::from_iter(interfaces.iter().map(|it| SocketAddr::new(it.address, port).to_string()))
+        .join(",")
 }
 
 impl Agents {
@@ -73,7 +74,12 @@ impl Agents {
     }
 
     /// Starts agents on those of `hosts` that are the job's.
-    pub fn start(&mut self, service: &Service, (job, shape): (u32, &StepShape), hosts: &BTreeMap<NodeId, Host>) -> Result<()> {
+    pub fn start(
+        &mut self,
+        service: &Service,
+        (job, shape): (u32, &StepShape),
+        hosts: &BTreeMap<NodeId, Host>,
+    ) -> Result<()> {
         let mut hosts = hosts.clone();
         hosts.retain(|id, _| id.job == job);
         let names = hosts.iter().map(|(id, host)| ((job, host.name.clone()), *id));

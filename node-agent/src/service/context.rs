@@ -8,16 +8,17 @@ use crate::channel::notes::{Note, Notifier};
 use crate::channel::{Keys, Secret};
 use crate::host::briefing::Briefing;
 use crate::host::lease::{self, Lease, Owner};
+use crate::host::orders::{Order, Orders};
 use crate::host::os::{self, env, private_dir, processes};
-use crate::host::{named, record};
 use crate::host::site::Site;
 use crate::host::slurm::{self, Config, Job};
+use crate::host::{named, record};
 use crate::invocation::call::Call;
 use anyhow::{Context, Result, bail};
 use slurm_vllm_control::ending::{Address, Outcome};
 use slurm_vllm_control::feed::Progress;
 use slurm_vllm_control::messages::{ContainerSetup, Setup, measuring_period};
-use slurm_vllm_control::record::{Condition, NO_JOB, Record};
+use slurm_vllm_control::record::{Condition, NO_JOB, Record, Scaling};
 use slurm_vllm_control::scaling;
 use slurm_vllm_control::service::{Facts, SILENT_AFTER};
 use slurm_vllm_plan::ids::NodeId;
@@ -107,7 +108,9 @@ impl Service {
             site.complete(&mut options);
             site.check_range(&options)?;
             if id == NO_JOB && site.outside_jobs == Some(false) {
-                bail!("this site allows no service outside a job; submit it with sbatch, which needs no GPU for it");
+                bail!(
+                    "this site allows no service outside a job; submit it with sbatch, which needs no GPU for it"
+                );
             }
             let managed_key = options.model.is_some().then(|| {
                 let own = call.keys().into_iter().find(|key| !key.is_empty());
@@ -129,7 +132,9 @@ impl Service {
             let is_empty = workload.range().is_some_and(|range| range.min == 0);
             let ((territory, hosts, script_node), step_shape) = match &job {
                 _ if is_empty => Default::default(),
-                Some(job) => (territory::find(job, &workload, &call)?, StepShape::of(job, &config)?),
+                Some(job) => {
+                    (territory::find(job, &workload, &call)?, StepShape::of(job, &config)?)
+                }
                 None => bail!("this is not a Slurm job, and this server needs a GPU of its own"),
             };
             // With a time-out of 0, Slurm never gives a node up.
@@ -137,7 +142,8 @@ impl Service {
             let slurms = if slurms.is_zero() { NEVER } else { slurms };
             let drain = call.flags.number::<u32>("shutdown-timeout")?.unwrap_or(0);
             let secret = Secret::generate();
-            let step_flags = step_shape.flags_for_container(&call, &Vec::from_iter(hosts.values().cloned()))?;
+            let step_flags =
+                step_shape.flags_for_container(&call, &Vec::from_iter(hosts.values().cloned()))?;
             let by_default = || match &job {
                 Some(job) => Ok(job.default_log_dir()),
                 None => Ok(std::path::absolute(format!("slurm-{name}.vllm"))?),
@@ -175,8 +181,11 @@ impl Service {
                 events,
             };
             service.write_key();
+            service.clear_orders();
             if let Some(Err(error)) = is_named.then(|| named::add_job(&service.name, id)) {
-                service.console.say(&format!("warning: commands will not find this service by its name: {error:#}"));
+                service.console.say(&format!(
+                    "warning: commands will not find this service by its name: {error:#}"
+                ));
             }
             Ok(service)
         };
@@ -195,6 +204,19 @@ impl Service {
         }
     }
 
+    pub fn orders(&self) -> Orders {
+        Orders::of(&self.first_record(), &self.log_dir)
+    }
+
+    /// Drops those of an earlier run, but for the range of one that was requeued.
+    fn clear_orders(&self) {
+        let Some(orders) = self.workload.range().map(|_| self.orders()) else { return };
+        let kept = orders.read().filter(|order| *order != Order::Stop && slurm::requeues().is_some());
+        if let Err(error) = orders.write(kept) {
+            self.console.say(&format!("warning: `slurm-vllm scale` will not work: {error}"));
+        }
+    }
+
     pub fn progress(&self) -> Option<Progress> {
         *self.progress.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -209,6 +231,9 @@ impl Service {
             request.shape.instances == Instances::Exactly(1)
                 || request.demand().settled_layout() == Some(Layout::Dp)
         });
+        // A trainer's transfers stop for good when one of its workers leaves.
+        let has_trainer = self.call.flags.has("weight-transfer-config");
+        let hold = is_batch.then_some(BATCH_HOLD).or(has_trainer.then_some(NEVER));
         Facts {
             job: self.job,
             service: self.name.clone(),
@@ -224,7 +249,7 @@ impl Service {
             scaling: self.workload.range().map(|range| scaling::Settings {
                 range,
                 most_jobs: self.site.max_extra_jobs,
-                hold: self.workload.options().scale_down_after.or(is_batch.then_some(BATCH_HOLD)),
+                hold: self.workload.options().scale_down_after.or(hold),
                 is_offline: self.workload.is_offline(),
                 home_gpus: self.hosts.values().map(|host| host.gpus).sum(),
             }),
@@ -302,6 +327,7 @@ impl Service {
             tp: self.workload.server().map_or(1, |request| request.shape.tp),
             pp: self.workload.server().map_or(1, |request| request.pp),
             offline: self.workload.is_offline(),
+            scaling: self.workload.range().map(|range| Scaling { range, ..Scaling::default() }),
             port: self.call.flags.port().filter(|_| !self.workload.is_offline()),
             ..new_record(self.job, self.name.clone(), &self.call.flags)
         }
@@ -366,7 +392,8 @@ pub fn fail_before_start(report: &str, name: Option<String>, flags: &Flags) {
 /// Leaves a state file for a service that never came to be, so that `url --wait` stops waiting.
 pub fn record_early_failure(report: &str, outcome: Outcome, name: Option<String>, flags: &Flags) {
     let Some(job) = slurm::own_job() else { return };
-    let options = Options::decode(&env::get(names::OPTIONS).unwrap_or_default()).unwrap_or_default();
+    let options =
+        Options::decode(&env::get(names::OPTIONS).unwrap_or_default()).unwrap_or_default();
     let given = name.filter(|name| values::name(name).is_ok()).or(name::given(&options, flags));
     let is_named = given.is_some();
     let mut name = given.unwrap_or_else(|| name::of_model(flags, false));
@@ -435,4 +462,3 @@ fn own_variables(call: &Call) -> Vec<String> {
     let names = at_start.keys().chain(call.env.keys());
     names.filter(|name| at_start.get(*name) != call.env.get(*name)).cloned().collect()
 }
-

@@ -178,7 +178,8 @@ async fn look(service: &Service) -> Result<Found> {
 /// Downloads the model where several processes would. True if they can now all stay offline.
 /// On any other fault than a sure one, the ranks read it as they always would.
 async fn download(service: &Service, request: &Request, found: &mut Found) -> Result<bool> {
-    let several_readers = service.hosts.len() > 1 || request.shape.least() > 1 || request.options.range().is_some();
+    let several_readers =
+        service.hosts.len() > 1 || request.shape.least() > 1 || request.options.range().is_some();
     // A batch has to know its model before it can tell which earlier answers hold.
     let is_needed = several_readers || request.server.verb == Verb::RunBatch;
     let mut offline = false;

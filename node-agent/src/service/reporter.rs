@@ -70,7 +70,11 @@ impl Reporter {
             front.url.as_ref().map_or(String::new(), |url| format!(" at {url}")),
             show_duration(took),
             self.service.name,
-            if state.groups().len() > 1 && state.facts().scaling.is_none() { "with 1 of " } else { "" },
+            if state.groups().len() > 1 && state.facts().scaling.is_none() {
+                "with 1 of "
+            } else {
+                ""
+            },
             summary(state)
         ));
         if state.facts().idle_timeout.is_some() && !state.sees_traffic() {

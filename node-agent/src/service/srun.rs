@@ -55,7 +55,11 @@ impl StepShape {
     }
 
     /// Nothing, unless the server's container is a step; then as [`Self::flags_by_gpus`].
-    pub fn flags_for_container(&self, call: &Call, hosts: &[Host]) -> Result<BTreeMap<u32, Vec<String>>> {
+    pub fn flags_for_container(
+        &self,
+        call: &Call,
+        hosts: &[Host],
+    ) -> Result<BTreeMap<u32, Vec<String>>> {
         match call.container.as_ref().is_some_and(|it| pyxis::is_step(&it.start)) {
             true => self.flags_by_gpus(hosts),
             false => Ok(BTreeMap::new()),

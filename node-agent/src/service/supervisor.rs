@@ -141,7 +141,7 @@ impl Supervisor {
             }
             Input::StepsFinished => {
                 let home = (self.service.job, &self.service.step_shape);
- match self.agents.start(&self.service, home, &self.state.facts().hosts) {
+                match self.agents.start(&self.service, home, &self.state.facts().hosts) {
                     Ok(()) => return,
                     Err(error) => Event::Failed(format!("{error:#}")),
                 }
@@ -149,7 +149,8 @@ impl Supervisor {
         };
         match &event {
             Event::Agent(node, FromAgent::Signalled)
-                if node.job == self.service.job && self.last_moment.as_ref().is_none_or(JoinHandle::is_finished) =>
+                if node.job == self.service.job
+                    && self.last_moment.as_ref().is_none_or(JoinHandle::is_finished) =>
             {
                 let waiting = stop::before_kill(self.service.job, self.service.events.clone());
                 self.last_moment = Some(tokio::spawn(waiting));
@@ -198,7 +199,8 @@ impl Supervisor {
     /// Only a service that others may be using. A second `stop` does not wait.
     fn may_drain(&self) -> bool {
         let is_shared = self.service.is_named || self.jobs.is_some();
-        let is_serving = self.state.ending().is_none() && self.state.serving_runs().next().is_some();
+        let is_serving =
+            self.state.ending().is_none() && self.state.serving_runs().next().is_some();
         is_shared && is_serving && self.offline.is_none() && !self.is_draining
     }
 
@@ -206,7 +208,11 @@ impl Supervisor {
         self.is_draining = true;
         self.service.owner.announce_stop();
         let target = endpoint::target(&self.service, &self.state, GroupId::FIRST).ok().flatten();
-        self.tasks.spawn(stop::after_draining(self.gateway().cloned(), target, self.service.events.clone()));
+        self.tasks.spawn(stop::after_draining(
+            self.gateway().cloned(),
+            target,
+            self.service.events.clone(),
+        ));
     }
 
     fn announce_stop(&self) {
@@ -267,7 +273,8 @@ impl Supervisor {
             Action::ListJobs => self.jobs.iter().for_each(Jobs::list),
             Action::StartAgents(job) => {
                 let (hosts, events) = (&self.state.facts().hosts, &self.service.events);
-                if let Err(error) = self.agents.start(&self.service, (job, &self.step_shape), hosts) {
+                if let Err(error) = self.agents.start(&self.service, (job, &self.step_shape), hosts)
+                {
                     let failed = hosts.keys().copied().filter(|id| id.job == job).collect();
                     events.send(Event::SrunSaid { job, line: format!("{error:#}"), failed });
                 }

@@ -203,7 +203,9 @@ impl Watch {
             && let Err(error) = gateway.admit(self.group.index(), self.server()).await
         {
             return Err(match error {
-                Error::CannotReplay { .. } | Error::Changed { .. } => Finding::Unfit(error.to_string()),
+                Error::CannotReplay { .. } | Error::Changed { .. } => {
+                    Finding::Unfit(error.to_string())
+                }
                 _ => broken(error.to_string(), None),
             });
         }

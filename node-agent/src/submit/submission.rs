@@ -141,7 +141,10 @@ impl Submission<'_> {
         self.site.check_range(options)?;
         if seen.is_ok() && options.range().is_some() {
             self.check_extra_jobs(hints, &ask).with_context(|| {
-                format!("the extra jobs' options will not do; correct them with {}", options.flag("extra-jobs"))
+                format!(
+                    "the extra jobs' options will not do; correct them with {}",
+                    options.flag("extra-jobs")
+                )
             })?;
         }
         let sized = match seen {
@@ -163,7 +166,8 @@ impl Submission<'_> {
 
     /// The service checks them again when it starts, which may be days from now.
     fn check_extra_jobs(&self, hints: &Hints, ask: &Ask) -> Result<()> {
-        let given = |(name, _, _): (&'static str, _, _)| Some((name, self.slurm_option(name)?.to_owned()));
+        let given =
+            |(name, _, _): (&'static str, _, _)| Some((name, self.slurm_option(name)?.to_owned()));
         let home = INHERITED.into_iter().filter_map(given).collect();
         let job = ExtraJob::new(&self.options, &home, ask.gpu_kind(), read_file)?;
         let seen = partitions::find(&job.ask, self.site, &self.slurm_bin)?;

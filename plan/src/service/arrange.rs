@@ -207,7 +207,8 @@ impl Planner {
         pool: &Pool,
         experts: Experts,
     ) -> Result<(Arrangement, Vec<Group>)> {
-        let arrange = |request: &Request| self.arrange_server(request, pool, experts, GroupId::FIRST);
+        let arrange =
+            |request: &Request| self.arrange_server(request, pool, experts, GroupId::FIRST);
         arrange(request).or_else(|refusal| {
             if !request.server.verb.is_offline() || request.shape.least() == 1 {
                 return Err(refusal);
@@ -255,7 +256,8 @@ impl Planner {
             let gpus = Vec::from_iter(offer.gpus.iter().map(Vec::as_slice));
             match layout::arrange(&request.demand(), &conditions, &gpus) {
                 Ok(decision) => {
-                    let (mut arrangement, groups) = self.divide(request, decision, &offer, own_ray, first);
+                    let (mut arrangement, groups) =
+                        self.divide(request, decision, &offer, own_ray, first);
                     arrangement.notes.extend(is_outgrown.then(|| {
                         "the script's own Ray cluster was made for its own shape, so the service does not use it".into()
                     }));
@@ -320,7 +322,8 @@ impl Planner {
         let arrangement = Arrangement {
             layout: Some(layout),
             backend,
-            has_gateway: !is_offline && (are_replicas || is_remote() || is_managed || may_refresh()),
+            has_gateway: !is_offline
+                && (are_replicas || is_remote() || is_managed || may_refresh()),
             restarts: request.options.restarts.unwrap_or(by_default),
             summary: summary(request, layout, backend, &instances),
             notes,

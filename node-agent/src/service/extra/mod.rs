@@ -8,8 +8,7 @@ use super::{Input, Service};
 use crate::channel::Keys;
 use crate::channel::lifeline::{self, Lifeline};
 use crate::host::lease::Lease;
-use crate::host::orders::{Order, Orders};
-use crate::host::slurm;
+use crate::host::orders::Order;
 use anyhow::Result;
 use queue::{Queue, Task};
 use sbatch::Sbatch;
@@ -105,17 +104,12 @@ async fn leaves(line: Option<Lifeline>) -> bool {
 
 /// Runs for as long as the process does.
 fn follow_orders(service: &Service) {
-    let orders = Orders::of(&service.first_record(), &service.log_dir);
-    // A range holds on after a requeue.
-    let kept = orders.read().filter(|order| *order != Order::Stop && slurm::requeues().is_some());
-    if let Err(error) = orders.write(kept) {
-        return service.console.say(&format!("warning: `slurm-vllm scale` will not work: {error}"));
-    }
-    let mut last = None;
+    let (orders, mut last) = (service.orders(), None);
     loop {
-        match orders.read().filter(|order| last.replace(*order) != Some(*order)) {
+        let written = orders.written();
+        match orders.read().filter(|order| last.replace((*order, written)) != Some((*order, written))) {
             Some(Order::Scale(range)) => service.events.send(Event::Scaling(News::Range(range))),
-            Some(Order::Stop) => service.events.send(Event::Stop(Stop::Dismissed)),
+            Some(Order::Stop) => return service.events.send(Event::Stop(Stop::Dismissed)),
             None => std::thread::sleep(READ_ORDERS_EVERY),
         }
     }

@@ -35,7 +35,8 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(service: Arc<Service>, sbatch: Sbatch) -> Result<Self> {
-        let (sweeper, unswept) = (Sweeper::start(&sbatch.environment)?, service.shown.as_ref().map(|job| job.id));
+        let (sweeper, unswept) =
+            (Sweeper::start(&sbatch.environment)?, service.shown.as_ref().map(|job| job.id));
         Ok(Self { service, sbatch, sweeper, unswept, own: BTreeSet::new() })
     }
 
@@ -44,7 +45,8 @@ impl Queue {
         // A home that lost its node has cancelled nothing, and a requeue starts no sweeper.
         if let Some(requeues) = slurm::requeues() {
             let earlier = jobs_name(&self.service, requeues - 1);
-            let _ = sweeper::cancel(&earlier, &[]).and(sweeper::cancel(&sweeper::job_name(&earlier), &[]));
+            let _ = sweeper::cancel(&earlier, &[])
+                .and(sweeper::cancel(&sweeper::job_name(&earlier), &[]));
         }
         for task in tasks {
             match task {
@@ -56,7 +58,9 @@ impl Queue {
                 Task::Open(job) => match self.open(job) {
                     Ok(started) => self.service.events.bring(started),
                     Err(error) => {
-                        self.service.console.say(&format!("warning: cannot use job {job}: {error:#}"));
+                        self.service
+                            .console
+                            .say(&format!("warning: cannot use job {job}: {error:#}"));
                         self.cancel(job);
                     }
                 },
@@ -92,29 +96,43 @@ impl Queue {
     }
 
     fn list(&mut self) -> Result<Vec<Listed>> {
-        let (name, format) = (format!("--name={}", self.sbatch.name), format!("--Format={LISTING_FORMAT}"));
+        let (name, format) =
+            (format!("--name={}", self.sbatch.name), format!("--Format={LISTING_FORMAT}"));
         let args = ["--me", "--all", "--noheader", "--states=all", &name, &format];
-        let listed = Vec::from_iter(slurm::query("squeue", &args)?.answer()?.lines().filter_map(Listed::parse));
+        let listed = Vec::from_iter(
+            slurm::query("squeue", &args)?.answer()?.lines().filter_map(Listed::parse),
+        );
         self.own.extend(listed.iter().map(|listed| listed.job));
         Ok(listed)
     }
 
     fn open(&mut self, id: u32) -> Result<Input> {
-        ensure!(self.own.contains(&id) || self.list()?.iter().any(|it| it.job == id), "it is not this service's");
+        ensure!(
+            self.own.contains(&id) || self.list()?.iter().any(|it| it.job == id),
+            "it is not this service's"
+        );
         let job = slurm::retry(HOME_SILENCE, |_| {}, || Job::show(&id.to_string()))?;
         ensure!(job.field("JobState") != Some("PENDING"), "it has not started");
         let holdings = job.holdings()?;
-        let host = |(name, held): (String, &records::Holding)| Host { name, gpus: held.gpus, memory_mb: held.memory_mb };
+        let host = |(name, held): (String, &records::Holding)| Host {
+            name,
+            gpus: held.gpus,
+            memory_mb: held.memory_mb,
+        };
         let hosts = Vec::from_iter(records::by_node(&holdings)?.into_iter().map(host));
         let shape = StepShape::of(&job, &self.service.config)?;
         let step_flags = shape.flags_for_container(&self.service.call, &hosts)?;
-        Ok(Input::JobStarted(Started { job: id, hosts, time_left: job.time_left(), step_flags }, shape))
+        Ok(Input::JobStarted(
+            Started { job: id, hosts, time_left: job.time_left(), step_flags },
+            shape,
+        ))
     }
 
     /// A job that outlasts this is found by the next listing.
     fn cancel(&self, job: u32) {
         if self.own.contains(&job) {
-            let _ = slurm::query("scancel", &["--quiet", &job.to_string()]).and_then(slurm::Query::answer);
+            let _ = slurm::query("scancel", &["--quiet", &job.to_string()])
+                .and_then(slurm::Query::answer);
         }
     }
 }

@@ -16,7 +16,8 @@ use std::collections::BTreeMap;
 const HOLD: &str = "--wrap=exec \"$SLURM_VLLM_PROGRAM\" extra";
 const SWEEP: &str = "--wrap=exec \"$SLURM_VLLM_PROGRAM\" sweep";
 /// The home's logs say all that there is to say. A requeued job would come back to no home.
-const COMMON: [&str; 5] = ["--parsable", "--no-requeue", "--export=ALL", "--output=/dev/null", "--chdir=/"];
+const COMMON: [&str; 5] =
+    ["--parsable", "--no-requeue", "--export=ALL", "--output=/dev/null", "--chdir=/"];
 const MAX_FILE: u64 = 1 << 20;
 
 pub struct Sbatch {
@@ -58,7 +59,8 @@ impl Sbatch {
     pub fn checked(service: &Service, addresses: &str) -> Result<Self> {
         let options = service.workload.options();
         let fix = format!("correct them with {}", options.flag("extra-jobs"));
-        let sbatch = Self::new(service, addresses).with_context(|| format!("the extra jobs' options will not do; {fix}"))?;
+        let sbatch = Self::new(service, addresses)
+            .with_context(|| format!("the extra jobs' options will not do; {fix}"))?;
         let is_needed = service.site.max_extra_jobs != Some(0);
         match is_needed.then(|| sbatch.run(&sbatch.name, &sbatch.words, &["--test-only", HOLD])) {
             Some(Err(error)) if refusal(&error) == Refusal::Other => bail!(
@@ -75,16 +77,20 @@ impl Sbatch {
         let home = inherited(service.shown.as_ref());
         let asked = ["TresPerNode", "TresPerJob"].map(|key| service.shown.as_ref()?.field(key));
         let kind = asked.into_iter().flatten().flat_map(gres::gpus_in).find_map(|gpus| gpus.kind);
-        let read = |path: &str| Some(text::from_bytes(&os::read_limited(&env::path(path), MAX_FILE).ok()?));
+        let read = |path: &str| {
+            Some(text::from_bytes(&os::read_limited(&env::path(path), MAX_FILE).ok()?))
+        };
         let job = ExtraJob::new(&request.options, &home, kind.as_deref(), read)?;
         let bin = slurm::program("scontrol")?.parent().map(text::from_os).unwrap_or_default();
         let seen = partitions::find(&job.ask, &service.site, &bin)?;
         let words = job.sized(request.shape, seen.as_deref().ok())?;
 
-        let (name, secrets) = (jobs_name(service, slurm::requeues().unwrap_or(0)), service.secrets());
+        let (name, secrets) =
+            (jobs_name(service, slurm::requeues().unwrap_or(0)), service.secrets());
         let mut environment = slurm::step_environment();
         environment.retain(|name, value| {
-            let is_secret = names::is_secret(name) || name == "SLURM_JWT" || secrets.contains(value);
+            let is_secret =
+                names::is_secret(name) || name == "SLURM_JWT" || secrets.contains(value);
             !is_secret && !slurm::describes_own_job(name) && !name.starts_with("SBATCH_")
         });
         environment.extend([
@@ -100,7 +106,8 @@ impl Sbatch {
     fn run(&self, name: &str, words: &[String], last: &[&str]) -> Result<String> {
         let name = format!("--job-name={name}");
         let words = Vec::from_iter(words.iter().chain([&name]).map(String::as_str));
-        slurm::query_with("sbatch", &[&COMMON, &words[..], last].concat(), &self.environment)?.answer()
+        slurm::query_with("sbatch", &[&COMMON, &words[..], last].concat(), &self.environment)?
+            .answer()
     }
 
     pub fn submit(&self, excluded: &[String]) -> Result<u32> {
@@ -116,6 +123,7 @@ impl Sbatch {
         let place = self.home.iter().filter(|(name, _)| **name != "time");
         let mut words = Vec::from_iter(place.map(|(name, value)| format!("--{name}={value}")));
         words.push(format!("--dependency=afterany:{home}"));
-        self.run(&sweeper::job_name(&self.name), &words, &["--ntasks=1", "--time=1", SWEEP]).map(drop)
+        self.run(&sweeper::job_name(&self.name), &words, &["--ntasks=1", "--time=1", SWEEP])
+            .map(drop)
     }
 }

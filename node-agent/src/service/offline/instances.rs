@@ -57,10 +57,13 @@ impl Instances {
     /// Has the service stop a worker.
     pub fn reject(&mut self, group: GroupId, reason: String, may_restart: bool) {
         self.awaited.remove(&group);
-        self.tell(group, match may_restart {
-            true => Finding::Broken { reason, may_restart, rank: None },
-            false => Finding::Unfit(reason),
-        });
+        self.tell(
+            group,
+            match may_restart {
+                true => Finding::Broken { reason, may_restart, rank: None },
+                false => Finding::Unfit(reason),
+            },
+        );
     }
 
     pub fn admit(&mut self, group: GroupId, batch: u64) {
@@ -86,7 +89,8 @@ impl Instances {
     }
 
     pub fn report_work(&self) {
-        let in_flight = self.ready.iter().map(|group| (*group, self.feed.held_by(*group))).collect();
+        let in_flight =
+            self.ready.iter().map(|group| (*group, self.feed.held_by(*group))).collect();
         let (at, queued) = (record::steady_now(), self.feed.queued());
         self.events.send(Event::Work(Work { at, queued, in_flight, ..Work::default() }));
     }
