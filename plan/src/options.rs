@@ -68,7 +68,7 @@ pub const TABLE: &[Spec] = &[
     spec!("instances", Some("N|MIN-MAX|auto"), "copies of the model; a range follows the load, with extra jobs; auto is as many as fit (default: the script's DP size, else 1)",
         |text| instances = Some(values::instances(text)?), plain),
     spec!("extra-jobs", Some("WORDS"), "sbatch options for the extra jobs of a range, over the job's account, partition, QOS, constraint and time",
-        |text| extra_jobs = Some(crate::sizing::extra::words(text)?), words),
+        |text| extra_jobs = Some(values::words(text)?), words),
     spec!("name", Some("NAME"), "the service's name, which commands take for a job id, and under which later jobs keep its key and port (default: the model's)",
         |text| name = Some(values::name(text)?), plain),
     spec!("ep", None, "expert parallel across the instances",

@@ -148,8 +148,6 @@ fn a_range_is_read_as_people_write_it_and_refuses_what_cannot_come_and_go() {
         (&[range, ("ep", "")], "cannot go with --vllm-ep"),
         (&[range, ("layout", "dp")], "cannot go with --vllm-layout=dp"),
         (&[("extra-jobs", "-p gpu")], "needs a range"),
-        (&[range, ("extra-jobs", "-J mine")], "drop '-J'"),
-        (&[range, ("extra-jobs", "--vllm-tp=2")], "outside the quotes"),
         (&[("name", "a/b")], "letters, digits, dots and dashes"),
     ] {
         let error = checked(given).unwrap_err().to_string();

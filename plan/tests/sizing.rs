@@ -562,3 +562,18 @@ fn the_users_options_for_extra_jobs_beat_the_homes() {
     let words = extra_job(&options.encode(), &[("partition", "cpu"), ("time", "14-0")], 1).unwrap();
     assert!(words.ends_with("--time=14-0 -t 4:00:00 -p gpu") && !words.contains("h100"), "{words}");
 }
+
+#[test]
+fn options_with_which_a_service_would_lose_its_extra_jobs_are_refused() {
+    for (words, advice) in [
+        ("-p gpu -J mine", "drop '-J'"),
+        ("--requeue", "drop '--requeue'"),
+        ("--vllm-tp=2", "outside the quotes"),
+        ("-p gpu job.sh", "'job.sh' is no option"),
+    ] {
+        let mut options = Options::decode("instances=0-4").unwrap();
+        options.set("extra-jobs", words).unwrap();
+        let error = extra_job(&options.encode(), &[], 1).unwrap_err().to_string();
+        assert!(error.contains(advice), "{error}");
+    }
+}

@@ -47,7 +47,9 @@ def lines(title: str, unit: str, xs: Sequence[int], series: Mapping[str, Sequenc
         pen = f'fill="none" stroke="{colour}" stroke-width="{1 if is_curve else 2}"'
         parts.append(f'<polyline points="{path}" {pen}/>')
         if not is_curve:
-            parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{colour}"/>' for x, y in points]
+            parts += [
+                f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5" fill="{colour}"/>' for x, y in points
+            ]
             name = f"{name}, {values[-1]:.2f}"
         lowest_label = max(points[-1][1] + 4, lowest_label + 16)
         parts.append(label(RIGHT + 10, lowest_label, name, "start", colour))

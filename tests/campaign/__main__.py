@@ -9,7 +9,9 @@ if __name__ == "__main__":
     has_range = "--extra-jobs" in sys.argv
     runs, at_once = (len(extra_jobs.CELLS), 6) if has_range else (len(CELLS), 16)
     parser = command.parser("campaign", __doc__, runs, at_once)
-    parser.add_argument("--extra-jobs", action="store_true", help="strike a service of several jobs")
+    parser.add_argument(
+        "--extra-jobs", action="store_true", help="strike a service of several jobs"
+    )
     options = parser.parse_args()
     if options.extra_jobs:
         sys.exit(command.run(options, extra_jobs.attempt, extra_jobs.markdown))

@@ -26,7 +26,9 @@ from .trial import (
 )
 
 HOME = "n1"
-SPEC = Spec((Nodes(2, gpus=0, cpus=4, partitions="cpu"), Nodes(3, gpus=1, cpus=4)), service.SPEC.conf)
+SPEC = Spec(
+    (Nodes(2, gpus=0, cpus=4, partitions="cpu"), Nodes(3, gpus=1, cpus=4)), service.SPEC.conf
+)
 OUTLIVES = 60.0  # the longest that an extra job may outlive its home
 LOST_REQUEST, JOB_LEFT = "lost request", "job left"
 OF_A_JOB = ("rank", "agent", "script", "srun", "job", "node")
@@ -71,7 +73,9 @@ class Trial:
         self.lost: str | None = None
         cluster.set_faults(service.HOLD_LOAD if self.phase == "loading" else "token-delay=0.05")
         self.other = fill(cluster, "n3,n4,n5" if self.phase == "pending" else "n4,n5")
-        self.home = start(cluster, "0-2", "--vllm-stall-timeout=8s", "--no-requeue", f"-w{HOME}")
+        self.home = start(
+            cluster, "0-2", f"--vllm-timeout={service.TIMEOUT}s", "--no-requeue", f"-w{HOME}"
+        )
         cluster.run("slurm-vllm", "scale", "chat", "2")
         wait_for_jobs(cluster, "pending", 2 if self.phase == "pending" else 1)
         if self.phase == "loading":
@@ -156,7 +160,11 @@ class Trial:
             self.give_up(self.lost)
         expect(JOB_LEFT, lambda: not self.cluster.slurm("squeue", "-h"), "an empty queue")
         hosts = [host for host in self.cluster.nodes if host != self.lost]
-        expect(PROCESS_LEFT, lambda: not any(self.cluster.processes(host=it) for it in hosts), "no process")
+        expect(
+            PROCESS_LEFT,
+            lambda: not any(self.cluster.processes(host=it) for it in hosts),
+            "no process",
+        )
         states = self.cluster.slurm("sinfo", "--noheader", "--Node", "--format=%N %T %E")
         if " drain" in states:
             raise Violation(DRAINED, states)
@@ -169,7 +177,9 @@ def attempt(bench: Bench, seed: int) -> Result:
             try:
                 result.seconds = Trial(cluster, seed).run()
             except (Violation, AssertionError, TimeoutError) as error:
-                result.violation = error if isinstance(error, Violation) else Violation(NOT_STRUCK, str(error))
+                result.violation = (
+                    error if isinstance(error, Violation) else Violation(NOT_STRUCK, str(error))
+                )
                 result.report, cluster.disturbed = cluster.report(), True
     except Exception as error:
         result.violation = Violation(NOT_STRUCK, f"the harness failed: {error!r}")

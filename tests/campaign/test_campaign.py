@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from campaign import cells, service, trial
+from campaign import cells, extra_jobs, service, trial
 from campaign.cells import CELLS, Case, Cell, Right
 
 # Every layout, target, fault and phase, among the runs that wait least.
@@ -38,6 +38,18 @@ def test_the_short_form_finds_nothing_wrong():
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "| **all** | 12 | 5 | 6 | 1 |" in done.stdout
+
+
+def test_the_short_form_for_extra_jobs_finds_nothing_wrong():
+    short = [
+        ("agent", "kill", "loading"),
+        ("srun", "kill", "serving"),
+        ("home node", "kill", "pending"),
+    ]
+    seeds = [str(extra_jobs.CELLS.index(cell)) for cell in short]
+    command = [sys.executable, "-m", "campaign", "--extra-jobs", *seeds]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0 and "| **all** | 3 |" in done.stdout, done.stderr
 
 
 def test_seeds_in_a_row_visit_every_cell_and_always_mean_the_same():

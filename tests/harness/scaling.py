@@ -94,7 +94,9 @@ class Clients:
             self.servers.add((origin["hosts"][0], origin["seed"]))
             self.answered += 1
 
-    def wait_until(self, condition: Callable[[], object], what: str, timeout: float = TIMEOUT) -> None:
+    def wait_until(
+        self, condition: Callable[[], object], what: str, timeout: float = TIMEOUT
+    ) -> None:
         """Fails as soon as a request is lost."""
         wait_until(lambda: self.lost or condition(), what, timeout)
         assert not self.lost

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from containers import runtimes
-from harness import Nodes, wait_until
+from harness import Nodes, scaling, wait_until
 from harness.paths import EXAMPLES
 from offline.helpers import request, rows, write_input
 
@@ -49,6 +49,12 @@ def test_server(cluster):
     job = cluster.sbatch(*command_of(cluster, "server.sh")[1:], env={"VLLM_API_KEY": "k3y"})
     headers = {"Authorization": "Bearer k3y", "X-data-parallel-rank": "3"}
     assert ask_and_stop(job, "meta-llama/Llama-3.3-70B-Instruct", headers) == job.nodes[1:]
+
+
+def test_week(make_cluster):
+    cluster = make_cluster(*scaling.NODES)
+    job = cluster.sbatch(*command_of(cluster, "week.sh")[1:], env={"VLLM_API_KEY": "k3y"})
+    assert ask_and_stop(job, "Qwen/Qwen3-8B", {"Authorization": "Bearer k3y"}) == ["n2"]
 
 
 @pytest.mark.containers

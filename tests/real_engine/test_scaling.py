@@ -18,7 +18,10 @@ def test_a_request_wakes_it_and_a_successor_takes_over_under_an_openai_client(re
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     asked = {"model": CHAT_MODEL, "messages": messages, "max_tokens": 12, "temperature": 0}
 
-    with cluster.network("login"), openai.OpenAI(base_url=url, api_key="k3y", max_retries=0) as client:
+    with (
+        cluster.network("login"),
+        openai.OpenAI(base_url=url, api_key="k3y", max_retries=0) as client,
+    ):
         assert [model.id for model in client.models.list()] == [CHAT_MODEL]
         assert not queued(cluster)
         text = client.chat.completions.create(**asked).choices[0].message.content

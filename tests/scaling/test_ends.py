@@ -24,7 +24,11 @@ def test_a_successor_takes_over_before_the_time_limit(cluster):
 
 
 def test_jobs_that_are_preempted_cancelled_or_killed_lose_no_request(make_cluster):
-    conf = ["PreemptType=preempt/partition_prio", "PreemptMode=CANCEL", "PartitionName=urgent PriorityTier=9"]
+    conf = [
+        "PreemptType=preempt/partition_prio",
+        "PreemptMode=CANCEL",
+        "PartitionName=urgent PriorityTier=9",
+    ]
     cluster = make_cluster(NODES[0], Nodes(2, gpus=1, partitions="gpu,urgent"), conf=conf)
     cluster.set_faults("token-delay=0.1")
     job = start(cluster, "0-1")
@@ -71,10 +75,14 @@ def test_slurm_is_given_no_secret_and_a_stranger_cannot_join(cluster):
     cluster.run("slurm-vllm", "scale", "chat", "1")
     extra = Job(cluster, wait_for_jobs(cluster, "serving", 1)[0]["job"])
     (agent,) = extra.processes("^slurm-agent")
-    secret = dict(it.split("=", 1) for it in (agent.folder / "environ").read_text().split("\0") if it)["SLURM_VLLM_SECRET"]
+    secret = dict(
+        it.split("=", 1) for it in (agent.folder / "environ").read_text().split("\0") if it
+    )["SLURM_VLLM_SECRET"]
     # What Slurm keeps of every job, and may copy to its accounts.
     stored = cluster.slurm("sh", "-c", f"cat /run/slurm/state/hash.*/job.{extra.id}/*")
-    shown = cluster.slurm("scontrol", "-d", "show", "job") + cluster.slurm("scontrol", "show", "step")
+    shown = cluster.slurm("scontrol", "-d", "show", "job") + cluster.slurm(
+        "scontrol", "show", "step"
+    )
     commands = "".join(each.command for each in cluster.processes())
     assert "SLURM_VLLM_TICKET=" in stored and len(secret) == 64
     assert secret not in stored + shown + commands

@@ -22,7 +22,9 @@ def test_at_zero_only_a_request_with_the_key_wakes_it_and_it_goes_back_to_zero(c
     assert "extra job" not in job.output()
 
     for seed in (0, 1):
-        assert cluster.http(f"{URL}/completions", body, headers=key).json()["standin"]["seed"] == seed
+        assert (
+            cluster.http(f"{URL}/completions", body, headers=key).json()["standin"]["seed"] == seed
+        )
         ended = wait_for_jobs(cluster, "ended", seed + 1)[-1]
         assert Job(cluster, ended["job"]).wait() == 0
         assert ended["reason"] == "the service needs 0 replicas"
@@ -35,7 +37,14 @@ def test_on_a_full_cluster_it_opens_at_once_and_grows_as_nodes_come_free(make_cl
     cluster = make_cluster(Nodes(4, gpus=1, cpus=4))
     other = fill(cluster, "n2,n3,n4")
     cluster.set_faults("token-delay=0.05")
-    job = serve(cluster, "--vllm-instances=1-3", "--vllm-name=chat", SOON, model=MODEL, flags="--max-num-seqs 2")
+    job = serve(
+        cluster,
+        "--vllm-instances=1-3",
+        "--vllm-name=chat",
+        SOON,
+        model=MODEL,
+        flags="--max-num-seqs 2",
+    )
     assert job.nodes == ["n1"]
     with Clients(cluster, 16) as clients:
         wait_for_jobs(cluster, "pending", 2)
@@ -81,7 +90,9 @@ def test_a_batch_takes_every_gpu_that_it_can_use(cluster):
     cluster.set_faults("token-delay=0.02")
     write_input(cluster, (request(number) for number in range(600)))
     run = "vllm run-batch --model m -i in.jsonl --max-num-seqs {} -o {}"
-    job = cluster.submit(run.format(1, "out.jsonl"), "-pcpu", "--vllm-instances=0-3", "--vllm-extra-jobs=-pgpu")
+    job = cluster.submit(
+        run.format(1, "out.jsonl"), "-pcpu", "--vllm-instances=0-3", "--vllm-extra-jobs=-pgpu"
+    )
     assert job.wait() == 0
     assert {hosts[0] for hosts in origins_of_rows(rows(cluster), "hosts")} == {"n2", "n3", "n4"}
     assert cluster.submit(run.format(256, "control.jsonl"), "-pgpu", "--gres=gpu:1").wait() == 0

@@ -45,7 +45,9 @@ def test_the_key_and_the_port_outlast_a_requeue_and_the_job(cluster):
 
 def test_another_job_can_use_the_name_and_stop_lets_requests_finish(cluster):
     job = start(cluster, "0-2")
-    script = "set -e; slurm-vllm scale chat 1; slurm-vllm url --wait --all chat; slurm-vllm logs chat"
+    script = (
+        "set -e; slurm-vllm scale chat 1; slurm-vllm url --wait --all chat; slurm-vllm logs chat"
+    )
     user = cluster.submit(script, "-pgpu", "-wn4")
     assert user.wait() == 0 and f"{cluster.address('n1')}:8000/v1" in user.output()
     cluster.set_faults("token-delay=0.2")

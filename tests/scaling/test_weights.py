@@ -33,7 +33,9 @@ def test_jobs_on_the_homes_node_and_beside_it_get_its_local_files_and_their_relo
     succeed(cluster, "/collective_rpc", {"method": "reload_weights"})
     grow(cluster, 4)
     found = served(cluster)
-    assert sorted((host, mark) for host, _, mark in found) == [("n1", "v2")] * 2 + [("n2", "v2")] * 2
+    assert (
+        sorted((host, mark) for host, _, mark in found) == [("n1", "v2")] * 2 + [("n2", "v2")] * 2
+    )
     # The job that stays on a node keeps the copy that it shared.
     grow(cluster, 2)
     succeed(cluster, "/collective_rpc", {"method": "reload_weights"})
@@ -45,7 +47,9 @@ def test_no_job_serves_from_disk_after_a_transfer(make_cluster):
     cluster = make_cluster(Nodes(2, gpus=2))
     model_folder(cluster, "policy", b"v1")
     job = start(cluster, "./policy", """--weight-transfer-config '{"backend": "nccl"}'""")
-    succeed(cluster, "/init_weight_transfer_engine", {"init_info": {"rank_offset": 1, "world_size": 2}})
+    succeed(
+        cluster, "/init_weight_transfer_engine", {"init_info": {"rank_offset": 1, "world_size": 2}}
+    )
     succeed(cluster, "/start_weight_update", {})
     succeed(cluster, "/update_weights", {"update_info": {"mark": "trained"}})
     succeed(cluster, "/finish_weight_update", {})

@@ -80,3 +80,9 @@ def test_what_cannot_run_is_refused_with_the_cause(llama, words, expected):
     done = plan(*words.replace("LLAMA", str(llama)).split())
     assert done.returncode == 1
     assert expected in done.stderr
+
+
+def test_a_range_from_none_shows_what_an_extra_job_runs(cluster):
+    words = ("--json", "--instances=0-4", "--tp=16", "--", "vllm", "serve", "m")
+    (group,) = json.loads(cluster.run("slurm-vllm", "plan", *words).stdout)["groups"]
+    assert {launch["node"] for launch in group["launches"]} == {"extra0", "extra1"}

@@ -10,6 +10,8 @@ pub const LISTING_FORMAT: &str = "JobID:|,State:|,TimeLeft:|,exit_code:|,NodeLis
 pub const NO_HOME: i32 = 3;
 /// What its shell exits with if the program is missing.
 const NO_PROGRAM: i32 = 127;
+/// `squeue` gives a job that has no limit a year from its start.
+const UNLIMITED: Duration = Duration::from_secs(180 * 86_400);
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Listed {
@@ -28,7 +30,7 @@ impl Listed {
         Some(Self {
             job: job.parse().ok()?,
             state: state.into(),
-            time_left: values::duration(time_left).ok(),
+            time_left: values::duration(time_left).ok().filter(|left| *left < UNLIMITED),
             // As `wait` gives it.
             status: status.parse().map_or(0, |status: i32| status >> 8),
             nodes: hostlist::expand(nodes).unwrap_or_default(),
@@ -108,6 +110,7 @@ mod tests {
         );
         let pending = Listed::parse("13|PENDING|UNLIMITED|0||ReqNodeNotAvail, a|b|").unwrap();
         assert_eq!((pending.time_left, pending.reason.as_str()), (None, "ReqNodeNotAvail, a|b"));
+        assert_eq!(Listed::parse("12|RUNNING|364-23:59:58|0|n1|None|").unwrap().time_left, None);
         let failed = Listed::parse("14|FAILED|5:00|32512|n3|NonZeroExitCode|").unwrap();
         assert!(failed.taken().is_none() && failed.failure().starts_with("n3 has no slurm-vllm"));
         assert_eq!(Listed::parse("squeue: error: something"), None);

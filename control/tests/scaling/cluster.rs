@@ -152,7 +152,7 @@ impl Cluster {
         let mut open =
             Vec::from_iter(self.jobs.values_mut().filter(|it| it.serves(now) && !it.is_draining));
         open.sort_by_key(|job| job.in_flight());
-        if now % 60 == 0 {
+        if now.is_multiple_of(60) {
             self.outcome.replicas.push(open.len());
         }
         for job in open {
@@ -164,7 +164,9 @@ impl Cluster {
                 (first.number, room) = (first.number - requests.number, room - requests.number);
                 (self.queued, self.taken) =
                     (self.queued - requests.number, self.taken + requests.number);
-                self.queue.pop_front_if(|first| first.number == 0);
+                if first.number == 0 {
+                    self.queue.pop_front();
+                }
             }
         }
         let pending = self.jobs.values().filter(|job| job.starts > now).count();

@@ -83,7 +83,7 @@ fn run() -> Result<i32> {
         [_, "within", _, ..] => door::run_within(&words[2..]),
         [_, "agent"] => play("agent", agent::run),
         [_, "anchor"] => play("anchor", agent::anchor::run),
-        [_, "extra"] => play("holder", agent::holder::run),
+        [_, "extra"] => agent::holder::run(),
         [_, "sweep"] => crate::host::sweeper::run(),
         [_, "keep"] => play("keeper", agent::keeper::run),
         [_, "clean"] => crate::host::os::cleaner::run(),

@@ -125,11 +125,7 @@ impl Owner {
         candidates.rotate_left(start);
         candidates.sort_by_key(|port| ephemeral.contains(port));
         let take = |port| {
-            Some((
-                port,
-                self.try_take(&port_name(port))
-                    .filter(|_| os::net::bind_everywhere(port).is_ok())?,
-            ))
+            Some((port, self.try_take(&port_name(port)).filter(|_| os::net::probe(port).is_ok())?))
         };
         let ports: Vec<_> = candidates.into_iter().filter_map(take).take(count).collect();
         if ports.len() < count {
@@ -147,7 +143,7 @@ impl Owner {
         range: RangeInclusive<u16>,
     ) -> Result<(tokio::net::TcpListener, u16, Lease)> {
         let (port, lease) = self.take_ports(range, 1)?.remove(0);
-        Ok((os::net::listen(os::net::bind_everywhere(port)?)?, port, lease))
+        Ok((os::net::listen(os::net::bind_reusing(port)?)?, port, lease))
     }
 
     /// Takes the port that the script's server will listen on.

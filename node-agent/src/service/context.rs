@@ -211,7 +211,8 @@ impl Service {
     /// Drops those of an earlier run, but for the range of one that was requeued.
     fn clear_orders(&self) {
         let Some(orders) = self.workload.range().map(|_| self.orders()) else { return };
-        let kept = orders.read().filter(|order| *order != Order::Stop && slurm::requeues().is_some());
+        let kept =
+            orders.read().filter(|order| *order != Order::Stop && slurm::requeues().is_some());
         if let Err(error) = orders.write(kept) {
             self.console.say(&format!("warning: `slurm-vllm scale` will not work: {error}"));
         }

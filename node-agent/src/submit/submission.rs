@@ -139,8 +139,8 @@ impl Submission<'_> {
         let (options, ask, policy) = (&self.options, self.ask()?, self.site.policy());
         debug!("the site's settings: {policy:?}");
         self.site.check_range(options)?;
-        if seen.is_ok() && options.range().is_some() {
-            self.check_extra_jobs(hints, &ask).with_context(|| {
+        if options.range().is_some() {
+            self.check_extra_jobs(hints, &ask, seen.is_ok()).with_context(|| {
                 format!(
                     "the extra jobs' options will not do; correct them with {}",
                     options.flag("extra-jobs")
@@ -165,11 +165,14 @@ impl Submission<'_> {
     }
 
     /// The service checks them again when it starts, which may be days from now.
-    fn check_extra_jobs(&self, hints: &Hints, ask: &Ask) -> Result<()> {
+    fn check_extra_jobs(&self, hints: &Hints, ask: &Ask, sees_nodes: bool) -> Result<()> {
         let given =
             |(name, _, _): (&'static str, _, _)| Some((name, self.slurm_option(name)?.to_owned()));
         let home = INHERITED.into_iter().filter_map(given).collect();
         let job = ExtraJob::new(&self.options, &home, ask.gpu_kind(), read_file)?;
+        if !sees_nodes {
+            return Ok(());
+        }
         let seen = partitions::find(&job.ask, self.site, &self.slurm_bin)?;
         Ok(job.sized(extra::shape(&self.options, hints, ask), seen.as_deref().ok()).map(drop)?)
     }

@@ -166,9 +166,14 @@ impl Planner {
         }
     }
 
-    /// Arranges and plans a whole service at once, with numbers that stand in for its ports.
+    /// Arranges and plans a whole service at once, with numbers that stand in for its ports. For a
+    /// home with no instance, `pool` is that of an extra job.
     pub fn preview(&self, pool: &Pool) -> Result<Preview> {
-        let ((arrangement, groups), mut ports) = (self.arrange(pool)?, Ports::default());
+        let ((mut arrangement, mut groups), mut ports) = (self.arrange(pool)?, Ports::default());
+        if groups.is_empty() {
+            let (extra, replicas) = self.arrange_extra(pool, GroupId::FIRST)?;
+            (arrangement.backend, groups) = (extra.backend, replicas);
+        }
         let plans = groups.iter().map(|group| self.plan(&arrangement, group, pool, &mut ports));
         Ok(Preview { plans: plans.collect(), arrangement, groups })
     }

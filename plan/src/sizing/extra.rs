@@ -9,7 +9,7 @@ use crate::slurm::records::Partition;
 use crate::submission::command_line::{self, Boundary, CommandLine, Name};
 use crate::submission::{Client, in_force};
 use crate::text::{count, quoted};
-use crate::values::{self, Instances};
+use crate::values::Instances;
 use crate::{Result, refuse};
 use std::collections::BTreeMap;
 
@@ -30,10 +30,9 @@ fn scan(words: &[String]) -> CommandLine {
     command_line::scan(Client::Sbatch, words, Boundary::Ask(&|_| true))
 }
 
-/// Reads the value of the `extra-jobs` option.
-pub fn words(text: &str) -> Result<Vec<String>> {
-    let words = values::words(text)?;
-    let line = scan(&words);
+/// Checks the value of the `extra-jobs` option.
+fn check(words: &[String]) -> Result<()> {
+    let line = scan(words);
     if let Some(word) = words.get(line.end) {
         refuse!("{} is no option; give only sbatch's, such as '-p gpu -t 4:00:00'", quoted(word));
     }
@@ -50,7 +49,7 @@ pub fn words(text: &str) -> Result<Vec<String>> {
             _ => {}
         }
     }
-    Ok(words)
+    Ok(())
 }
 
 /// The size of a home that holds no instance: as it is.
@@ -89,6 +88,7 @@ impl ExtraJob {
         read: impl Fn(&str) -> Option<String>,
     ) -> Result<Self> {
         let own = options.extra_jobs.clone().unwrap_or_default();
+        check(&own)?;
         let inherited = home.iter().map(|(name, value)| format!("--{name}={value}"));
         let words = Vec::from_iter(inherited.chain(own));
         let (line, none) = (scan(&words), CommandLine::default());

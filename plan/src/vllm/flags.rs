@@ -73,6 +73,7 @@ const KNOWN: &[(&str, Option<&str>, Takes)] = &[
     ("max-num-seqs", None, Takes::One),
     ("quantization", Some("-q"), Takes::One),
     ("kv-transfer-config", None, Takes::One),
+    ("weight-transfer-config", None, Takes::One),
     ("gpu-memory-utilization", None, Takes::One),
     ("enable-sleep-mode", None, Takes::Nothing),
     ("device-ids", None, Takes::One),

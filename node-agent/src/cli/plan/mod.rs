@@ -127,7 +127,10 @@ fn describe(subject: Subject, arguments: &arguments::Plan, site: &Site) -> Resul
         say(&format!("warning: {reason} (unless the script fetches it)"));
     }
     let found = model::read(call, &location);
-    let gpus_a_node = nodes.iter().flatten().map(|(_, gpus)| *gpus).max().unwrap_or(USUAL_GPUS);
+    let most = nodes.iter().flatten().map(|(_, gpus)| *gpus).max();
+    let gpus_a_node = most.filter(|gpus| *gpus > 0).unwrap_or(USUAL_GPUS);
+    let without_any = workload.server().filter(|request| request.shape.least() == 0);
+    let extra = without_any.map(|request| nodes::of_extra_job(request.shape.width, gpus_a_node));
     let advice = found
         .as_ref()
         .zip(memory)
@@ -144,7 +147,8 @@ fn describe(subject: Subject, arguments: &arguments::Plan, site: &Site) -> Resul
     // With a GPU's memory and no size, the question was only which size to take.
     let is_sized =
         options.names_a_size() || workload.server().is_some_and(|request| request.shape.width > 1);
-    let Some(mut nodes) = nodes.clone().filter(|_| is_sized || advice.is_none()) else {
+    let Some(mut nodes) = extra.clone().or(nodes.clone()).filter(|_| is_sized || advice.is_none())
+    else {
         ensure!(
             advice.is_some(),
             "this is not a job; describe the nodes with --cluster, such as --cluster 2x8"
@@ -156,7 +160,7 @@ fn describe(subject: Subject, arguments: &arguments::Plan, site: &Site) -> Resul
     };
 
     let first = nodes[0].0.clone();
-    if let Some(choice) = &workload.options().nodes {
+    if let Some(choice) = workload.options().nodes.as_ref().filter(|_| extra.is_none()) {
         nodes = choice.choose(&nodes, |(name, _)| name)?;
     }
     // The job's other nodes are taken to have the same kind of GPUs as this one.
@@ -165,7 +169,7 @@ fn describe(subject: Subject, arguments: &arguments::Plan, site: &Site) -> Resul
     let prefix = if on_slices { "MIG-" } else { "" };
     let id = |index| NodeId { job: 0, index };
     let setting = Setting {
-        script_node: (nodes[0].0 == first).then_some(id(0)),
+        script_node: (nodes[0].0 == first && extra.is_none()).then_some(id(0)),
         env: call.env.clone(),
         container: call.container.as_ref().map(|it| it.for_plan(Default::default())),
         site_env: site.env.clone(),

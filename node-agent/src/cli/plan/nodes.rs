@@ -36,6 +36,12 @@ pub fn numbered(gpus: Vec<u32>) -> Nodes {
     gpus.into_iter().enumerate().map(|(at, gpus)| (format!("node{at}"), gpus)).collect()
 }
 
+/// The smallest that holds a replica of `width` GPUs.
+pub fn of_extra_job(width: u32, gpus_a_node: u32) -> Nodes {
+    let nodes = width.div_ceil(gpus_a_node);
+    (0..nodes).map(|at| (format!("extra{at}"), width.div_ceil(nodes))).collect()
+}
+
 pub fn of_own_job() -> Result<Option<Nodes>> {
     let Some(job) = slurm::own_job() else {
         return Ok(None);

@@ -57,13 +57,24 @@ pub fn bind_everywhere(port: u16) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// Binds a port that nothing has, and leaves it open to one who binds it with `SO_REUSEADDR`. A child
+/// that another thread is starting may hold this socket for a moment after it is dropped.
+pub fn probe(port: u16) -> io::Result<Socket> {
+    let socket = bind_everywhere(port)?;
+    socket.set_reuse_address(true).map(|()| socket)
+}
+
+pub fn bind_reusing(port: u16) -> io::Result<Socket> {
+    let (socket, address) = socket_for_all(port)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into()).map(|()| socket)
+}
+
 /// A listener, and a connection that fills its queue. Any further client then waits, neither
 /// accepted nor refused.
 pub fn listen_deaf(port: u16) -> io::Result<[Socket; 2]> {
-    let (listener, address) = socket_for_all(port)?;
+    let listener = bind_reusing(port)?;
     let filler = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-    listener.set_reuse_address(true)?;
-    listener.bind(&address.into())?;
     listener.listen(0)?;
     filler.connect_timeout(
         &SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into(),
@@ -98,4 +109,17 @@ pub fn check_free(address: SocketAddr) -> io::Result<()> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     socket.bind(&address.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_probe_that_lingers_keeps_no_listener_from_its_port() {
+        let lingering = probe(0).unwrap();
+        let port = lingering.local_addr().unwrap().as_socket().unwrap().port();
+        bind_reusing(port).unwrap().listen(1).unwrap();
+        assert!(probe(port).is_err());
+    }
 }

@@ -107,7 +107,10 @@ fn follow_orders(service: &Service) {
     let (orders, mut last) = (service.orders(), None);
     loop {
         let written = orders.written();
-        match orders.read().filter(|order| last.replace((*order, written)) != Some((*order, written))) {
+        match orders
+            .read()
+            .filter(|order| last.replace((*order, written)) != Some((*order, written)))
+        {
             Some(Order::Scale(range)) => service.events.send(Event::Scaling(News::Range(range))),
             Some(Order::Stop) => return service.events.send(Event::Stop(Stop::Dismissed)),
             None => std::thread::sleep(READ_ORDERS_EVERY),
