@@ -82,7 +82,7 @@ def test_what_cannot_run_is_refused_with_the_cause(llama, words, expected):
     assert expected in done.stderr
 
 
-def test_a_range_from_none_shows_what_an_extra_job_runs(cluster):
+def test_a_range_from_none_shows_what_an_extra_job_runs():
     words = ("--json", "--instances=0-4", "--tp=16", "--", "vllm", "serve", "m")
-    (group,) = json.loads(cluster.run("slurm-vllm", "plan", *words).stdout)["groups"]
+    (group,) = json.loads(subprocess.check_output([BUILD / "slurm-vllm", "plan", *words]))["groups"]
     assert {launch["node"] for launch in group["launches"]} == {"extra0", "extra1"}

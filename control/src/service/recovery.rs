@@ -216,6 +216,8 @@ impl State {
             ));
         } else if let Some(going_on) = self.going_on().filter(|_| lost.is_none()) {
             self.report(id, diagnosis, &going_on);
+        } else if is_finished && lost.is_none() {
+            self.report(id, diagnosis, "the others have finished its work");
         }
         self.announce_replicas();
     }
