@@ -12,6 +12,8 @@ WORKER = r"slurm_worker\.py"
 
 
 def test_outputs_are_those_of_one_engine_and_the_script_runs_once(cluster):
+    # Or the first node's workers could finish each prompt before the script has sent the next.
+    cluster.set_faults("token-delay=0.002")
     code = """
         open("ran", "a").write(os.environ["SLURM_JOB_ID"] + " ")
         before = dict(os.environ)

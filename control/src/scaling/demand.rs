@@ -102,6 +102,11 @@ impl Demand {
         }
     }
 
+    /// A start has failed. Only a request that still waits is worth another.
+    pub fn forget_wake(&mut self) {
+        self.is_owed = false;
+    }
+
     /// The most replicas that have been needed since `since`.
     pub fn peak(&self, since: Duration) -> u32 {
         self.peaks.iter().find(|(at, _)| *at >= since).map_or(0, |(_, replicas)| *replicas)

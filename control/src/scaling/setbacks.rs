@@ -132,6 +132,7 @@ impl Scaler {
             self.note_loss(has_served);
             return self.decided(format!("extra job {id} has ended, as {how}"));
         }
+        self.demand.forget_wake();
         let setbacks = &mut self.setbacks;
         let room = MOST_EXCLUDED.saturating_sub(setbacks.excluded.len());
         setbacks

@@ -211,6 +211,18 @@ fn three_failed_starts_end_a_service_that_never_served_and_only_slow_one_that_di
 }
 
 #[test]
+fn a_client_that_has_left_keeps_no_jobs_coming_that_cannot_start_in_their_time() {
+    let mut rig = Rig::new(0, 1, 1);
+    rig.pass(1);
+    rig.requests = 0;
+    for _ in 0..120 {
+        rig.jobs(JobState::Pending).into_iter().for_each(|id| rig.start(id, Some(120)));
+        rig.pass(30);
+    }
+    assert!(rig.submissions().iter().all(|(at, _)| *at < 600), "{:?}", rig.submissions());
+}
+
+#[test]
 fn jobs_that_fail_together_count_as_one_bad_node() {
     let mut rig = Rig::new(4, 4, 0);
     rig.pass(5);
