@@ -185,3 +185,15 @@ fn a_draining_instance_gets_no_task_and_its_end_blames_none() {
         assert_eq!(feed.leave(GroupId(number), true), None);
     }
 }
+
+#[test]
+fn the_last_long_answers_are_not_left_to_a_slow_engine() {
+    for seed in 0..10 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let lengths =
+            Vec::from_iter((0..4000).map(|_| if random.u8(..20) == 0 { 250 } else { 20 }));
+        let (ticks, _) = simulate(16, 16, &[1, 1, 1, 3], &lengths);
+        let best = lengths.iter().sum::<u64>() * 3 / (16 * 10);
+        assert!(ticks < best + 350, "{ticks} for {best}, seed {seed}");
+    }
+}

@@ -11,7 +11,8 @@ from harness.serving import slow
 @slow
 def test_a_request_wakes_it_and_a_successor_takes_over_under_an_openai_client(real_cluster):
     cluster = real_cluster
-    extra = "--vllm-extra-jobs=-t 3 --cpus-per-task=1"
+    # It leaves room for the home, which shares a node with one of the jobs.
+    extra = "--vllm-extra-jobs=-t 3 --cpus-per-task=1 --mem=8G"
     script = f"vllm serve {CHAT_MODEL} --api-key k3y {SMALL_FLAGS}"
     home = cluster.submit(script, "--vllm-name=chat", "--vllm-instances=0-1", extra)
     url = cluster.run("slurm-vllm", "url", "--wait", "chat").stdout.strip()

@@ -5,12 +5,14 @@
 
 mod progress;
 mod room;
+mod speed;
 
 pub use progress::{Pace, Progress};
 pub use room::Gauges;
 
 use room::Room;
 use slurm_vllm_plan::ids::GroupId;
+use speed::Speed;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -21,7 +23,9 @@ pub type TaskId = u64;
 const SUSPECT_AFTER: u8 = 2;
 
 struct Instance {
-    held: BTreeSet<TaskId>,
+    /// With the answers that there had been when each was dealt.
+    held: BTreeMap<TaskId, u64>,
+    speed: Speed,
     suspect: Option<TaskId>,
     room: Room,
     /// For how long it has had work and shown no progress.
@@ -37,6 +41,7 @@ pub struct Feed {
     /// How many instances have died under each task.
     deaths: BTreeMap<TaskId, u8>,
     instances: BTreeMap<GroupId, Instance>,
+    answers: u64,
 }
 
 impl Feed {
@@ -52,7 +57,8 @@ impl Feed {
         self.waiting.remove(&task);
         self.suspects.remove(&task);
         self.deaths.remove(&task);
-        let (group, instance) = self.instances.iter_mut().find(|it| it.1.held.contains(&task))?;
+        let (group, instance) =
+            self.instances.iter_mut().find(|it| it.1.held.contains_key(&task))?;
         instance.release(task);
         Some(*group)
     }
@@ -60,9 +66,10 @@ impl Feed {
     /// `batch` is the most sequences that it runs at once.
     pub fn join(&mut self, group: GroupId, batch: u64) {
         self.leave(group, false);
-        let (held, room) = (BTreeSet::new(), Room::new(batch));
+        let (held, room) = (BTreeMap::new(), Room::new(batch));
         let instance = Instance {
             held,
+            speed: Speed::default(),
             suspect: None,
             room,
             quiet: Duration::ZERO,
@@ -86,7 +93,7 @@ impl Feed {
             instance.held.remove(&task);
             self.deaths.remove(&task);
         }
-        for task in instance.held {
+        for task in instance.held.into_keys() {
             if has_died {
                 *self.deaths.entry(task).or_default() += 1;
             }
@@ -97,12 +104,18 @@ impl Feed {
 
     /// False if the task is no longer this instance's, so that its answer does not count.
     pub fn finish(&mut self, group: GroupId, task: TaskId) -> bool {
-        let instance = self.instances.get_mut(&group).filter(|it| it.held.contains(&task));
+        let instance = self.instances.get_mut(&group).filter(|it| it.held.contains_key(&task));
         let Some(instance) = instance else { return false };
+        self.answers += 1;
+        instance.speed.note(self.answers - instance.held[&task]);
         instance.release(task);
         instance.room.count_answer();
         (instance.quiet, instance.has_worked) = (Duration::ZERO, true);
         self.deaths.remove(&task);
+        // The script's next call measures anew, so an instance that was slow once is not left out.
+        if self.queued() == 0 && self.instances.values().all(|it| it.held.is_empty()) {
+            self.instances.values_mut().for_each(|it| it.speed = Speed::default());
+        }
         true
     }
 
@@ -116,16 +129,21 @@ impl Feed {
 
     /// The next task that can start, with the least busy instance that has room for it.
     pub fn deal(&mut self) -> Option<(GroupId, TaskId)> {
+        let means =
+            self.instances.values().filter(|it| !it.is_draining).filter_map(|it| it.speed.mean());
+        let (fastest, queued) = (means.fold(f64::INFINITY, f64::min), self.queued());
         [true, false].into_iter().find_map(|is_suspect| {
             let queue = if is_suspect { &mut self.suspects } else { &mut self.waiting };
             let task = *queue.first()?;
             let open = self.instances.iter_mut().filter(|(_, it)| {
                 let has_room = (it.held.len() as u64) < it.room.size && !it.is_draining;
-                has_room && !(is_suspect && it.suspect.is_some())
+                has_room
+                    && !it.speed.is_too_late(fastest, queued)
+                    && !(is_suspect && it.suspect.is_some())
             });
             let (group, instance) = open.min_by_key(|(_, it)| it.held.len())?;
             queue.remove(&task);
-            instance.held.insert(task);
+            instance.held.insert(task, self.answers);
             instance.suspect = instance.suspect.or(is_suspect.then_some(task));
             Some((*group, task))
         })
