@@ -1,6 +1,8 @@
 """A service of several jobs: a simulated week, and hand-overs on the sandbox."""
 
 import json
+import random
+import time
 
 import plot
 from clusters import cluster_of, standin
@@ -23,13 +25,13 @@ def week(settings: Settings) -> None:
 
 
 def hand_overs(settings: Settings) -> None:
-    rounds, rows = settings.rounds or 10, []
+    rounds, rows, draws = settings.rounds or 10, [], random.Random(1)
     with standin() as venv, cluster_of(Spec(NODES), venv) as cluster:
         cluster.set_faults(f"token-delay={TOKEN_SECONDS}")
         for what, limit, strike in (
             ("hand-overs at a time limit", "1", None),
-            ("cancelled jobs", "60", ()),
-            ("jobs killed with no notice", "60", ("--signal=KILL", "--full")),
+            ("cancelled jobs", "60", Job.cancel),
+            ("jobs killed with no notice", "60", Job.kill),
         ):
             home = start(cluster, "0-1", f"--vllm-extra-jobs=-p gpu -t {limit}")
             with (
@@ -39,7 +41,9 @@ def hand_overs(settings: Settings) -> None:
                 for number in range(1, rounds + 2):
                     whole.wait_for_servers(number, timeout=120)
                     if strike is not None and number <= rounds:
-                        Job(cluster, queued(cluster, "R")[-1]).cancel(*strike)
+                        # An answer has just come, and a strike at once would meet no token.
+                        time.sleep(draws.uniform(0, TOKENS * TOKEN_SECONDS))
+                        strike(Job(cluster, queued(cluster, "R")[-1]))
             finish(home)
             lost = [f"{len(it.lost)} of {len(it.lost) + it.answered}" for it in (whole, streams)]
             is_met = not whole.lost and (strike is not None or not streams.lost)

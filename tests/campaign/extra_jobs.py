@@ -97,7 +97,7 @@ class Trial:
         time.sleep(random.Random(self.seed).random())
         job, host = (self.home, HOME) if self.target in OF_THE_HOME else (self.extra, "n3")
         if self.target.endswith("job"):
-            job.cancel(*["--signal=KILL", "--full"] * (self.fault == "kill"))
+            job.kill() if self.fault == "kill" else job.cancel()
         elif self.target.endswith("node"):
             self.lost = host
             if self.fault == "freeze":

@@ -130,3 +130,10 @@ class Job:
         for process in matches:
             process.signal(number)
         return matches
+
+    def kill(self) -> None:
+        """Ends every process with no notice. Under `scancel --signal=KILL`, TERM comes first."""
+        # Stopped, none sees another die.
+        for process in self.signal("", signal.SIGSTOP):
+            process.signal(signal.SIGKILL)
+        self.cluster.allow_in_tmp("slurm-*")

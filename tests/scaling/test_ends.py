@@ -1,5 +1,6 @@
 """Time limits and pre-emption lose no request, and no extra job outlives its home."""
 
+import re
 import signal
 
 import pytest
@@ -36,18 +37,16 @@ def test_jobs_that_are_preempted_cancelled_or_killed_lose_no_request(make_cluste
     def preempt(extra):
         cluster.submit("true", "-purgent", "--gres=gpu:1", "-w", extra.nodes[0], user="bob")
 
-    def kill(extra):
-        extra.cancel("--signal=KILL", "--full")
-
     with Clients(cluster, 4) as clients:
-        for number, strike in enumerate((preempt, kill, Job.cancel, kill), 1):
+        for number, strike in enumerate((preempt, Job.cancel, Job.kill), 1):
             clients.wait_for_servers(number)
             extra = Job(cluster, queued(cluster, "R")[-1])
             strike(extra)
             extra.wait()
-        clients.wait_for_servers(5)
+        clients.wait_for_servers(4)
     assert not clients.lost
-    assert "failed" not in job.output() and "keeping extra jobs off" not in job.output()
+    # Slurm had no part in the last one's end, so its node may be at fault.
+    assert re.findall(r"job (\d+) has failed", job.output()) == [str(extra.id)]
     finish(job)
 
 
@@ -64,8 +63,7 @@ def test_running_and_pending_jobs_go_with_their_home(cluster, victim):
     else:
         # So no running job of the service can cancel the others.
         Job(cluster, queued(cluster, "R")[0]).signal("^slurm-job", signal.SIGSTOP)
-        job.signal("", signal.SIGSTOP), job.signal("", signal.SIGKILL)
-        cluster.allow_in_tmp("slurm-*")
+        job.kill()
     wait_until(lambda: not queued(cluster), "the extra jobs to go")
     job.cancel(), other.cancel()
 
