@@ -2,6 +2,8 @@
 
 import re
 import signal
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
     from .cluster import Cluster
 
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
+# Slurm holds a requeued job until its old credential has expired.
+QUICK_REQUEUE = "AuthInfo=cred_expire=5"
 _ONE_RETRY = r"srun: Job \d+ step creation temporarily disabled.*\nsrun: Step created for .*\n"
 
 
@@ -115,6 +119,25 @@ class Job:
     def cancel(self, *arguments: str) -> None:
         """Runs scancel, for example with "--batch", "--signal=USR1". It does not wait."""
         self.cluster.slurm("scancel", *arguments, str(self.id))
+
+    def requeue(self, has_run_again: Callable[[], bool]) -> None:
+        """Starts the second run as soon as can be. Its cluster needs `QUICK_REQUEUE`."""
+        self.cluster.slurm("scontrol", "requeue", str(self.id))
+        self.wait_for_state("PENDING")
+        # slurmd takes a launch in the second of the kill for the old one, and the job then ends.
+        ending = ("squeue", "--noheader", "--states=COMPLETING")
+        wait_until(lambda: not self.cluster.slurm(*ending), "the kill")
+        killed = int(time.time())
+        wait_until(lambda: int(time.time()) > killed + 1, "a later second")
+
+        def runs_again() -> bool:
+            # Slurm may put the start off again, or hold a job that it launched too soon.
+            number = str(self.id)
+            for request in (("update", f"job={number}", "StartTime=now"), ("release", number)):
+                self.cluster.run("scontrol", *request, user="root", check=False)
+            return has_run_again()
+
+        wait_until(runs_again, "the second run")
 
     def processes(self, pattern: str = "", host: str | None = None) -> list[Process]:
         """The user's processes in this job whose command lines match."""

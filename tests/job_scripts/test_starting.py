@@ -1,10 +1,8 @@
 """Every way in which a job script starts its server is taken over."""
 
-import time
-
 import pytest
 
-from harness import wait_until
+from harness.job import QUICK_REQUEUE
 from harness.paths import CACHE
 from job_scripts.helpers import (
     ASK_AND_STOP,
@@ -172,8 +170,7 @@ def test_array_elements_on_the_same_nodes_keep_apart(cluster):
 
 
 def test_a_requeued_job_is_taken_over_again(make_cluster):
-    # Slurm holds a requeued job until its old credential has expired.
-    cluster = make_cluster(conf=["AuthInfo=cred_expire=5"])
+    cluster = make_cluster(conf=[QUICK_REQUEUE])
     script = """
         vllm serve m &
         $ASK
@@ -182,20 +179,7 @@ def test_a_requeued_job_is_taken_over_again(make_cluster):
         """
     job = submit(cluster, script, (*TWO_NODES, "--requeue", "--open-mode=append"))
     job.wait_for_output("^answered by")
-    cluster.slurm("scontrol", "requeue", str(job.id))
-    job.wait_for_state("PENDING")
-    # slurmd takes a launch in the second of the kill for the old one, and the job then ends.
-    wait_until(lambda: not cluster.slurm("squeue", "-h", "--states=COMPLETING"), "the kill")
-    killed = int(time.time())
-    wait_until(lambda: int(time.time()) > killed + 1, "a later second")
-
-    def has_answered_again():
-        # Slurm may put the start off again, or hold a job that it launched too soon.
-        for request in (("update", f"job={job.id}", "StartTime=now"), ("release", str(job.id))):
-            cluster.run("scontrol", *request, user="root", check=False)
-        return len(answers(job.output())) == 2
-
-    wait_until(has_answered_again, "the second run's answer")
+    job.requeue(lambda: len(answers(job.output())) == 2)
     assert job.wait() == 0
     assert len(cluster.records()) == 4
 

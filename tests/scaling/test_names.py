@@ -5,7 +5,8 @@ from pathlib import Path
 
 from harness import wait_until
 from harness.clients import MODEL, burst, first_answered, origins
-from harness.scaling import ON_GPUS, queued, start, status, wait_for_jobs
+from harness.job import QUICK_REQUEUE
+from harness.scaling import NODES, ON_GPUS, queued, start, status, wait_for_jobs
 from harness.serving import serve
 
 MANAGED = ("--vllm-model=m", "--vllm-name=chat", "--vllm-instances=0-2", "-pcpu", ON_GPUS)
@@ -20,16 +21,15 @@ def find(cluster):
     return json.loads(cluster.run("slurm-vllm", "url", "--wait", "--json", "chat").stdout)
 
 
-def test_the_key_and_the_port_outlast_a_requeue_and_the_job(cluster):
-    job = cluster.submit("sleep infinity", *MANAGED, "--requeue")
+def test_the_key_and_the_port_outlast_a_requeue_and_the_job(make_cluster):
+    cluster = make_cluster(*NODES, conf=[QUICK_REQUEUE])
+    job = cluster.submit("sleep infinity", *MANAGED, "--requeue", "--open-mode=append")
     first = find(cluster)
     key = Path(first["key_file"]).read_text()
     cluster.run("slurm-vllm", "scale", "chat", "1-2")
     (old,) = wait_for_jobs(cluster, "serving", 1)
 
-    cluster.slurm("scontrol", "requeue", str(job.id))
-    job.wait_for_state("PENDING")
-    cluster.slurm("scontrol", "update", f"JobId={job.id}", "StartTime=now")
+    job.requeue(lambda: job.output().count("starting chat") == 2)
     assert find(cluster) == first and ask(cluster, first).status == 200
     assert status(cluster)["scaling"]["range"] == {"min": 1, "max": 2}
     assert old["job"] not in queued(cluster)

@@ -197,7 +197,10 @@ impl Scaler {
     pub fn take_size(&mut self, id: u32, fit: u32) -> u32 {
         let others = self.lasting() - self.job(id).lasting();
         self.size = fit.max(1);
-        self.size.min(self.settings.range.max.saturating_sub(others).max(1))
+        let size = self.size.min(self.settings.range.max.saturating_sub(others).max(1));
+        // Another job may start before the next sample.
+        self.job(id).replicas.coming = size;
+        size
     }
 
     pub fn describe(&self) -> Scaling {

@@ -272,3 +272,14 @@ fn offline_work_takes_what_it_can_use_and_no_job_for_its_last_seconds() {
     rig.pass(15);
     assert_eq!((rig.jobs(JobState::Serving), rig.jobs(JobState::Pending)), (vec![1], vec![]));
 }
+
+#[test]
+fn large_jobs_that_start_between_two_samples_keep_to_the_most() {
+    let mut rig = Rig::new(3, 3, 0);
+    rig.pass(2);
+    let sizes = [1, 2].map(|id| {
+        rig.start(id, None);
+        rig.scaler.take_size(id, 2)
+    });
+    assert_eq!(sizes, [2, 1]);
+}
