@@ -155,6 +155,7 @@ def test_what_cannot_be_mirrored_leaves_only_the_first_instance(cluster):
 
 def test_local_files_reach_every_instance_and_one_id_is_one_adapter(cluster):
     model_folder(cluster, weights=b"base")
+    cluster.set_faults("token-delay=0.002")
     code = """
         import shutil
         def adapter(name, mark):
@@ -165,9 +166,10 @@ def test_local_files_reach_every_instance_and_one_id_is_one_adapter(cluster):
 
         llm = everywhere(LLM(shutil.copytree("model", "/tmp/own/model"), enable_lora=True))
         pair = [LoRARequest("a", 1, adapter("a", "A")), LoRARequest("b", 2, adapter("b", "B"))]
-        outputs = llm.generate(MANY, lora_request=[pair[it // 100] for it in range(200)])
+        # The first prompts are dealt in turn, so each instance gets both, however slow it is.
+        outputs = llm.generate(MANY, lora_request=[pair[it // 2 % 2] for it in range(200)])
         assert outputs[0].lora_request == outputs[1].lora_request == pair[0]
-        halves = [found(half, "adapter") for half in (outputs[:100], outputs[100:])]
+        halves = [found(outputs[at::4] + outputs[at + 1::4], "adapter") for at in (0, 2)]
         tell("first", [found(outputs, "weights"), *halves])
         again = LoRARequest("a", 3, adapter("a", "C"))
         tell("new id", found(llm.generate(MANY, lora_request=again), "adapter"))
