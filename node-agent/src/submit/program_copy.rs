@@ -7,6 +7,7 @@ use crate::host::os::{self, env, place, private_dir};
 use anyhow::{Result, ensure};
 use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use slurm_vllm_plan::slurm::records::Partition;
+use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -89,9 +90,19 @@ fn copy_into(programs: &Path) -> Result<PathBuf> {
     let copy = folder.join("slurm-vllm");
     let is_whole = || copy.metadata().is_ok_and(|file| file.len() == own.len());
     if !is_whole() {
-        os::replace_file(&copy, &std::fs::read(OWN)?, Some(0o700))?;
+        std::fs::create_dir_all(&folder)?;
+        let mut draft = tempfile::Builder::new().make_in(&folder, |path| {
+            os::open_with_mode(File::options().write(true).create_new(true), path, 0o700)
+        })?;
+        std::io::copy(&mut File::open(OWN)?, draft.as_file_mut())?;
         // A job that the copy submits then finds the same copy.
-        std::fs::File::open(&copy)?.set_modified(own.modified()?)?;
+        draft.as_file().set_modified(own.modified()?)?;
+        // The tasks of an array all come here at once, and one may already run its copy. So this
+        // one is closed, as it cannot be run before, and replaces only one that is cut short.
+        match draft.into_temp_path().persist_noclobber(&copy) {
+            Err(refused) if !is_whole() => refused.path.persist(&copy)?,
+            _ => {}
+        }
         std::fs::write(programs.join(".gitignore"), "*\n")?;
         ensure!(is_whole(), "the copy is cut short");
         remove_unused(programs);
@@ -130,6 +141,20 @@ mod tests {
     }
 
     #[test]
+    fn racing_jobs_get_one_copy_and_only_one_that_is_cut_short_is_replaced() {
+        let top = tempfile::tempdir().unwrap();
+        let copy = || copy_into(&top.path().join(BELOW_TOP)).unwrap();
+        let facts = || copy().metadata().map(|it| (it.ino(), it.len())).unwrap();
+        let [first, second] = std::thread::scope(|scope| {
+            [scope.spawn(facts), scope.spawn(facts)].map(|thread| thread.join().unwrap())
+        });
+        assert_eq!(first, second);
+        assert_eq!(std::fs::read_dir(copy().parent().unwrap()).unwrap().count(), 1);
+        std::fs::write(copy(), "cut").unwrap();
+        assert_eq!(facts().1, first.1);
+    }
+
+    #[test]
     fn a_new_copy_clears_out_only_copies_that_are_long_unused() {
         let top = tempfile::tempdir().unwrap();
         let programs = top.path().join(BELOW_TOP);
@@ -140,7 +165,7 @@ mod tests {
         {
             os::replace_file(&programs.join(name).join(file), b"", None).unwrap();
             let then = std::time::SystemTime::now() - Duration::from_secs(age * 24 * 3600);
-            std::fs::File::open(programs.join(name)).unwrap().set_modified(then).unwrap();
+            File::open(programs.join(name)).unwrap().set_modified(then).unwrap();
         }
         let copy = copy_into(&programs).unwrap();
         assert_eq!(copy_into(&programs).unwrap(), copy);

@@ -74,7 +74,10 @@ pub fn replace_file(path: &Path, bytes: &[u8], mode: Option<u32>) -> std::io::Re
         Some(mode) => open_with_mode(&mut options, &draft, mode)?,
         None => options.open(&draft)?,
     };
-    let written = file.write_all(bytes).and_then(|()| std::fs::rename(&draft, path));
+    let written = file.write_all(bytes);
+    // Until it is closed it cannot be run, and other hosts may see only a part of it.
+    drop(file);
+    let written = written.and_then(|()| std::fs::rename(&draft, path));
     written.inspect_err(|_| drop(std::fs::remove_file(&draft)))
 }
 
