@@ -164,7 +164,8 @@ def test_a_model_that_cannot_load_fails_the_job_and_leaves_the_old_output(cluste
     ids=["mp", "ray", "experts"],
 )
 def test_instances_span_nodes(cluster, options):
-    write_input(cluster, map(request, range(400)))
+    # The stand-in's ranks take steps in turn, so rows of one length could all end on the same two.
+    write_input(cluster, (request(it, max_tokens=1 + it % 5) for it in range(400)))
     cluster.set_faults(SLOW)
     job = cluster.submit(f"srun {BATCH}", "--vllm-tp=8", *options)
     wait_for_answers(cluster, 4, hosts=4)
