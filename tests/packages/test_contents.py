@@ -9,7 +9,19 @@ from harness.paths import BUILD
 from packages.build import make, run
 
 pytestmark = pytest.mark.packages
-COMMANDS = ["doctor", "logs", "plan", "salloc", "sbatch", "serve", "srun", "status", "stop", "url"]
+COMMANDS = [
+    "doctor",
+    "logs",
+    "plan",
+    "salloc",
+    "sbatch",
+    "scale",
+    "serve",
+    "srun",
+    "status",
+    "stop",
+    "url",
+]
 
 
 def files_in(folder):
@@ -42,7 +54,7 @@ def test_make_install_and_uninstall(folder):
 def test_man_pages_and_completions_have_every_option(folder):
     run(BUILD / "slurm-vllm", "generate", "--into", folder)
     help_text = run(BUILD / "slurm-vllm", "serve", "--help")
-    options = set(re.findall(r"^ +--([a-z-]+)", help_text, re.M)) - {"name"}
+    options = set(re.findall(r"^ +--([a-z-]+)", help_text, re.M))
     assert {"tp", "instances", "idle-timeout"} < options
     page = run("env", "LC_ALL=C", "man", "--local-file", folder / "man/man7/slurm-vllm-options.7")
     assert set(re.findall(r"^ +--vllm-([a-z-]+)", page, re.M)) == options
