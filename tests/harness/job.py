@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED"}
 # Slurm holds a requeued job until its old credential has expired.
 QUICK_REQUEUE = "AuthInfo=cred_expire=5"
-_ONE_RETRY = r"srun: Job \d+ step creation temporarily disabled.*\nsrun: Step created for .*\n"
+# Slurm 24.11 may print only the second line.
+_ONE_RETRY = r"(?:srun: Job \d+ step creation temporarily disabled.*\n)?srun: Step created for .*\n"
 
 
 def without_step_handovers(output: str, after: str) -> str:

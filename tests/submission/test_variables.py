@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Nodes
+from harness import Nodes, without_step_handovers
 
 SHOWN = {
     "node": "SLURMD_NODENAME",
@@ -164,7 +164,8 @@ def test_steps_inherit_the_options_and_may_type_their_own(cluster, way):
     assert tasks(output, label="typed") == [f"n1 4 2 0 0 0 {ALL}", f"n2 4 2 2 2 0 {ALL}"]
     assert tasks(output, f"{RANKS} head", "narrowed") == ["n2 2 2 0 0 0 0,1,2,3 10.77.0.2"]
     assert len({*tasks(output, "ray rpc", "node"), *tasks(output, "ray rpc", "second")}) == 1
-    assert tasks(output, label="refused") == [] and "status 1\nno others\n" in output
+    assert tasks(output, label="refused") == []
+    assert "status 1\nno others\n" in without_step_handovers(output, after="status 1")
     assert output.count("a step cannot grow its job") == 1
 
 
