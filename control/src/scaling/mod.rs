@@ -373,14 +373,15 @@ impl Scaler {
         for id in self.ids(|job| job.phase == Phase::Running) {
             let job = self.job(id);
             job.is_due |= job.due_at(longest, lead).is_some_and(|at| now >= at);
-            match job.drains_at(longest).is_some_and(|at| now >= at) {
-                true if job.has_served => self.drain(id, "its time limit is near"),
-                true => {
-                    self.note_loss(false);
-                    self.demand.forget_wake();
-                    self.drain(id, "it did not start within its time limit; give extra jobs more");
-                }
-                false => {}
+            if job.drains_at(longest).is_none_or(|at| now < at) {
+                continue;
+            }
+            if job.has_served {
+                self.drain(id, "its time limit is near");
+            } else {
+                self.note_loss(false);
+                self.demand.forget_wake();
+                self.drain(id, "it did not start within its time limit; give extra jobs more");
             }
         }
     }
