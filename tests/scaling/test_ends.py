@@ -47,6 +47,7 @@ def test_jobs_that_are_preempted_cancelled_or_killed_lose_no_request(make_cluste
     assert not clients.lost
     # Slurm had no part in the last one's end, so its node may be at fault.
     assert re.findall(r"job (\d+) has failed", job.output()) == [str(extra.id)]
+    assert job.output().count("failed") == job.output().count("keeping extra jobs off") == 1
     finish(job)
 
 
